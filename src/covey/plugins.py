@@ -112,6 +112,11 @@ def _module_name(path: Path) -> str:
     return f"covey_plugin_{derive(str(path)):x}"
 
 
+def import_path() -> list[str]:
+    """For another process. Without the `Path`s that scripts add, which Python ignores too."""
+    return [entry for entry in sys.path if isinstance(entry, str)]
+
+
 def _same_file(file: str | None, path: Path) -> bool:
     return file is not None and Path(file).resolve() == path
 

@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 
 from covey.errors import InputError
+from covey.plugins import import_path
 from covey.rewards.function import Failure, Result, finishes, timed_out
 from covey.rewards.worker import Reply, Setup, receive, send
 
@@ -38,7 +39,7 @@ class Launch:
 
     setup: Setup
     folder: Path = field(default_factory=Path.cwd)
-    path: list[str] = field(default_factory=lambda: list(map(str, sys.path)))
+    path: list[str] = field(default_factory=import_path)
     environment: dict[str, str] = field(default_factory=_environment)
 
 

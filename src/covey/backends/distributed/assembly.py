@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from covey.backends import local
-from covey.backends.distributed import processes, snapshots, strategies, wire
+from covey.backends.distributed import snapshots, strategies, wire
 from covey.backends.distributed.host import Role
 from covey.backends.distributed.learner import RemoteLearner
 from covey.backends.distributed.sampler import RemoteSampler
@@ -22,6 +22,7 @@ from covey.backends.distributed.worker import Worker
 from covey.backends.kit import Backend, Needs
 from covey.config.settings import LoraSettings, Settings
 from covey.errors import InputError, missing_extra
+from covey.plugins import import_path
 from covey.types import Weights
 
 _FOR_WORKERS = ("device", "dtype", "quantize", "seed", "lora", "optimizer", "learner")
@@ -104,7 +105,7 @@ def _start(
     settings, workers = needs.settings, [*ranks, *replicas]
     timeout = max(settings.learner.timeout, _SECONDS_TO_START)
     everyone = resources.enter_context(closing(Team(workers, timeout)))
-    machines = everyone.ask_all("settle", processes.import_path(), str(Path.cwd()))
+    machines = everyone.ask_all("settle", import_path(), str(Path.cwd()))
     crowds, calls = Counter(machines), {}
     for number, machine in enumerate(machines):
         learns = number < len(ranks)

@@ -14,6 +14,7 @@ from weakref import WeakSet
 
 from covey.backends.distributed import network, wire
 from covey.backends.distributed.worker import Worker
+from covey.plugins import import_path
 
 DRIVERS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 """A terminal, SLURM and `torchrun` send these to everyone. The driver needs its workers to save."""
@@ -110,11 +111,6 @@ def command(module: str, *arguments: str) -> list[str]:
     """Calls the module's `main` in a new interpreter. `multiprocessing` would rerun the script."""
     program = f"import sys; sys.path[:] = {import_path()!r}; from {module} import main"
     return [sys.executable, "-c", f"{program}; main(*sys.argv[1:])", *arguments]
-
-
-def import_path() -> list[str]:
-    """Without the `Path`s that scripts add by mistake, which Python ignores too."""
-    return [entry for entry in sys.path if isinstance(entry, str)]
 
 
 def environment(workers: int) -> dict[str, str]:
