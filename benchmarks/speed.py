@@ -44,6 +44,8 @@ def prepare(
         texts = (f"{example.messages[-1]['content']} {example.answer}" for example in examples)
         device = hardware.choose_device(settings.device)
         model = stand_ins.save(stand_ins.SIZES[name], texts, folder / "random", device)
+    if args.general:
+        model = stand_ins.on_general_path(model, folder / "general")
     encode = AutoTokenizer.from_pretrained(model).encode
     count = int(settings.rollout.prompts) * max(args.steps, args.trl_steps)
     prompts = workloads.prompts(examples, count, workload.prompt_tokens, lambda t: len(encode(t)))
@@ -123,7 +125,7 @@ def measure(
     with TemporaryDirectory() as folder:
         settings = prepare(workload, examples, args, Path(folder))
         about = {"workload": name, "model": settings.model, "overrides": args.overrides}
-        about["hardware"] = _hardware(settings)
+        about |= {"general": args.general, "hardware": _hardware(settings)}
         print(f"\n{name}: covey", flush=True)
         run = launch.run_covey(settings)
         sides = {"covey": summarise(run) | breakdown(run, settings)}
@@ -153,6 +155,7 @@ def _arguments() -> argparse.Namespace:
     add("--trl-python", help="an interpreter with benchmarks/requirements.txt installed")
     add("--no-peer", action="store_true", help="run only covey")
     add("--workloads", nargs="+", choices=[*WORKLOADS, "W4"], default=["W1", "W2", "W3"])
+    add("--general", action="store_true", help="keep the model off covey's fast path")
     add("--scale", type=int, help="covey only: W1 with this many times the prompts, against W1")
     add("--data", help="GSM8K's training file; by default $COVEY_GSM8K/train.jsonl, or the hub's")
     add("--steps", type=int, default=2, help="covey's steps")

@@ -1,8 +1,6 @@
-"""Random models of the large workloads' real sizes, for a machine that cannot download them.
+"""Models that stand in for a workload's own."""
 
-They seldom end a reply, so their completions are longer than the real models' would be.
-"""
-
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,9 @@ from typing import Any
 import torch
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from covey.engine.fast.families import obstacle
+from covey.errors import InputError
 
 SIZES: dict[str, dict[str, Any]] = {
     "Qwen/Qwen2.5-1.5B-Instruct": {
@@ -37,7 +38,11 @@ _END = "<|endoftext|>"
 
 
 def save(sizes: dict[str, Any], texts: Iterable[str], folder: Path, device: torch.device) -> str:
-    """With a tokenizer trained on `texts`, so that prompts have about their usual length."""
+    """A random model of a real size, for a machine that cannot download the real one.
+
+    Its tokenizer is trained on `texts`, so that prompts have about their usual length. It seldom
+    ends a reply, so its completions are longer than the real model's would be.
+    """
     trained = ByteLevelBPETokenizer()
     trained.train_from_iterator(texts, sizes["vocab_size"], 2, False, [_END])
     PreTrainedTokenizerFast(
@@ -51,4 +56,17 @@ def save(sizes: dict[str, Any], texts: Iterable[str], folder: Path, device: torc
     with device:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     torch.cuda.empty_cache()
+    return str(folder)
+
+
+def on_general_path(model: str, folder: Path) -> str:
+    """The same model, but the fast path does not know its activation by this other name."""
+    shutil.copytree(model, folder)
+    config = AutoConfig.from_pretrained(folder)
+    if getattr(config, "hidden_act", None) == "silu":
+        config.hidden_act = "swish"
+        config.save_pretrained(folder)
+    with torch.device("meta"):
+        if not obstacle(AutoModelForCausalLM.from_config(config), longest=1):
+            raise InputError(f"Cannot keep {model} off the fast path.")
     return str(folder)

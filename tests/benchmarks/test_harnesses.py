@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import centering, counting, floor, learning, results, speed, workloads
+from benchmarks import centering, counting, floor, learning, results, speed, stand_ins, workloads
 from benchmarks.sides import launch
 from benchmarks.sides.common import Recorder
 from benchmarks.sides.covey_side import distinct_tokens
 from covey.config import load
 from covey.types import Episode, Example, Group
-from tests import tiny
+from tests import engines, tiny
 
 
 def example(number):
@@ -74,6 +74,14 @@ def test_evaluation_ends_at_the_mark_and_time_counts_up_to_it(tmp_path, stop, ev
     assert [event["step"] for event in run["events"] if "held_out" in event] == evaluated
     assert learning.summarise(run, 0.35)["seconds_to_mark"] == 1 + 2 + 3 + 4
     assert learning.summarise(run, 0.95)["seconds_to_mark"] is None
+
+
+def test_the_general_path_is_given_the_same_model(tiny_model, tmp_path):
+    folders = tiny_model(), stand_ins.on_general_path(tiny_model(), tmp_path / "general")
+    sides = [engines.build(folder) for folder in folders]
+    assert [side.engine.describe()["path"] for side in sides] == ["fast", "general"]
+    batch = [engines.trace((0, 5, 6), (7, 8, 9))]
+    torch.testing.assert_close(*(side.learner.logprobs(batch)[0].logprobs for side in sides))
 
 
 def test_a_failed_side_shows_its_output():
