@@ -180,14 +180,14 @@ def test_another_error_is_not_tried_again(tiny_model):
 def test_a_run_that_meets_a_limit_ends_with_the_same_weights(tiny_model, tmp_path, monkeypatch):
     settings = {"optimizer": {"name": "sgd", "lr": 0.5}}
     expected = runs.trained_tensors(runs.train(tiny_model(), tmp_path / "roomy", **settings))
-    forward = Decoder.__call__
+    forward = Decoder.enter
 
     def limited(self, tokens, *args, **kwargs):
         if len(tokens) > 30:
             exhaust()
         return forward(self, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(Decoder, "__call__", limited)
+    monkeypatch.setattr(Decoder, "enter", limited)
     found = runs.trained_tensors(runs.train(tiny_model(), tmp_path / "tight", **settings))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 

@@ -120,13 +120,13 @@ def test_on_a_gpu(tiny_model, device, family, dtype, tolerance):
 
 
 def test_each_distinct_token_is_computed_once(tiny_model, monkeypatch):
-    built, computed, forward = engines.build(tiny_model()), [], Decoder.__call__
+    built, computed, forward = engines.build(tiny_model()), [], Decoder.enter
 
     def counting(self, tokens, *args, **kwargs):
         computed.append(len(tokens))
         return forward(self, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(Decoder, "__call__", counting)
+    monkeypatch.setattr(Decoder, "enter", counting)
     asked = [Request((first, *range(20, 39)), n, 3 + n, 0) for first in (3, 4) for n in range(8)]
     completions = sample(built.sampler, asked)
     assert sum(computed) == 2 * 20 + sum(len(c.tokens) - 1 for c in completions)

@@ -86,7 +86,7 @@ def sum_of_prefixes(episodes):
 @pytest.fixture
 def computed(monkeypatch):
     """Counts the tokens that go through the fast path."""
-    passes = spy(monkeypatch, Decoder, "__call__")
+    passes = spy(monkeypatch, Decoder, "enter")
     return lambda: sum(len(tokens) for (tokens, *_), _ in passes)
 
 

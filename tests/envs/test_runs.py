@@ -93,15 +93,15 @@ def test_a_step_computes_each_token_of_five_turns_once_on_each_side(
     def five(completion, turn):
         return covey.Step("go on", runs.checksum(completion), turn == 5)
 
-    passes = spy(monkeypatch, Decoder, "__call__")
+    entered, passes = spy(monkeypatch, Decoder, "enter"), spy(monkeypatch, Decoder, "__call__")
     run = runs.train(tiny_model(), tmp_path, steps=1, env=five, rewards=[])
     lines = runs.rollouts(run, 1)
     assert {len(line["turns"]) for line in lines} == {5}
     openings = {tuple(line["tokens"][: line["mask"].index(1)]) for line in lines}
     length = sum(map(len, openings))
     length += sum(len(line["tokens"]) - line["mask"].index(1) - 1 for line in lines)
-    sampled = sum(len(tokens) for (tokens, *_), options in passes if "recompute" not in options)
     learnt = sum(len(tokens) for (tokens, *_), options in passes if "recompute" in options)
+    sampled = sum(len(tokens) for (tokens, _), _ in entered) - learnt
     # Openings begin alike, and a second micro-batch may repeat one.
     assert length - sum(map(len, openings)) < sampled <= length
     assert 0.95 * length < learnt <= length + max(map(len, openings))

@@ -50,17 +50,31 @@ print(kept, resident() - start)
 
 
 @on_glibc
-def test_large_logits_leave_no_hole_in_the_heap():
-    held, freed = mebibytes("""
+def test_large_logits_take_the_memory_of_the_last_ones():
+    first, tenth = mebibytes("""
 layer = kernels.linear(torch.ones(2**15, 4), None)
-start = resident()
-logits = layer(torch.ones(1024, 4))
-held = resident() - start
-del logits
-print(held, resident() - start)
+start, kept = resident(), []
+layer(torch.ones(1024, 4))
+first = resident() - start
+for rows in range(1015, 1024):
+    layer(torch.ones(rows, 4))
+    kept.append(torch.ones(2**18))
+print(first, resident() - start)
 """)
-    assert held > 100
-    assert freed < 30
+    assert first > 100
+    assert tenth < first + 30
+
+
+def test_large_matrices_share_no_memory_while_any_view_of_one_lives(monkeypatch):
+    monkeypatch.setattr(heap, "_LARGE_MATRIX_BYTES", 1)
+    like = torch.empty(0)
+    row = heap.empty_matrix(like, 8, 100).fill_(1)[3].detach()
+    other = heap.empty_matrix(like, 8, 100).fill_(2)
+    address = other.data_ptr()
+    del other
+    assert heap.empty_matrix(like, 7, 100).fill_(3).data_ptr() == address
+    assert heap.empty_matrix(like, 800, 100).fill_(4).sum() == 4 * 800 * 100
+    assert (row == 1).all()
 
 
 def test_logits_beside_the_heap_give_the_same_gradient(native, dtype, monkeypatch):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from covey.engine.kernels.layer import Layer
 from covey.engine.kernels.linear import Linear
 from covey.engine.kernels.plain import Kernels
 
@@ -30,17 +31,6 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    qk_norms: tuple[Tensor, Tensor] | None
-    attention_out: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    mlp_out: Linear
-
-
-@dataclass(frozen=True)
 class Decoder:
     architecture: Architecture
     embedding: Tensor
@@ -53,16 +43,23 @@ class Decoder:
         self, tokens: Tensor, positions: Tensor, attend: Attend, *, recompute: bool = False
     ) -> Tensor:
         """From T tokens to the output layer's inputs [T, hidden]."""
+        stream, update, cos, sin = self.enter(tokens, positions)
+        run = partial(checkpoint, self._layer, use_reentrant=False) if recompute else self._layer
+        for index in range(len(self.layers)):
+            stream, update = run(index, stream, update, cos, sin, attend)
+        return self.leave(stream, update)
+
+    def enter(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """What the layers start from: the stream, its pending update, cos and sin."""
         shape = self.architecture
         angles = positions[:, None].float() * shape.frequencies
         cos, sin = angles.cos() * shape.rope_scale, angles.sin() * shape.rope_scale
         stream = functional.embedding(tokens, self.embedding, shape.padding_token).float()
         # Each sum with the stream is left to the norm that follows it, which reads both anyway.
-        update = torch.zeros_like(stream, dtype=self.output.dtype)
-        run = partial(checkpoint, self._layer, use_reentrant=False) if recompute else self._layer
-        for index in range(len(self.layers)):
-            stream, update = run(index, stream, update, cos, sin, attend)
-        return self.kernels.add_norm(stream, update, self.final_norm, shape.eps)[1]
+        return stream, torch.zeros_like(stream, dtype=self.output.dtype), cos, sin
+
+    def leave(self, stream: Tensor, update: Tensor) -> Tensor:
+        return self.kernels.add_norm(stream, update, self.final_norm, self.architecture.eps)[1]
 
     def _layer(
         self, index: int, stream: Tensor, update: Tensor, cos: Tensor, sin: Tensor, attend: Attend
@@ -81,7 +78,9 @@ class Decoder:
         queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
 
         def norm(heads: Tensor, weight: Tensor) -> Tensor:
-            normed = functional.rms_norm(heads.float(), weight.shape, weight, self.architecture.eps)
-            return normed.to(heads.dtype)
+            rows = heads.flatten(0, 1)
+            nothing = rows.new_zeros(1, dtype=torch.float32).expand_as(rows)
+            _, normed = self.kernels.add_norm(nothing, rows, weight, self.architecture.eps)
+            return normed.view_as(heads)
 
         return torch.cat([norm(queries, query_norm), norm(keys, key_norm), values], dim=1)

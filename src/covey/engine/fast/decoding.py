@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -111,17 +110,20 @@ class FastDecoding(Decoding):
         return self._decoder(ids, places, attend)
 
 
-@dataclass(frozen=True)
 class DecodeStep:
     """One token for each row. It never waits for the device, so it can be captured as a graph."""
 
-    decoder: Decoder
-    cache: Cache
+    def __init__(self, decoder: Decoder, cache: Cache) -> None:
+        self._decoder = decoder
+        self._cache = cache
+        self._fused = decoder.kernels.fuse(decoder.layers, decoder.architecture.eps, cache)
 
     def __call__(self, columns: Tensor, width: int, span: int) -> Tensor:
-        rows = _rows(columns, width, span)
-        positions = rows.prompt_lengths + rows.lengths
-        return self.decoder(columns[0], positions, partial(self.cache.attend, rows=rows))
+        decoder, rows = self._decoder, _rows(columns, width, span)
+        tokens, positions = columns[0], rows.prompt_lengths + rows.lengths
+        if self._fused:
+            return decoder.leave(*self._fused(*decoder.enter(tokens, positions), rows))
+        return decoder(tokens, positions, partial(self._cache.attend, rows=rows))
 
 
 def _columns(rows: Sequence[Row]) -> tuple[Tensor, int, int]:

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from covey.engine import tree
-from covey.engine.fast.decoder import Architecture, Decoder, Layer
+from covey.engine.fast.decoder import Architecture, Decoder
 from covey.engine.fast.decoding import FastDecoding
 from covey.engine.fast.families import PROJECTIONS
 from covey.engine.fast.projection import Packing, Projection
+from covey.engine.kernels.layer import Layer
 from covey.engine.network import Routes
 from covey.engine.scheduler import Capacity
 from covey.engine.tree import Tokens

@@ -1,5 +1,6 @@
 """Every kernel in plain PyTorch. These run on any device, and define what faster ones must give."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
 from covey.engine.kernels.cache import Cache, CacheShape
+from covey.engine.kernels.layer import Layer, Step
 from covey.engine.kernels.linear import Int8Linear, Linear
 from covey.engine.tree import Tree
 from covey.types import NO_TOKEN
@@ -38,6 +40,10 @@ class Kernels:
 
     def cache(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> Cache:
         return Cache(shape, dtype, device)
+
+    def fuse(self, layers: Sequence[Layer], eps: float, cache: Cache) -> Step | None:
+        """A decoding step's layers as one call, if that is faster than a kernel at a time."""
+        return None
 
     def add_norm(
         self, stream: Tensor, update: Tensor, weight: Tensor, eps: float

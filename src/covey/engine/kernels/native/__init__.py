@@ -1,15 +1,19 @@
 """Kernels in C for the CPU. Each is tested against its plain twin."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from covey.engine.kernels.cache import Cache, CacheShape
+from covey.engine.kernels.layer import Layer, Step
 from covey.engine.kernels.linear import Linear
 from covey.engine.kernels.native import heap
 from covey.engine.kernels.native.attention import MAX_HEAD_DIM, PagedCache, TreeAttention
 from covey.engine.kernels.native.library import Library, require_shape
 from covey.engine.kernels.native.linear import PackedLinear
 from covey.engine.kernels.native.rowwise import AddNorm, LogProbs, Rotate, SwiGLU
+from covey.engine.kernels.native.step import FusedStep
 from covey.engine.kernels.plain import Drawn, Kernels
 from covey.engine.tree import Tree
 
@@ -36,6 +40,11 @@ class NativeKernels(Kernels):
         if shape.head_dim > MAX_HEAD_DIM:
             return super().cache(shape, dtype, device)
         return PagedCache(self._library, shape)
+
+    def fuse(self, layers: Sequence[Layer], eps: float, cache: Cache) -> Step | None:
+        if isinstance(cache, PagedCache) and FusedStep.suits(layers):
+            return FusedStep(self._library, layers, eps, cache)
+        return None
 
     def add_norm(
         self, stream: Tensor, update: Tensor, weight: Tensor, eps: float

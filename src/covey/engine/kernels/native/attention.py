@@ -18,11 +18,10 @@ _MAX_QUERIES = 48
 MAX_HEAD_DIM = 256
 
 
-class _Heads(Structure):
+class Heads(Structure):
     _fields_ = (("heads", c_int64), ("kv_heads", c_int64), ("dim", c_int64))
 
-    def __init__(self, qkv: Tensor, kv_heads: int) -> None:
-        _, all_heads, dim = qkv.shape
+    def __init__(self, all_heads: int, kv_heads: int, dim: int) -> None:
         heads = all_heads - 2 * kv_heads
         if heads <= 0 or heads % kv_heads or heads > _MAX_QUERIES * kv_heads:
             raise ValueError(f"{heads} query heads cannot share {kv_heads} key-value heads.")
@@ -33,15 +32,18 @@ def _page_count(tokens: int) -> int:
     return -(-tokens // _PAGE)
 
 
+def _page_words(library: Library, dim: int) -> int:
+    return 2 * _PAGE * (dim + -dim % 16) * library.dtype.itemsize // 4
+
+
 def _empty_pages(library: Library, count: int, dim: int) -> Tensor:
-    words = count * 2 * _PAGE * (dim + -dim % 16) * library.dtype.itemsize // 4
-    return heap.empty_words(library, words)
+    return torch.empty(count, _page_words(library, dim), dtype=torch.int32)
 
 
 class TreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, library: Library, qkv: Tensor, depths: Tensor, kv_heads: int) -> Tensor:
-        nodes, heads = len(qkv), _Heads(qkv, kv_heads)
+        nodes, heads = len(qkv), Heads(qkv.shape[1], kv_heads, qkv.shape[2])
         require_shape(depths, nodes)
         ends = torch.empty(_page_count(nodes) * _PAGE, dtype=torch.int32)
         library.find_ends(depths, nodes, ends)
@@ -73,8 +75,19 @@ class _Shelf(Structure):
 
     def __init__(self, library: Library, shape: CacheShape, places: int, tokens: int) -> None:
         count = shape.layers * places * shape.kv_heads * _page_count(tokens)
-        self.memory = _empty_pages(library, count, shape.head_dim)
+        self.memory = heap.empty_cache(library, count * _page_words(library, shape.head_dim))
         super().__init__(self.memory.data_ptr(), places, _page_count(tokens))
+
+
+class Places(Structure):
+    """As in c/cache.h."""
+
+    _COLUMNS = ("places", "lengths", "prompt_places", "prompt_lengths")
+    _fields_ = (("count", c_int64), *((name, c_void_p) for name in _COLUMNS))
+
+    def __init__(self, rows: Rows) -> None:
+        self.table = torch.stack([getattr(rows, name) for name in self._COLUMNS]).cpu().long()
+        super().__init__(len(rows.places), *map(Tensor.data_ptr, self.table))
 
 
 class PagedCache(Cache):
@@ -83,28 +96,22 @@ class PagedCache(Cache):
     def __init__(self, library: Library, shape: CacheShape) -> None:
         self.shape = shape
         self._library = library
-        self._prompt_shelf = _Shelf(library, shape, shape.prompts, shape.prompt_tokens)
-        self._row_shelf = _Shelf(library, shape, shape.rows, shape.row_tokens)
+        self.shelves = (
+            _Shelf(library, shape, shape.prompts, shape.prompt_tokens),
+            _Shelf(library, shape, shape.rows, shape.row_tokens),
+        )
 
     def store_prompt(self, layer: int, place: int, qkv: Tensor, nodes: Tensor) -> None:
         heads = self._heads(layer, qkv)
         prompt = qkv.index_select(0, nodes)
-        if not self._library.store_prompt(
-            self._prompt_shelf, layer, place, prompt, heads, len(nodes)
-        ):
+        if not self._library.store_prompt(self.shelves[0], layer, place, prompt, heads, len(nodes)):
             raise IndexError(f"A prompt does not fit in {self.shape}.")
 
     def attend(self, layer: int, qkv: Tensor, rows: Rows) -> Tensor:
-        count, heads = qkv.shape[0], self._heads(layer, qkv)
-        where = [rows.places, rows.lengths, rows.prompt_places, rows.prompt_lengths]
-        for at, indices in enumerate(where):
-            require_shape(indices, count)
-            where[at] = indices.contiguous()
-        outputs = qkv.new_empty(count, heads.heads * heads.dim)
-        shelves = self._prompt_shelf, self._row_shelf
-        if not self._library.decode(
-            *shelves, layer, qkv.contiguous(), heads, *where, count, outputs
-        ):
+        places, heads = Places(rows), self._heads(layer, qkv)
+        require_shape(qkv, places.count, *qkv.shape[1:])
+        outputs = qkv.new_empty(places.count, heads.heads * heads.dim)
+        if not self._library.decode(*self.shelves, layer, qkv.contiguous(), heads, places, outputs):
             raise IndexError(f"A row does not fit in {self.shape}.")
         return outputs
 
@@ -112,14 +119,13 @@ class PagedCache(Cache):
         count, heads = sum(run.tokens for run in runs), self._heads(layer, qkv)
         require_shape(qkv, count, *qkv.shape[1:])
         outputs = qkv.new_empty(count, heads.heads * heads.dim)
-        shelves = self._prompt_shelf, self._row_shelf
         if not self._library.extend(
-            *shelves, layer, qkv.contiguous(), heads, torch.tensor(runs), len(runs), outputs
+            *self.shelves, layer, qkv.contiguous(), heads, torch.tensor(runs), len(runs), outputs
         ):
             raise IndexError(f"A run does not fit in {self.shape}.")
         return outputs
 
-    def _heads(self, layer: int, qkv: Tensor) -> _Heads:
+    def _heads(self, layer: int, qkv: Tensor) -> Heads:
         if not 0 <= layer < self.shape.layers or qkv.shape[2] != self.shape.head_dim:
             raise IndexError(f"Layer {layer} of {tuple(qkv.shape)} does not fit in {self.shape}.")
-        return _Heads(qkv, self.shape.kv_heads)
+        return Heads(qkv.shape[1], self.shape.kv_heads, self.shape.head_dim)

@@ -86,7 +86,7 @@ class PackedLinear(Linear):
             self._weight = self._weight._replace(bias=bias.detach().float().contiguous())
         self._adapters: Sequence[Adapter] = ()
         self._parameters: list[Tensor] = []
-        self._layer = _Layer(self._weight)
+        self.packed = _Layer(self._weight)
 
     def adapted(self, adapters: Sequence[Adapter]) -> Self:
         library, low_ranks = self._library, []
@@ -100,13 +100,13 @@ class PackedLinear(Linear):
         twin = copy(self)
         twin._adapters = adapters
         twin._parameters = [matrix for adapter in adapters for matrix in (adapter.down, adapter.up)]
-        twin._layer = _Layer(self._weight, low_ranks)
+        twin.packed = _Layer(self._weight, low_ranks)
         return twin
 
     def __call__(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and self._weight.int8_scales is None:
             return _Product.apply(self, x.contiguous(), *self._parameters)
-        return _multiply(self._library, self._layer, x.contiguous())[0]
+        return _multiply(self._library, self.packed, x.contiguous())[0]
 
     @property
     def outputs(self) -> int:
@@ -125,7 +125,7 @@ class PackedLinear(Linear):
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, linear: PackedLinear, x: Tensor, *parameters: Tensor) -> Tensor:
-        y, hidden = _multiply(linear._library, linear._layer, x)
+        y, hidden = _multiply(linear._library, linear.packed, x)
         ctx.linear = linear
         if parameters:
             ctx.save_for_backward(x, hidden, *parameters)
@@ -141,7 +141,7 @@ class _Product(torch.autograd.Function):
         x, hidden, *parameters = ctx.saved_tensors
         sizes = [parameter.numel() for parameter in parameters]
         grads = torch.empty(sum(sizes), dtype=torch.float32)
-        library.adapter_gradients(linear._layer, len(x), x, hidden, y_grad, hidden_grad, grads)
+        library.adapter_gradients(linear.packed, len(x), x, hidden, y_grad, hidden_grad, grads)
         return None, x_grad, *map(Tensor.view_as, grads.split(sizes), parameters)
 
 

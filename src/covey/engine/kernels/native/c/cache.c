@@ -1,11 +1,5 @@
 // Attention over the cache. Rows that share a prompt attend to it as one block.
-#include "attention.h"
-
-// Pages [layers, places, kv_heads, pages_each, page_words], read only as far as they are written.
-typedef struct {
-    word *pages;
-    i64 places, pages_each;
-} Shelf;
+#include "cache.h"
 
 static word *page_at(const Shelf *shelf, Heads h, i64 layer, i64 place, i64 kv_head, i64 token) {
     i64 sequence = (layer * shelf->places + place) * h.kv_heads + kv_head;
@@ -74,10 +68,10 @@ static i64 form_blocks(const i64 *prompt_places, i64 rows, i64 most, i64 *order,
     return blocks;
 }
 
-// Returns false, having done nothing, if a row does not fit.
 EXPORT bool decode(const Shelf *prompts, const Shelf *own, i64 layer, const real *qkv,
-                   const Heads *heads, const i64 *places, const i64 *lengths,
-                   const i64 *prompt_places, const i64 *prompt_lengths, i64 rows, real *outputs) {
+                   const Heads *heads, const Places *where, real *outputs) {
+    const i64 *places = where->places, *lengths = where->lengths, rows = where->count;
+    const i64 *prompt_places = where->prompt_places, *prompt_lengths = where->prompt_lengths;
     for (i64 row = 0; row < rows; row++) {
         bool fit = fits(prompts, prompt_places[row], prompt_lengths[row]);
         if (!fit || lengths[row] < 0 || !fits(own, places[row], lengths[row] + 1)) return false;

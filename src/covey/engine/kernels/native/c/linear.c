@@ -22,14 +22,14 @@ EXPORT void pack_panels(const Panels *to, const real *from, i64 transposed) {
     }
 }
 
-// Consecutive rows of one call.
+// Consecutive rows of the tensors that `linear` takes.
 typedef struct {
     i64 count;
-    const real *x;    // [count, inputs].
-    real *hidden;     // [count, total rank]: each adapter's `scale * x down`, side by side.
-    uint8_t *x_int8;  // [count, int8_depth], for an int8 weight.
-    float *x_scales;  // [count], likewise.
-    real *y;          // [count, outputs].
+    const real *x;
+    real *hidden;
+    uint8_t *x_int8;
+    float *x_scales;
+    real *y;
 } Rows;
 
 static i64 int8_depth(const Layer *layer) {
@@ -159,7 +159,6 @@ static void project_share(const Layer *layer, Rows all, i64 thread, i64 threads)
     }
 }
 
-// The tensors are those of `Rows`. The gradients need `hidden` again.
 EXPORT void linear(const Layer *layer, i64 rows, const real *x, real *hidden, uint8_t *x_int8,
                    float *x_scales, real *y) {
     if (!rows) return;

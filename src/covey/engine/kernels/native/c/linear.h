@@ -33,3 +33,9 @@ typedef struct {
     const LowRank *adapters;
     i64 adapter_count, total_rank;
 } Layer;
+
+// y [rows, outputs] for x [rows, inputs]. It also fills `hidden` [rows, total rank], each adapter's
+// `scale * x down` side by side, which the gradients need again. An int8 weight needs the scratch
+// x_int8 [rows, inputs rounded up to ROTATION] and x_scales [rows].
+EXPORT void linear(const Layer *layer, i64 rows, const real *x, real *hidden, uint8_t *x_int8,
+                   float *x_scales, real *y);

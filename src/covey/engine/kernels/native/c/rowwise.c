@@ -1,5 +1,5 @@
 // The element-wise work between products. Each reads its inputs once and computes in float32.
-#include "simd.h"
+#include "rowwise.h"
 
 // The backward pass divides by the norm's weight, so a zero becomes merely negligible.
 INLINE floats load_gain(const float *weight, i64 left) {
@@ -7,7 +7,6 @@ INLINE floats load_gain(const float *weight, i64 left) {
     return where(gain == 0, splat(0x1p-60f), gain);
 }
 
-// Keeps each row's 1 / RMS in `scales`.
 EXPORT void add_norm(const float *stream, const real *update, const float *weight, double eps,
                      i64 rows, i64 width, float *total, real *normed, float *scales) {
 #pragma omp parallel for if (rows * width > PARALLEL_WORK)
@@ -79,7 +78,6 @@ EXPORT void swiglu_backward(const real *gate_up, const real *y_grad, i64 rows, i
     }
 }
 
-// Turn the first `turning` of each row's heads. A direction of -1 gives the gradient.
 EXPORT void rotate(const real *x, const float *cos, const float *sin, i64 direction, i64 rows,
                    i64 heads, i64 turning, i64 head_dim, real *y) {
     i64 half = head_dim / 2;

@@ -6,7 +6,11 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef __ELF__
+#define EXPORT __attribute__((visibility("protected")))  // No other library's `linear` stands in.
+#else
 #define EXPORT __attribute__((visibility("default")))
+#endif
 #define INLINE static inline __attribute__((always_inline))
 
 // An array of vectors stays in registers only if every loop over it is unrolled.

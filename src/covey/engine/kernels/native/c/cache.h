@@ -1,0 +1,21 @@
+// The key-value cache.
+#pragma once
+
+#include "attention.h"
+
+// Pages [layers, places, kv_heads, pages_each, page_words], read only as far as they are written.
+typedef struct {
+    word *pages;
+    i64 places, pages_each;
+} Shelf;
+
+// Where the rows of a decoding step live, as in kernels/cache.py.
+typedef struct {
+    i64 count;
+    const i64 *places, *lengths, *prompt_places, *prompt_lengths;
+} Places;
+
+// Store each row's key and value, and attend. Returns false, having done nothing, if a row does
+// not fit.
+EXPORT bool decode(const Shelf *prompts, const Shelf *own, i64 layer, const real *qkv,
+                   const Heads *heads, const Places *where, real *outputs);
