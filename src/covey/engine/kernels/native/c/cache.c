@@ -1,6 +1,8 @@
 // Attention over the cache. Rows that share a prompt attend to it as one block.
 #include "cache.h"
 
+#include <omp.h>
+
 static word *page_at(const Shelf *shelf, Heads h, i64 layer, i64 place, i64 kv_head, i64 token) {
     i64 sequence = (layer * shelf->places + place) * h.kv_heads + kv_head;
     return shelf->pages + (sequence * shelf->pages_each + token / PAGE) * page_words(h.dim);
@@ -78,7 +80,9 @@ EXPORT bool decode(const Shelf *prompts, const Shelf *own, i64 layer, const real
     }
     Heads h = *heads;
     i64 group = group_size(h), order[rows + 1], starts[rows + 1];
-    i64 blocks = form_blocks(prompt_places, rows, MAX_QUERIES / group, order, starts);
+    // Few rows make smaller blocks, so that each thread gets several.
+    i64 most = min(MAX_QUERIES / group, ceil_div(rows * h.kv_heads, 4 * omp_get_max_threads()));
+    i64 blocks = form_blocks(prompt_places, rows, most, order, starts);
 
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (i64 block = 0; block < blocks; block++) {

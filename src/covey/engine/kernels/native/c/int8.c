@@ -1,5 +1,17 @@
 #include "int8.h"
 
+typedef uint8_t bytes __attribute__((vector_size(LANES)));
+
+INLINE bytes low_bytes(words v) {
+    bytes low;
+#ifdef __AVX512F__
+    __asm__("vpmovdb %1, %0" : "=v"(low) : "v"(v));  // GCC would move them one at a time.
+#else
+    low = __builtin_convertvector(v, bytes);
+#endif
+    return low;
+}
+
 // The orthonormal Hadamard transform of ROTATION values.
 INLINE void rotate_values(floats *v) {
     UNROLL
@@ -20,7 +32,6 @@ INLINE void rotate_values(floats *v) {
 }
 
 float quantize_row(uint8_t *to, const real *row, i64 width, int offset) {
-    typedef uint8_t bytes __attribute__((vector_size(LANES)));
     i64 vectors = round_up(width, ROTATION) / LANES;
     floats rotated[vectors], peak = splat(1e-30f), broken = {};
     for (i64 at = 0; at < width; at += ROTATION) {
@@ -37,7 +48,7 @@ float quantize_row(uint8_t *to, const real *row, i64 width, int offset) {
     for (i64 i = 0; i < vectors; i++) {
         // Adding this float leaves the nearest integer in the low bits.
         words rounded = (words)(rotated[i] * inverse + (0x1.8p23f + offset));
-        WRITE(bytes, to + i * LANES, __builtin_convertvector(rounded, bytes), LANES);
+        WRITE(bytes, to + i * LANES, low_bytes(rounded), LANES);
     }
     return scale;
 }
