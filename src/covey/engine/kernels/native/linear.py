@@ -18,17 +18,31 @@ _PANEL = 64
 
 
 class _Panels(Structure):
-    """A packed matrix [depth, width], whose columns are numbered from `first`."""
+    """A packed matrix [depth, width], whose columns are numbered from `first`.
 
-    _fields_ = (("panels", c_void_p), ("depth", c_int64), ("first", c_int64), ("width", c_int64))
+    A `tight` one is not padded to a panel's width if it is narrower.
+    """
+
+    _fields_ = (
+        ("panels", c_void_p),
+        *((name, c_int64) for name in ("depth", "first", "width", "stride")),
+    )
 
     def __init__(
-        self, library: Library, matrix: Tensor, *, transposed: bool, first: int = 0
+        self,
+        library: Library,
+        matrix: Tensor,
+        *,
+        transposed: bool,
+        first: int = 0,
+        tight: bool = False,
     ) -> None:
         depth, width = matrix.shape[::-1] if transposed else matrix.shape
-        size = _round_up(depth, 16) * _round_up(first % _PANEL + width, _PANEL)
+        end = first % _PANEL + width
+        stride = min(_PANEL, _round_up(end, 16)) if tight else _PANEL
+        size = _round_up(depth, 16) * _round_up(end, stride)
         self.memory = torch.empty(size, dtype=library.dtype)
-        super().__init__(self.memory.data_ptr(), depth, first, width)
+        super().__init__(self.memory.data_ptr(), depth, first, width, stride)
         library.pack_panels(self, matrix.detach().to(library.dtype).contiguous(), transposed)
 
 
@@ -87,6 +101,7 @@ class PackedLinear(Linear):
         self._adapters: Sequence[Adapter] = ()
         self._parameters: list[Tensor] = []
         self.packed = _Layer(self._weight)
+        self._backward: _Layer | None = None
 
     def adapted(self, adapters: Sequence[Adapter]) -> Self:
         library, low_ranks = self._library, []
@@ -94,13 +109,13 @@ class PackedLinear(Linear):
             require_shape(down, up.shape[1], self._weight.inputs)
             if not 0 <= start <= self.outputs - len(up):
                 raise ValueError(f"An adapter from {start} passes the {self.outputs} outputs.")
-            packed_down = _Panels(library, down, transposed=True)
+            packed_down = _Panels(library, down, transposed=True, tight=True)
             packed_up = _Panels(library, up, transposed=True, first=start)
             low_ranks.append((packed_down, packed_up, 0, scale))
         twin = copy(self)
         twin._adapters = adapters
         twin._parameters = [matrix for adapter in adapters for matrix in (adapter.down, adapter.up)]
-        twin.packed = _Layer(self._weight, low_ranks)
+        twin.packed, twin._backward = _Layer(self._weight, low_ranks), None
         return twin
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -114,12 +129,14 @@ class PackedLinear(Linear):
 
     def _transposed(self) -> _Layer:
         """The layer that takes the outputs' gradient to the inputs'."""
-        low_ranks = []
-        for down, up, scale, start in self._adapters:
-            first, second = (_Panels(self._library, m, transposed=False) for m in (up, down))
-            low_ranks.append((first, second, start, scale))
-        inputs, outputs, panels, *_ = self._weight
-        return _Layer(_Weight(outputs, inputs, panels, transposed=True), low_ranks)
+        if self._backward is None:
+            library, low_ranks = self._library, []
+            for down, up, scale, start in self._adapters:
+                first = _Panels(library, up, transposed=False, tight=True)
+                low_ranks.append((first, _Panels(library, down, transposed=False), start, scale))
+            inputs, outputs, panels, *_ = self._weight
+            self._backward = _Layer(_Weight(outputs, inputs, panels, transposed=True), low_ranks)
+        return self._backward
 
 
 class _Product(torch.autograd.Function):

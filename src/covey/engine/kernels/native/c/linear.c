@@ -5,7 +5,7 @@
 #include "linear.h"
 
 // Rows are taken in blocks that stay in the cache while every panel passes over them.
-enum { BLOCK_ROWS = 288 };
+enum { BLOCK_ROWS = LANES == 16 ? 576 : 288 };
 
 // Fill panels from a matrix [depth, width], or from its transpose.
 EXPORT void pack_panels(const Panels *to, const real *from, i64 transposed) {
@@ -14,7 +14,7 @@ EXPORT void pack_panels(const Panels *to, const real *from, i64 transposed) {
     for (i64 column = to->first / PANEL * PANEL; column < end; column += PANEL) {
         i64 start = max(column, to->first), width = min(column + PANEL, end) - start;
         Packed panel = panel_at(to, column);
-        if (width < PANEL || depth % 16) memset(panel.at, 0, panel_words(to) * sizeof(word));
+        if (width < to->stride || depth % 16) memset(panel.at, 0, panel_words(to) * sizeof(word));
         panel.at += start - column;
         i64 done = start - to->first;
         if (transposed) pack_transposed(panel, (Matrix){from + done * depth, depth}, depth, width);
@@ -116,6 +116,10 @@ static void sum_int8(const Layer *layer, Rows rows, i64 column, i64 width, Sums 
     }
 }
 
+static bool touches(const Panels *up, i64 column, i64 width) {
+    return up->first < column + width && column < up->first + up->width;
+}
+
 // One panel of the outputs, for at most a block of rows.
 static void project(const Layer *layer, Rows rows, i64 column) {
     _Alignas(64) float buffer[BLOCK_ROWS][PANEL];
@@ -123,6 +127,10 @@ static void project(const Layer *layer, Rows rows, i64 column) {
     i64 outputs = layer->outputs, width = min(PANEL, outputs - column);
     Soon results = {rows.y + column, rows.count, width * sizeof(real), outputs * sizeof(real),
                     NULL};
+    for (i64 i = 0; i < layer->adapter_count; i++) {
+        const Panels *up = &layer->adapters[i].up;
+        if (touches(up, column, width)) fetch(panel_at(up, column).at, panel_words(up));
+    }
     if (layer->transposed) sum_transposed(layer, rows, column, width, sums, &results);
     else if (layer->int8_scales) sum_int8(layer, rows, column, width, sums, &results);
     else sum_packed(layer, rows, column, width, sums, &results);
@@ -130,7 +138,7 @@ static void project(const Layer *layer, Rows rows, i64 column) {
     Matrix hidden = {rows.hidden, layer->total_rank};
     for (i64 i = 0; i < layer->adapter_count; i++) {
         const Panels *up = &layer->adapters[i].up;
-        if (up->first < column + width && column < up->first + up->width)
+        if (touches(up, column, width))
             multiply(sums, hidden, panel_at(up, column), rows.count, width, up->depth, true, NULL);
         hidden.at += up->depth;
     }

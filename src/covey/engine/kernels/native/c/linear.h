@@ -8,12 +8,13 @@
 typedef struct {
     word *panels;
     i64 depth, first, width;
+    i64 stride;  // PANEL, or less if there is only one.
 } Panels;
 
-INLINE i64 panel_words(const Panels *m) { return round_up(m->depth, 16) / PACK * PANEL; }
+INLINE i64 panel_words(const Panels *m) { return round_up(m->depth, 16) / PACK * m->stride; }
 
 INLINE Packed panel_at(const Panels *m, i64 column) {
-    return (Packed){m->panels + (column / PANEL - m->first / PANEL) * panel_words(m), PANEL};
+    return (Packed){m->panels + (column / PANEL - m->first / PANEL) * panel_words(m), m->stride};
 }
 
 // Adds `scale * x[:, first_input:] down up` to the columns of `up`.

@@ -6,7 +6,7 @@
 #else
 #define TILE_VECTORS 2
 #endif
-enum { TILE_ROWS = 6, MAX_STEPS = 384, LINE = 64 };
+enum { TILE_ROWS = 6, MAX_STEPS = 384 };
 
 // sums + a . b, for the PACK values in each lane.
 INLINE floats dot(floats sums, words a, words b) {
@@ -66,6 +66,8 @@ INLINE void sum_tile(const Tile *t, int rows, int vectors, bool int8) {
     const word *b = t->b.at;
     for (i64 steps = t->steps; steps; steps--, a += sizeof(word), b += t->b.stride) {
         __builtin_prefetch(upcoming += t->pace, 0, 2);
+        for (i64 more = LINE; LANES == 16 && more < t->pace; more += LINE)
+            __builtin_prefetch(upcoming + more, 0, 2);
         // A wide tile waits for the next tile's rows, and a narrow one for its own strip of b.
         if (LANES == 16) __builtin_prefetch(a + (rows + (steps & 7)) * t->a_stride, 0, 2);
         else __builtin_prefetch(b + 8 * t->b.stride, 0, 3);
@@ -129,12 +131,15 @@ INLINE void sum_tiles(Sums c, const char *a, i64 a_stride, Packed b, i64 rows, i
     i64 tiles = ceil_div(rows, TILE_ROWS), strips = ceil_div(width, TILE_VECTORS * LANES);
     Fetcher fetcher = fetch_in(soon, tiles * strips * ceil_div(max(steps, 1), MAX_STEPS));
     Tile t = {.c.stride = c.stride, .a_stride = a_stride, .b.stride = b.stride, .int8 = int8};
-    t.pace = min(LINE, ceil_div(PANEL * sizeof(word), max(tiles, 1)));
+    t.pace = ceil_div(min(b.stride, PANEL) * sizeof(word), max(tiles, 1));
+    if (LANES < 16) t.pace = min(t.pace, LINE);
     for (i64 step = 0; step < steps; step += MAX_STEPS) {
         t.steps = min(MAX_STEPS, steps - step);
         t.add = add || step;
         // What lies after this part of b is usually needed next. The tiles share fetching it.
-        t.upcoming = (const char *)(b.at + (step + t.steps) * b.stride);
+        // A lone tile is waiting for this very part, so it looks only a little ahead.
+        i64 ahead = LANES == 16 && tiles == 1 ? 16 : t.steps;
+        t.upcoming = (const char *)(b.at + (step + ahead) * b.stride);
         for (i64 left = tiles, r = 0; left; left--) {
             // The last tiles share their rows, since a thin tile is slow.
             i64 tile_rows = left > 3 ? TILE_ROWS : ceil_div(rows - r, left);

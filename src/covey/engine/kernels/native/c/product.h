@@ -12,6 +12,7 @@ typedef uint32_t __attribute__((may_alias)) word;
 enum {
     PACK = sizeof(word) / sizeof(real),
     PANEL = 64,  // Wide matrices are stored as panels of this many columns, one after another.
+    LINE = 64,   // Bytes in a line of the CPU's cache.
 };
 
 // Each matrix is its first element and the distance between its rows.
@@ -27,6 +28,11 @@ typedef struct {
     word *at;
     i64 stride;
 } Packed;
+
+// Start to load words that are needed shortly.
+INLINE void fetch(const word *at, i64 count) {
+    for (i64 i = 0; i < count; i += LINE / sizeof(word)) __builtin_prefetch(at + i, 0, 2);
+}
 
 // Memory that the caller needs next, in a pattern that the CPU would not foresee: `runs` runs of
 // `bytes`, `stride` bytes apart. A product fetches it a little at a time, while it computes.
