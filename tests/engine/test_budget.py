@@ -27,9 +27,11 @@ def gradient(built, sampling=None):
 
 @pytest.mark.parametrize(("family", "rank"), FAMILIES)
 @pytest.mark.parametrize("tokens", [52, 20])
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
 def test_micro_batches_and_recomputing_leave_the_gradient_alone(
-    tiny_model, monkeypatch, family, rank, tokens
+    tiny_model, monkeypatch, family, rank, tokens, kernels
 ):
+    monkeypatch.setenv("COVEY_KERNELS", kernels)
     roomy = engines.build(tiny_model(family), rank=rank)
     expected = gradient(roomy)
     memory = tokens * roomy.engine.budget.footprint.activations

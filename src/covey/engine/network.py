@@ -59,7 +59,7 @@ class Network(Protocol):
     """Hold it to read the model's modules, in which another thread may put a policy's tensors."""
 
     def bind(self, tensors: Mapping[str, Tensor], *, int8: bool = False) -> Policy:
-        """The policy with these trained tensors. Gradients reach them through one `features`.
+        """The policy with these trained tensors. Gradients reach them through every call.
 
         With `int8`, which only the fast path has, it is for sampling alone.
         """

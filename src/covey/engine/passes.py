@@ -59,7 +59,8 @@ class Passes:
             piece = pieces.pop(0)
             try:
                 with torch.set_grad_enabled(loss is not None):
-                    scores = self._run(policy or self._network.bind(parameters), piece, loss)
+                    policy = policy or self._network.bind(parameters)
+                    scores = self._run(policy, piece, loss)
             except Exception as error:
                 if not memory.ran_out(error):
                     raise

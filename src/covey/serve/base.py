@@ -121,30 +121,15 @@ class _AdaptedNetwork:
 
     def bind(self, tensors: Mapping[str, Tensor], **options: Any) -> Policy:
         down, up = down_name(self.output), up_name(self.output)
-        given = {
-            name: t * self.scale if self.scale != 1 and ".lora_B." in name and name != up else t
-            for name, t in tensors.items()
-        }
+        given = dict(tensors)
+        for name, tensor in tensors.items():
+            if self.scale != 1 and ".lora_B." in name and name != up:
+                given[name] = linear.scaled(tensor, self.scale)
         if _OUTPUT_SCALE in self.blank:
             given[_OUTPUT_SCALE] = self.blank[_OUTPUT_SCALE] + self.scale
         policy = self.shared.bind({**self.blank, **given}, **options)
         if not (isinstance(policy, FastPolicy) and up in tensors):
             return policy
-        frozen = policy.decoder.output
         own = linear.Adapter(tensors[down], tensors[up], self.scale, 0)
-        output = _TrainedOutput(frozen, own) if own.up.requires_grad else frozen.adapted([own])
-        return replace(policy, decoder=replace(policy.decoder, output=cast(linear.Linear, output)))
-
-
-@dataclass(frozen=True)
-class _TrainedOutput:
-    """The learner takes a gradient for each chunk of logits, so each needs a graph of its own."""
-
-    frozen: linear.Linear
-    adapter: linear.Adapter
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.frozen, name)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.frozen.adapted([self.adapter])(x)
+        output = policy.decoder.output.adapted([own])
+        return replace(policy, decoder=replace(policy.decoder, output=output))

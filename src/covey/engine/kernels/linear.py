@@ -23,6 +23,11 @@ class Adapter(NamedTuple):
     start: int
 
 
+def scaled(tensor: Tensor, scale: float) -> Tensor:
+    """Unlike a product, it saves no tensor, so any number of backward passes can use it."""
+    return tensor.new_zeros(()).add(tensor, alpha=scale)
+
+
 class Linear:
     """`x @ weight.T + bias`, plus adapters.
 
@@ -36,7 +41,7 @@ class Linear:
         self._low_rank: tuple[Tensor, Tensor] | None = None
 
     def adapted(self, adapters: Sequence[Adapter]) -> Self:
-        """The same weight, shared, with these adapters. Gradients reach them through one call."""
+        """The same weight, shared, with these adapters."""
         twin = copy(self)
         if adapters:
             down = torch.cat([adapter.down for adapter in adapters])
@@ -61,7 +66,7 @@ class Linear:
 
     def _widened(self, adapter: Adapter) -> Tensor:
         after = self.outputs - adapter.start - len(adapter.up)
-        return functional.pad(adapter.up * adapter.scale, (0, 0, adapter.start, after))
+        return functional.pad(scaled(adapter.up, adapter.scale), (0, 0, adapter.start, after))
 
 
 class Int8Linear(Linear):
