@@ -42,6 +42,24 @@ def test_equals_plain(native, dtype, rows, inputs, outputs, spans):
     assert_twins(native, call, [x, *adapter_matrices(inputs, spans)], dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 2, 1), (7, 130, 70), (49, 834, 450), (600, 64, 65)]
+)
+def test_a_bfloat16_checkpoint_takes_half_the_memory_and_changes_no_bit(
+    native, rows, inputs, outputs
+):
+    exact = torch.randn(outputs, inputs).bfloat16().float()
+    # One more output, which bfloat16 cannot hold, keeps the whole weight in float32.
+    layers = [native.linear(w, None) for w in (exact, torch.cat([exact, exact[:1] / 3.1]))]
+    x, grad = torch.randn(rows, inputs, requires_grad=True), torch.randn(rows, outputs)
+    halved, whole = (layer(x)[:, :outputs] for layer in layers)
+    assert_near(halved, x @ exact.T, torch.float32)
+    assert torch.equal(halved, whole)
+    assert torch.equal(*(torch.autograd.grad(y, x, grad)[0] for y in (halved, whole)))
+    assert [layer.packed.weight.depth for layer in layers] == [inputs // 2, inputs]
+
+
 def test_plain_equals_merged_weight():
     torch.manual_seed(0)
     weight, bias, x = torch.randn(9, 5), torch.randn(9), torch.randn(4, 5)

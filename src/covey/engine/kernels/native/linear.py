@@ -55,6 +55,7 @@ class _Weight(NamedTuple):
     outputs: int
     panels: _Panels
     transposed: bool = False
+    halved: bool = False
     int8_scales: Tensor | None = None
     int8_sums: Tensor | None = None
     bias: Tensor | None = None
@@ -68,6 +69,7 @@ class _Layer(Structure):
         ("outputs", c_int64),
         ("weight", _Panels),
         ("transposed", c_int64),
+        ("halved", c_int64),
         ("int8_scales", c_void_p),
         ("int8_sums", c_void_p),
         ("bias", c_void_p),
@@ -134,8 +136,9 @@ class PackedLinear(Linear):
             for down, up, scale, start in self._adapters:
                 first = _Panels(library, up, transposed=False, tight=True)
                 low_ranks.append((first, _Panels(library, down, transposed=False), start, scale))
-            inputs, outputs, panels, *_ = self._weight
-            self._backward = _Layer(_Weight(outputs, inputs, panels, transposed=True), low_ranks)
+            inputs, outputs, panels, _, halved, *_ = self._weight
+            weight = _Weight(outputs, inputs, panels, transposed=True, halved=halved)
+            self._backward = _Layer(weight, low_ranks)
         return self._backward
 
 
@@ -177,6 +180,11 @@ def _multiply(library: Library, layer: _Layer, x: Tensor) -> tuple[Tensor, Tenso
 
 def _pack(library: Library, weight: Tensor) -> _Weight:
     outputs, inputs = weight.shape
+    if library.dtype == torch.float32 and inputs % 2 == 0:
+        # Most checkpoints are bfloat16. Held so, they take half the memory and decode faster.
+        halves = weight.bfloat16()
+        if torch.equal(halves, weight):
+            return _Weight(inputs, outputs, _words(library, halves), halved=True)
     return _Weight(inputs, outputs, _Panels(library, weight, transposed=True))
 
 
@@ -186,9 +194,12 @@ def _pack_int8(library: Library, weight: Tensor) -> _Weight:
     scales = torch.empty(outputs, dtype=torch.float32)
     sums = torch.empty(outputs, dtype=torch.int32)
     library.quantize(weight, outputs, inputs, rounded, scales, sums)
-    # Packing a transpose moves whole words, so it does not matter what they hold.
-    panels = _Panels(library, rounded.view(library.dtype), transposed=True)
-    return _Weight(inputs, outputs, panels, int8_scales=scales, int8_sums=sums)
+    return _Weight(inputs, outputs, _words(library, rounded), int8_scales=scales, int8_sums=sums)
+
+
+def _words(library: Library, weight: Tensor) -> _Panels:
+    """Packing a transpose moves whole words, so it does not matter what they hold."""
+    return _Panels(library, weight.view(library.dtype), transposed=True)
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -6,6 +6,8 @@
 
 // Rows are taken in blocks that stay in the cache while every panel passes over them.
 enum { BLOCK_ROWS = LANES == 16 ? 576 : 288 };
+// A weight that needs another form for the product is converted this much of its depth at a time.
+enum { PIECE = 384 * PACK };
 
 // Fill panels from a matrix [depth, width], or from its transpose.
 EXPORT void pack_panels(const Panels *to, const real *from, i64 transposed) {
@@ -73,26 +75,49 @@ static void sum_packed(const Layer *layer, Rows rows, i64 column, i64 width, Sum
              width, layer->inputs, false, soon);
 }
 
+// The words that this many of a weight's rows take in a panel.
+static i64 words_of(const Layer *layer, i64 rows) {
+    return rows / (layer->halved ? 2 : PACK) * PANEL;
+}
+
+// Few rows wait for the weight, so they take it in pieces that stay in the nearest cache.
+static void sum_halved(const Layer *layer, Rows rows, i64 column, i64 width, Sums sums,
+                       const Soon *soon) {
+    _Alignas(64) word piece[PIECE / PACK][PANEL];
+    const word *from = panel_at(&layer->weight, column).at;
+    i64 most = rows.count > 48 ? PIECE : 64;
+    for (i64 start = 0; start < layer->inputs; start += most) {
+        i64 depth = min(most, layer->inputs - start);
+        unhalve(*piece, from, depth);
+        from += words_of(layer, depth);
+        Soon next = {from, 1, words_of(layer, most) * sizeof(word), 0, start ? NULL : soon};
+        multiply(sums, (Matrix){rows.x + start, layer->inputs}, (Packed){*piece, PANEL}, rows.count,
+                 width, depth, start > 0, &next);
+    }
+}
+
 // Where a transposed layer's weight holds a square of PANEL inputs by PANEL outputs.
 static const word *square_at(const Layer *layer, i64 input, i64 output) {
-    return panel_at(&layer->weight, input).at + output / PACK * PANEL;
+    return panel_at(&layer->weight, input).at + words_of(layer, output);
 }
 
 // Transposing a piece at a time costs little beside a block of rows, and spares a second copy.
 static void sum_transposed(const Layer *layer, Rows rows, i64 column, i64 width, Sums sums,
                            const Soon *soon) {
-    enum { DEPTH = 384 * PACK };
-    _Alignas(64) word piece[DEPTH / PACK][PANEL];
-    for (i64 start = 0; start < layer->inputs; start += DEPTH) {
-        i64 depth = min(DEPTH, layer->inputs - start);
-        for (i64 k = 0; k < depth; k += PANEL)
-            repack_transposed(piece[k / PACK], square_at(layer, start + k, column), PANEL, width);
-        Soon next = {square_at(layer, start + DEPTH, column), DEPTH / PANEL,
-                     PANEL * PANEL * sizeof(real), panel_words(&layer->weight) * sizeof(word),
-                     NULL};
+    _Alignas(64) word piece[PIECE / PACK][PANEL], whole[PANEL * PANEL];
+    for (i64 start = 0; start < layer->inputs; start += PIECE) {
+        i64 depth = min(PIECE, layer->inputs - start);
+        for (i64 k = 0; k < depth; k += PANEL) {
+            const word *square = square_at(layer, start + k, column);
+            if (layer->halved) unhalve(whole, square, round_up(width, LANES));
+            repack_transposed(piece[k / PACK], layer->halved ? whole : square, PANEL, width);
+        }
+        Soon next = {square_at(layer, start + PIECE, column), PIECE / PANEL,
+                     words_of(layer, PANEL) * sizeof(word),
+                     panel_words(&layer->weight) * sizeof(word), NULL};
         if (start + depth == layer->inputs) {
             next.at = square_at(layer, 0, column + PANEL);
-            next.runs = ceil_div(min(DEPTH, layer->inputs), PANEL);
+            next.runs = ceil_div(min(PIECE, layer->inputs), PANEL);
             next.also = soon;
         }
         multiply(sums, (Matrix){rows.x + start, layer->inputs}, (Packed){*piece, PANEL}, rows.count,
@@ -133,6 +158,7 @@ static void project(const Layer *layer, Rows rows, i64 column) {
     }
     if (layer->transposed) sum_transposed(layer, rows, column, width, sums, &results);
     else if (layer->int8_scales) sum_int8(layer, rows, column, width, sums, &results);
+    else if (layer->halved) sum_halved(layer, rows, column, width, sums, &results);
     else sum_packed(layer, rows, column, width, sums, &results);
 
     Matrix hidden = {rows.hidden, layer->total_rank};

@@ -28,6 +28,7 @@ typedef struct {
     i64 inputs, outputs;
     Panels weight;             // [inputs, outputs], or the reverse if `transposed`.
     i64 transposed;            // The backward pass reads the forward pass's weight.
+    i64 halved;                // A float32 weight is held as bfloat16, two to a word.
     const float *int8_scales;  // [outputs] if the weight is int8, else null.
     const int32_t *int8_sums;  // Likewise, of each output's weights.
     const float *bias;

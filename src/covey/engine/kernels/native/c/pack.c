@@ -14,6 +14,16 @@ void pack(Packed to, Matrix from, i64 depth, i64 width) {
     }
 }
 
+void unhalve(word *to, const word *from, i64 depth) {
+    for (i64 k = 0; k < depth; k += 2, from += PANEL, to += 2 * PANEL) {
+        EACH(v, PANEL / LANES) {
+            words pairs = READ(words, from + v * LANES, LANES);
+            WRITE(words, to + v * LANES, pairs << 16, LANES);
+            WRITE(words, to + PANEL + v * LANES, pairs & 0xffff0000, LANES);
+        }
+    }
+}
+
 // Transpose a square in registers. Each of its elements is `unit` lanes wide.
 INLINE void transpose_square(floats *rows, int unit) {
     UNROLL

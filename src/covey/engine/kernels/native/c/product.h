@@ -59,6 +59,9 @@ void pack_transposed(Packed to, Matrix from, i64 depth, i64 width);
 // Pack [depth, width] from its packed transpose. Both are PANEL wide, and padded to whole vectors.
 void repack_transposed(word *to, const word *from, i64 depth, i64 width);
 
+// Pack [depth, PANEL] in float32 from the same in bfloat16. The depth is even.
+void unhalve(word *to, const word *from, i64 depth);
+
 // to [width, rows] becomes the transpose of any 32-bit [rows, width], `stride` bytes to a row.
 void transpose_words(Packed to, const void *from, i64 stride, i64 rows, i64 width);
 
