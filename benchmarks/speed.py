@@ -124,7 +124,7 @@ def measure(
 ) -> dict[str, Record]:
     with TemporaryDirectory() as folder:
         settings = prepare(workload, examples, args, Path(folder))
-        about = {"workload": name, "model": settings.model, "overrides": args.overrides}
+        about = {"workload": name, "model": workload.model, "overrides": args.overrides}
         about |= {"general": args.general, "hardware": _hardware(settings)}
         print(f"\n{name}: covey", flush=True)
         run = launch.run_covey(settings)

@@ -37,8 +37,10 @@ def test_micro_batches_and_recomputing_leave_the_gradient_alone(
     memory = tokens * roomy.engine.budget.footprint.activations
     tight = engines.build(tiny_model(family), rank=rank, memory=memory)
     calls = spy(monkeypatch, type(tight.engine.network.bind(tight.parameters)), "features")
+    binds = spy(monkeypatch, type(tight.engine.network), "bind")
     assert (gradient(tight) - expected).norm() < 1e-5 * expected.norm()
     assert len(calls) >= 3
+    assert len(binds) == 1
     assert {options["recompute"] for _, options in calls} == {tokens == 20}
 
 

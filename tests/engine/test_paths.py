@@ -8,6 +8,7 @@ import torch
 from covey.engine import assembly, hardware
 from covey.engine.fast import graphs
 from covey.engine.fast.decoder import Decoder
+from covey.engine.kernels.native.step import FusedStep
 from covey.engine.kernels.plain import Kernels
 from covey.errors import InputError
 from covey.types import Request
@@ -73,6 +74,16 @@ def test_the_int8_sampler_is_close_and_the_learner_exact(tiny_model, rank):
     assert_matches_plain(tiny_model(), built, logprobs=0.1)
     with pytest.raises(AssertionError):
         assert_matches_plain(tiny_model(), built, logprobs=1e-4, gradient=10)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_packed_weights_decode_in_one_call_a_step(tiny_model, monkeypatch, family):
+    built = engines.build(tiny_model(family))
+    if built.engine.describe()["kernels"] != "native":
+        pytest.skip("needs a C compiler and an x86 CPU")
+    steps = spy(monkeypatch, FusedStep, "__call__")
+    [completion] = sample(built.sampler, REQUESTS[-1:])
+    assert len(steps) == len(completion.tokens) - 1 > 0
 
 
 def test_plain_kernels(tiny_model, monkeypatch):

@@ -44,6 +44,7 @@ def recover(failed: str) -> None:
     logging.getLogger("covey").warning("Out of memory while %s. Going on with less.", failed)
     reclaim()
     gc.collect()
+    reclaim()  # What was just collected may have gone to a borrower.
     torch.cuda.empty_cache()
 
 

@@ -61,6 +61,7 @@ class Network(Protocol):
     def bind(self, tensors: Mapping[str, Tensor], *, int8: bool = False) -> Policy:
         """The policy with these trained tensors. Gradients reach them through every call.
 
+        One policy serves all of a batch's backward passes, so binding must save no tensor for them.
         With `int8`, which only the fast path has, it is for sampling alone.
         """
 

@@ -65,14 +65,29 @@ print(first, resident() - start)
     assert tenth < first + 30
 
 
+@on_glibc
+def test_the_last_logits_memory_is_given_up_when_it_is_not_wanted():
+    after_recovery, with_smaller = mebibytes("""
+from covey.engine import memory
+layer = kernels.linear(torch.ones(2**15, 4), None)
+start = resident()
+layer(torch.ones(2048, 4))
+memory.recover("testing")
+after_recovery = resident() - start
+layer(torch.ones(2048, 4))
+smaller = layer(torch.ones(300, 4))
+print(after_recovery, resident() - start)
+""")
+    assert after_recovery < 30
+    assert with_smaller < 70
+
+
 def test_large_matrices_share_no_memory_while_any_view_of_one_lives(monkeypatch):
     monkeypatch.setattr(heap, "_LARGE_MATRIX_BYTES", 1)
     like = torch.empty(0)
     row = heap.empty_matrix(like, 8, 100).fill_(1)[3].detach()
-    other = heap.empty_matrix(like, 8, 100).fill_(2)
-    address = other.data_ptr()
-    del other
-    assert heap.empty_matrix(like, 7, 100).fill_(3).data_ptr() == address
+    heap.empty_matrix(like, 8, 100).fill_(2)
+    assert (heap.empty_matrix(like, 7, 100) == 2).all()  # That one's memory, and not the first's.
     assert heap.empty_matrix(like, 800, 100).fill_(4).sum() == 4 * 800 * 100
     assert (row == 1).all()
 

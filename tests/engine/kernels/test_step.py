@@ -13,7 +13,7 @@ from tests.engine.kernels.test_attention import CPU, rows_of
 from tests.engine.kernels.twins import PLAIN
 
 WIDTH, INNER, HEADS, KV_HEADS, DIM, EPS = 72, 100, 6, 2, 20, 1e-5
-SHAPE = CacheShape(2, KV_HEADS, DIM, prompts=2, prompt_tokens=5, rows=70, row_tokens=3)
+SHAPE = CacheShape(2, KV_HEADS, DIM, prompts=2, prompt_tokens=5, rows=90, row_tokens=3)
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -61,7 +61,7 @@ def test_a_fused_step_gives_the_bits_of_the_decoders_loop(native, dtype, options
             cache.store_prompt(layer, 0, qkv, torch.arange(5))
             cache.store_prompt(layer, 1, qkv, torch.tensor([3]))
     fused = native.fuse(decoder.layers, EPS, caches[0])
-    for length, count in enumerate([70, 9, 1]):
+    for length, count in enumerate([90, 9, 1]):
         prompts = [place % 2 for place in range(count)]
         rows = rows_of(range(count), [length] * count, prompts, [5 - 4 * p for p in prompts])
         given = torch.randint(50, (count,)), rows.prompt_lengths + length
@@ -88,4 +88,4 @@ def test_parts_that_do_not_fit_are_refused(native, dtype):
         native.fuse([first] * 3, EPS, cache)
     start = decoder.enter(torch.tensor([1]), torch.tensor([4]))
     with pytest.raises(IndexError, match="A row does not fit"):
-        native.fuse(decoder.layers, EPS, cache)(*start, rows_of([70], [0], [0], [1]))
+        native.fuse(decoder.layers, EPS, cache)(*start, rows_of([90], [0], [0], [1]))

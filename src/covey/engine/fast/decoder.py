@@ -64,6 +64,7 @@ class Decoder:
     def _layer(
         self, index: int, stream: Tensor, update: Tensor, cos: Tensor, sin: Tensor, attend: Attend
     ) -> tuple[Tensor, Tensor]:
+        """kernels/native/c/step.c does the same for decoding, and must change with it."""
         layer, shape, kernels = self.layers[index], self.architecture, self.kernels
         stream, x = kernels.add_norm(stream, update, layer.attention_norm, shape.eps)
         qkv = layer.qkv(x).view(len(x), -1, shape.head_dim)
@@ -79,8 +80,9 @@ class Decoder:
 
         def norm(heads: Tensor, weight: Tensor) -> Tensor:
             rows = heads.flatten(0, 1)
-            nothing = rows.new_zeros(1, dtype=torch.float32).expand_as(rows)
-            _, normed = self.kernels.add_norm(nothing, rows, weight, self.architecture.eps)
+            # The stream's own norm kernel, so that a fused step can give the same bits.
+            no_stream = rows.new_zeros(1, dtype=torch.float32).expand_as(rows)
+            _, normed = self.kernels.add_norm(no_stream, rows, weight, self.architecture.eps)
             return normed.view_as(heads)
 
         return torch.cat([norm(queries, query_norm), norm(keys, key_norm), values], dim=1)

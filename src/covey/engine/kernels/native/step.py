@@ -58,6 +58,7 @@ class FusedStep:
         self._blocks = [_Block(layer, self._heads, self._width) for layer in layers]
         self._array = (_Block * len(layers))(*self._blocks)
         products = [product for block in self._blocks for product in block.products]
+        # An int8 row is padded to whole rotations.
         self._widest = max(max(p.inputs + ROTATION, p.outputs, p.total_rank) for p in products)
 
     def __call__(
@@ -69,8 +70,9 @@ class FusedStep:
         for tensor in cos, sin:
             require_shape(tensor, places.count, self._heads.dim // 2)
         stream, update = stream.clone(), update.clone()
-        reals = update.new_empty(3, places.count, self._widest)
-        scratch = *reals, torch.empty_like(reals[0], dtype=torch.uint8), stream.new_empty(len(cos))
+        a, b, hidden = update.new_empty(3, places.count, self._widest)
+        x_int8, scales = torch.empty_like(a, dtype=torch.uint8), stream.new_empty(places.count)
+        scratch = a, b, hidden, x_int8, scales
         model = self._array, len(self._array), self._heads, self._eps
         if not self._library.decode_layers(
             *model, *cache.shelves, places, cos, sin, stream, update, *scratch

@@ -4,7 +4,8 @@
 #include "int8.h"
 #include "linear.h"
 
-// Rows are taken in blocks that stay in the cache while every panel passes over them.
+// Rows are taken in blocks that stay in the cache while every panel passes over them. CPUs with
+// AVX-512 have room for more, which spreads the cost of converting a piece of the weight.
 enum { BLOCK_ROWS = LANES == 16 ? 576 : 288 };
 // A weight that needs another form for the product is converted this much of its depth at a time.
 enum { PIECE = 384 * PACK };

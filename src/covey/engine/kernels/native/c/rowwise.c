@@ -7,23 +7,29 @@ INLINE floats load_gain(const float *weight, i64 left) {
     return where(gain == 0, splat(0x1p-60f), gain);
 }
 
+float add_norm_row(const float *stream, const real *update, const float *weight, double eps,
+                   i64 width, float *total, real *normed) {
+    floats squares = {};
+    for (i64 j = 0; j < width; j += LANES) {
+        floats x = load_floats(stream + j, width - j) + load(update + j, width - j);
+        store_floats(total + j, x, width - j);
+        squares += x * x;
+    }
+    float scale = 1 / sqrtf(sum_lanes(squares) / width + eps);
+    for (i64 j = 0; j < width; j += LANES) {
+        floats unit = load_floats(total + j, width - j) * scale;
+        store(normed + j, unit * load_gain(weight + j, width - j), width - j);
+    }
+    return scale;
+}
+
 EXPORT void add_norm(const float *stream, const real *update, const float *weight, double eps,
                      i64 rows, i64 width, float *total, real *normed, float *scales) {
 #pragma omp parallel for if (rows * width > PARALLEL_WORK)
     for (i64 r = 0; r < rows; r++) {
-        floats squares = {};
-        for (i64 j = 0; j < width; j += LANES) {
-            i64 at = r * width + j, left = width - j;
-            floats x = load_floats(stream + at, left) + load(update + at, left);
-            store_floats(total + at, x, left);
-            squares += x * x;
-        }
-        float scale = scales[r] = 1 / sqrtf(sum_lanes(squares) / width + eps);
-        for (i64 j = 0; j < width; j += LANES) {
-            i64 at = r * width + j, left = width - j;
-            floats unit = load_floats(total + at, left) * scale;
-            store(normed + at, unit * load_gain(weight + j, left), left);
-        }
+        i64 at = r * width;
+        scales[r] =
+            add_norm_row(stream + at, update + at, weight, eps, width, total + at, normed + at);
     }
 }
 

@@ -3,7 +3,11 @@
 
 #include "simd.h"
 
-// Keeps each row's 1 / RMS in `scales`. `total` may be `stream`, and `normed` may be `update`.
+// Returns the row's 1 / RMS. `total` may be `stream`, and `normed` may be `update`.
+float add_norm_row(const float *stream, const real *update, const float *weight, double eps,
+                   i64 width, float *total, real *normed);
+
+// The same for each row, with those results in `scales`.
 EXPORT void add_norm(const float *stream, const real *update, const float *weight, double eps,
                      i64 rows, i64 width, float *total, real *normed, float *scales);
 

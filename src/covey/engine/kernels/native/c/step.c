@@ -11,14 +11,14 @@ typedef struct {
 } Block;
 
 static void norm_heads(real *heads, i64 count, i64 dim, const float *weight, double eps) {
-    static const float nothing[MAX_HEAD_DIM];
-    float total[MAX_HEAD_DIM], scale;
+    static const float no_stream[MAX_HEAD_DIM];
+    float total[MAX_HEAD_DIM];
     for (real *head = heads; head < heads + count * dim; head += dim)
-        add_norm(nothing, head, weight, eps, 1, dim, total, head, &scale);
+        add_norm_row(no_stream, head, weight, eps, dim, total, head);
 }
 
-// Changes `stream` and `update` [rows, width]. The other tensors are scratch: `a`, `b`, `hidden` and
-// `x_int8` for any of the products, and `scales` [rows]. Returns false if a row does not fit.
+// Changes `stream` and `update` [rows, width]. The other tensors are scratch: `a`, `b`, `hidden`
+// and `x_int8` for any of the products, and `scales` [rows]. Returns false if a row does not fit.
 EXPORT bool decode_layers(const Block *blocks, i64 count, const Heads *heads, double eps,
                           const Shelf *prompts, const Shelf *own, const Places *places,
                           const float *cos, const float *sin, float *stream, real *update, real *a,
