@@ -5,10 +5,8 @@
 #include "linear.h"
 
 // Rows are taken in blocks that stay in the cache while every panel passes over them. CPUs with
-// AVX-512 have room for more, which spreads the cost of converting a piece of the weight.
+// AVX-512 have room for more, which spreads the cost of transposing the weight.
 enum { BLOCK_ROWS = LANES == 16 ? 576 : 288 };
-// A weight that needs another form for the product is converted this much of its depth at a time.
-enum { PIECE = 384 * PACK };
 
 // Fill panels from a matrix [depth, width], or from its transpose.
 EXPORT void pack_panels(const Panels *to, const real *from, i64 transposed) {
@@ -81,17 +79,17 @@ static i64 words_of(const Layer *layer, i64 rows) {
     return rows / (layer->halved ? 2 : PACK) * PANEL;
 }
 
-// Few rows wait for the weight, so they take it in pieces that stay in the nearest cache.
+// The weight is widened in pieces that stay in the nearest cache.
 static void sum_halved(const Layer *layer, Rows rows, i64 column, i64 width, Sums sums,
                        const Soon *soon) {
-    _Alignas(64) word piece[PIECE / PACK][PANEL];
+    enum { PIECE = 96 };
+    _Alignas(64) word piece[PIECE][PANEL];
     const word *from = panel_at(&layer->weight, column).at;
-    i64 most = rows.count > 48 ? PIECE : 64;
-    for (i64 start = 0; start < layer->inputs; start += most) {
-        i64 depth = min(most, layer->inputs - start);
+    for (i64 start = 0; start < layer->inputs; start += PIECE) {
+        i64 depth = min(PIECE, layer->inputs - start);
         unhalve(*piece, from, depth);
         from += words_of(layer, depth);
-        Soon next = {from, 1, words_of(layer, most) * sizeof(word), 0, start ? NULL : soon};
+        Soon next = {from, 1, words_of(layer, PIECE) * sizeof(word), 0, start ? NULL : soon};
         multiply(sums, (Matrix){rows.x + start, layer->inputs}, (Packed){*piece, PANEL}, rows.count,
                  width, depth, start > 0, &next);
     }
@@ -105,6 +103,7 @@ static const word *square_at(const Layer *layer, i64 input, i64 output) {
 // Transposing a piece at a time costs little beside a block of rows, and spares a second copy.
 static void sum_transposed(const Layer *layer, Rows rows, i64 column, i64 width, Sums sums,
                            const Soon *soon) {
+    enum { PIECE = 384 * PACK };
     _Alignas(64) word piece[PIECE / PACK][PANEL], whole[PANEL * PANEL];
     for (i64 start = 0; start < layer->inputs; start += PIECE) {
         i64 depth = min(PIECE, layer->inputs - start);
