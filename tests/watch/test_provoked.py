@@ -68,9 +68,9 @@ FAULTS = {
             "data": {"train": asked("7", "abcd") + asked("2", "abc")},
             "rollout": {"group_size": 8, "max_tokens": 4},
             "lora": {"rank": 0},
-            "optimizer": {"lr": 0.1},
+            "optimizer": {"lr": 0.5},  # At 0.1, whether it collapses turns on rounding.
         },
-        ["It fell from", "optimizer.lr (0.1)"],
+        ["It fell from", "optimizer.lr (0.5)"],
     ),
     "gap": (
         {
