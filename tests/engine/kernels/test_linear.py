@@ -44,7 +44,7 @@ def test_equals_plain(native, dtype, rows, inputs, outputs, spans):
 
 @pytest.mark.parametrize("dtype", [torch.float32])
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 2, 1), (7, 130, 70), (49, 834, 450), (600, 64, 65)]
+    ("rows", "inputs", "outputs"), [(1, 2, 1), (7, 130, 70), (49, 834, 451), (600, 64, 65)]
 )
 def test_a_bfloat16_checkpoint_takes_half_the_memory_and_changes_no_bit(
     native, rows, inputs, outputs

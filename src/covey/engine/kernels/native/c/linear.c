@@ -70,29 +70,15 @@ static void prepare(const Layer *layer, Rows rows) {
 
 static void sum_packed(const Layer *layer, Rows rows, i64 column, i64 width, Sums sums,
                        const Soon *soon) {
-    multiply(sums, (Matrix){rows.x, layer->inputs}, panel_at(&layer->weight, column), rows.count,
-             width, layer->inputs, false, soon);
+    Packed panel = panel_at(&layer->weight, column);
+    panel.halved = layer->halved;
+    multiply(sums, (Matrix){rows.x, layer->inputs}, panel, rows.count, width, layer->inputs, false,
+             soon);
 }
 
 // The words that this many of a weight's rows take in a panel.
 static i64 words_of(const Layer *layer, i64 rows) {
-    return rows / (layer->halved ? 2 : PACK) * PANEL;
-}
-
-// The weight is widened in pieces that stay in the nearest cache.
-static void sum_halved(const Layer *layer, Rows rows, i64 column, i64 width, Sums sums,
-                       const Soon *soon) {
-    enum { PIECE = 96 };
-    _Alignas(64) word piece[PIECE][PANEL];
-    const word *from = panel_at(&layer->weight, column).at;
-    for (i64 start = 0; start < layer->inputs; start += PIECE) {
-        i64 depth = min(PIECE, layer->inputs - start);
-        unhalve(*piece, from, depth);
-        from += words_of(layer, depth);
-        Soon next = {from, 1, words_of(layer, PIECE) * sizeof(word), 0, start ? NULL : soon};
-        multiply(sums, (Matrix){rows.x + start, layer->inputs}, (Packed){*piece, PANEL}, rows.count,
-                 width, depth, start > 0, &next);
-    }
+    return rows / values_a_word(layer->halved) * PANEL;
 }
 
 // Where a transposed layer's weight holds a square of PANEL inputs by PANEL outputs.
@@ -104,14 +90,12 @@ static const word *square_at(const Layer *layer, i64 input, i64 output) {
 static void sum_transposed(const Layer *layer, Rows rows, i64 column, i64 width, Sums sums,
                            const Soon *soon) {
     enum { PIECE = 384 * PACK };
-    _Alignas(64) word piece[PIECE / PACK][PANEL], whole[PANEL * PANEL];
+    _Alignas(64) word piece[PIECE / PACK * PANEL];
     for (i64 start = 0; start < layer->inputs; start += PIECE) {
         i64 depth = min(PIECE, layer->inputs - start);
-        for (i64 k = 0; k < depth; k += PANEL) {
-            const word *square = square_at(layer, start + k, column);
-            if (layer->halved) unhalve(whole, square, round_up(width, LANES));
-            repack_transposed(piece[k / PACK], layer->halved ? whole : square, PANEL, width);
-        }
+        for (i64 k = 0; k < depth; k += PANEL)
+            repack_transposed((Packed){piece + words_of(layer, k), PANEL, layer->halved},
+                              square_at(layer, start + k, column), PANEL, width);
         Soon next = {square_at(layer, start + PIECE, column), PIECE / PANEL,
                      words_of(layer, PANEL) * sizeof(word),
                      panel_words(&layer->weight) * sizeof(word), NULL};
@@ -120,8 +104,8 @@ static void sum_transposed(const Layer *layer, Rows rows, i64 column, i64 width,
             next.runs = ceil_div(min(PIECE, layer->inputs), PANEL);
             next.also = soon;
         }
-        multiply(sums, (Matrix){rows.x + start, layer->inputs}, (Packed){*piece, PANEL}, rows.count,
-                 width, depth, start > 0, &next);
+        multiply(sums, (Matrix){rows.x + start, layer->inputs},
+                 (Packed){piece, PANEL, layer->halved}, rows.count, width, depth, start > 0, &next);
     }
 }
 
@@ -158,7 +142,6 @@ static void project(const Layer *layer, Rows rows, i64 column) {
     }
     if (layer->transposed) sum_transposed(layer, rows, column, width, sums, &results);
     else if (layer->int8_scales) sum_int8(layer, rows, column, width, sums, &results);
-    else if (layer->halved) sum_halved(layer, rows, column, width, sums, &results);
     else sum_packed(layer, rows, column, width, sums, &results);
 
     Matrix hidden = {rows.hidden, layer->total_rank};

@@ -14,16 +14,6 @@ void pack(Packed to, Matrix from, i64 depth, i64 width) {
     }
 }
 
-void unhalve(word *to, const word *from, i64 depth) {
-    for (i64 k = 0; k < depth; k += 2, from += PANEL, to += 2 * PANEL) {
-        EACH(v, PANEL / LANES) {
-            words pairs = READ(words, from + v * LANES, LANES);
-            WRITE(words, to + v * LANES, pairs << 16, LANES);
-            WRITE(words, to + PANEL + v * LANES, pairs & 0xffff0000, LANES);
-        }
-    }
-}
-
 // Transpose a square in registers. Each of its elements is `unit` lanes wide.
 INLINE void transpose_square(floats *rows, int unit) {
     UNROLL
@@ -67,19 +57,24 @@ INLINE floats transpose_pairs(floats v) {
     return where((lane_ids() & 1) == 0, (floats)lows, (floats)highs);
 }
 
-void repack_transposed(word *to, const word *from, i64 depth, i64 width) {
+INLINE void repack_squares(word *to, const word *from, i64 depth, i64 width, int pack) {
     for (i64 j = 0; j < width; j += LANES) {
         for (i64 k = 0; k < depth; k += LANES) {
-            floats square[LANES / PACK];
-            EACH(i, LANES / PACK)
-                square[i] = READ(floats, from + (j / PACK + i) * PANEL + k, LANES);
-            transpose_square(square, PACK);
-            EACH(i, LANES / PACK) {
-                floats row = PACK == 2 ? transpose_pairs(square[i]) : square[i];
-                WRITE(floats, to + (k / PACK + i) * PANEL + j, row, LANES);
+            floats square[LANES];
+            EACH(i, LANES / pack)
+                square[i] = READ(floats, from + (j / pack + i) * PANEL + k, LANES);
+            transpose_square(square, pack);
+            EACH(i, LANES / pack) {
+                floats row = pack == 2 ? transpose_pairs(square[i]) : square[i];
+                WRITE(floats, to + (k / pack + i) * PANEL + j, row, LANES);
             }
         }
     }
+}
+
+void repack_transposed(Packed to, const word *from, i64 depth, i64 width) {
+    if (values_a_word(to.halved) == 2) repack_squares(to.at, from, depth, width, 2);
+    else repack_squares(to.at, from, depth, width, 1);
 }
 
 void transpose(real *to, i64 stride, Matrix from, i64 rows, i64 width) {

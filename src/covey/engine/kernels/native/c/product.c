@@ -44,18 +44,28 @@ INLINE floats dot_int8(floats sums, words a, words b) {
     return sums;
 }
 
+// The first or the second bfloat16 in each lane, as float32.
+INLINE words unpair(words pairs, bool second) { return second ? pairs & 0xffff0000 : pairs << 16; }
+
+// What b holds: the same type as a, bytes, or bfloat16 for an a of float32.
+typedef enum { SAME, INT8, HALVED } Format;
+
+// The words of a that one word of b multiplies.
+INLINE int words_a_step(Format format) { return format == HALVED ? 2 : 1; }
+
 typedef struct {
     Sums c;
     const char *a;
     i64 a_stride;  // In bytes.
     Packed b;
-    i64 steps;  // The depth, in words.
-    bool add, int8;
+    i64 steps;  // The depth, in words of b.
+    bool add;
+    Format format;
     const char *upcoming;  // Memory to fetch meanwhile, `pace` bytes at each step.
     i64 pace;
 } Tile;
 
-INLINE void sum_tile(const Tile *t, int rows, int vectors, bool int8) {
+INLINE void sum_tile(const Tile *t, int rows, int vectors, Format format) {
     floats sums[TILE_ROWS][TILE_VECTORS];
     Sums c = t->c;
     EACH(r, rows)
@@ -64,20 +74,27 @@ INLINE void sum_tile(const Tile *t, int rows, int vectors, bool int8) {
 
     const char *a = t->a, *upcoming = t->upcoming;
     const word *b = t->b.at;
-    for (i64 steps = t->steps; steps; steps--, a += sizeof(word), b += t->b.stride) {
+    for (i64 steps = t->steps; steps; steps--, b += t->b.stride) {
         __builtin_prefetch(upcoming += t->pace, 0, 2);
         for (i64 more = LINE; LANES == 16 && more < t->pace; more += LINE)
             __builtin_prefetch(upcoming + more, 0, 2);
         // A wide tile waits for the next tile's rows, and a narrow one for its own strip of b.
         if (LANES == 16) __builtin_prefetch(a + (rows + (steps & 7)) * t->a_stride, 0, 2);
         else __builtin_prefetch(b + 8 * t->b.stride, 0, 3);
-        words columns[TILE_VECTORS];
-        EACH(v, vectors) columns[v] = READ(words, b + v * LANES, LANES);
-        EACH(r, rows) {
-            uint32_t values;
-            memcpy(&values, a + r * t->a_stride, sizeof values);
-            EACH(v, vectors)
-                sums[r][v] = (int8 ? dot_int8 : dot)(sums[r][v], values + (words){}, columns[v]);
+        EACH(half, words_a_step(format)) {
+            words columns[TILE_VECTORS];
+            EACH(v, vectors) {
+                columns[v] = READ(words, b + v * LANES, LANES);
+                if (format == HALVED) columns[v] = unpair(columns[v], half);
+            }
+            EACH(r, rows) {
+                uint32_t values;
+                memcpy(&values, a + r * t->a_stride, sizeof values);
+                words row = values + (words){};
+                EACH(v, vectors)
+                    sums[r][v] = (format == INT8 ? dot_int8 : dot)(sums[r][v], row, columns[v]);
+            }
+            a += sizeof(word);
         }
     }
 
@@ -86,23 +103,28 @@ INLINE void sum_tile(const Tile *t, int rows, int vectors, bool int8) {
 }
 
 // Only loops of constant length keep their sums in registers, so each size is compiled apart.
-INLINE void sum_any_rows(const Tile *t, int rows, int vectors, bool int8) {
+INLINE void sum_any_rows(const Tile *t, int rows, int vectors, Format format) {
     switch (rows) {
-        case 1: return sum_tile(t, 1, vectors, int8);
-        case 2: return sum_tile(t, 2, vectors, int8);
-        case 3: return sum_tile(t, 3, vectors, int8);
-        case 4: return sum_tile(t, 4, vectors, int8);
-        case 5: return sum_tile(t, 5, vectors, int8);
-        case 6: return sum_tile(t, 6, vectors, int8);
+        case 1: return sum_tile(t, 1, vectors, format);
+        case 2: return sum_tile(t, 2, vectors, format);
+        case 3: return sum_tile(t, 3, vectors, format);
+        case 4: return sum_tile(t, 4, vectors, format);
+        case 5: return sum_tile(t, 5, vectors, format);
+        case 6: return sum_tile(t, 6, vectors, format);
     }
 }
 
+INLINE void sum_any_size(const Tile *t, int rows, int vectors, Format format) {
+    if (vectors >= TILE_VECTORS) sum_any_rows(t, rows, TILE_VECTORS, format);
+    else if (vectors == 1) sum_any_rows(t, rows, 1, format);
+    else if (TILE_VECTORS == 4 && vectors == 2) sum_any_rows(t, rows, 2, format);
+    else if (TILE_VECTORS == 4) sum_any_rows(t, rows, 3, format);
+}
+
 static void sum_any_tile(const Tile *t, int rows, int vectors) {
-    if (t->int8) sum_any_rows(t, rows, TILE_VECTORS, true);
-    else if (vectors >= TILE_VECTORS) sum_any_rows(t, rows, TILE_VECTORS, false);
-    else if (vectors == 1) sum_any_rows(t, rows, 1, false);
-    else if (TILE_VECTORS == 4 && vectors == 2) sum_any_rows(t, rows, 2, false);
-    else if (TILE_VECTORS == 4) sum_any_rows(t, rows, 3, false);
+    if (t->format == INT8) sum_any_rows(t, rows, TILE_VECTORS, INT8);
+    else if (PACK == 1 && t->format == HALVED) sum_any_size(t, rows, vectors, HALVED);
+    else sum_any_size(t, rows, vectors, SAME);
 }
 
 // Fetches all of a `Soon` in a given number of equal turns.
@@ -127,10 +149,10 @@ INLINE void fetch_some(Fetcher *f) {
 }
 
 INLINE void sum_tiles(Sums c, const char *a, i64 a_stride, Packed b, i64 rows, i64 width, i64 steps,
-                      bool add, bool int8, const Soon *soon) {
+                      bool add, Format format, const Soon *soon) {
     i64 tiles = ceil_div(rows, TILE_ROWS), strips = ceil_div(width, TILE_VECTORS * LANES);
     Fetcher fetcher = fetch_in(soon, tiles * strips * ceil_div(max(steps, 1), MAX_STEPS));
-    Tile t = {.c.stride = c.stride, .a_stride = a_stride, .b.stride = b.stride, .int8 = int8};
+    Tile t = {.c.stride = c.stride, .a_stride = a_stride, .b.stride = b.stride, .format = format};
     t.pace = ceil_div(min(b.stride, PANEL) * sizeof(word), max(tiles, 1));
     if (LANES < 16) t.pace = min(t.pace, LINE);
     for (i64 step = 0; step < steps; step += MAX_STEPS) {
@@ -145,7 +167,7 @@ INLINE void sum_tiles(Sums c, const char *a, i64 a_stride, Packed b, i64 rows, i
             i64 tile_rows = left > 3 ? TILE_ROWS : ceil_div(rows - r, left);
             for (i64 j = 0; j < width; j += TILE_VECTORS * LANES) {
                 t.c.at = c.at + r * c.stride + j;
-                t.a = a + r * a_stride + step * sizeof(word);
+                t.a = a + r * a_stride + step * words_a_step(format) * sizeof(word);
                 t.b.at = b.at + step * b.stride + j;
                 fetch_some(&fetcher);
                 sum_any_tile(&t, tile_rows, ceil_div(width - j, LANES));
@@ -156,29 +178,33 @@ INLINE void sum_tiles(Sums c, const char *a, i64 a_stride, Packed b, i64 rows, i
     }
 }
 
-// The last step of an odd depth, where a has half a word.
-static void sum_last_step(Sums c, Matrix a, const word *b, i64 rows, i64 width, bool add) {
+// The last step of an odd depth, where b has half a word.
+static void sum_last_step(Sums c, Matrix a, Packed b, i64 rows, i64 width, bool add) {
     for (i64 r = 0; r < rows; r++) {
-        words value = (uint32_t)a.at[r * a.stride] + (words){};
+        uint32_t value = 0;
+        memcpy(&value, a.at + r * a.stride, sizeof(real));
         for (i64 j = 0; j < width; j += LANES) {
             float *at = c.at + r * c.stride + j;
             floats sums = add ? load_floats(at, LANES) : splat(0);
-            store_floats(at, dot(sums, value, READ(words, b + j, LANES) & 0xffff), LANES);
+            words pairs = READ(words, b.at + j, LANES);
+            words first = b.halved ? unpair(pairs, false) : pairs & 0xffff;
+            store_floats(at, dot(sums, value + (words){}, first), LANES);
         }
     }
 }
 
 void multiply(Sums c, Matrix a, Packed b, i64 rows, i64 width, i64 depth, bool add,
               const Soon *soon) {
-    i64 steps = depth / PACK;
-    sum_tiles(c, (const char *)a.at, a.stride * sizeof(real), b, rows, width, steps, add, false,
-              soon);
-    if (depth % PACK) {
+    i64 pack = values_a_word(b.halved), steps = depth / pack;
+    sum_tiles(c, (const char *)a.at, a.stride * sizeof(real), b, rows, width, steps, add,
+              b.halved ? HALVED : SAME, soon);
+    if (depth % pack) {
         a.at += depth - 1;
-        sum_last_step(c, a, b.at + steps * b.stride, rows, width, add || steps);
+        b.at += steps * b.stride;
+        sum_last_step(c, a, b, rows, width, add || steps);
     }
 }
 
 void multiply_int8(Sums c, const uint8_t *a, Packed b, i64 rows, i64 depth, const Soon *soon) {
-    sum_tiles(c, (const char *)a, depth, b, rows, PANEL, depth / 4, false, true, soon);
+    sum_tiles(c, (const char *)a, depth, b, rows, PANEL, depth / 4, false, INT8, soon);
 }

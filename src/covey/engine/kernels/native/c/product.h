@@ -27,7 +27,10 @@ typedef struct {
 typedef struct {
     word *at;
     i64 stride;
+    bool halved;  // It holds bfloat16 though `real` is float32. A product widens it in registers.
 } Packed;
+
+INLINE int values_a_word(bool halved) { return halved ? 2 : PACK; }
 
 // Start to load words that are needed shortly.
 INLINE void fetch(const word *at, i64 count) {
@@ -57,10 +60,7 @@ void pack(Packed to, Matrix from, i64 depth, i64 width);
 void pack_transposed(Packed to, Matrix from, i64 depth, i64 width);
 
 // Pack [depth, width] from its packed transpose. Both are PANEL wide, and padded to whole vectors.
-void repack_transposed(word *to, const word *from, i64 depth, i64 width);
-
-// Pack [depth, PANEL] in float32 from the same in bfloat16. The depth is even.
-void unhalve(word *to, const word *from, i64 depth);
+void repack_transposed(Packed to, const word *from, i64 depth, i64 width);
 
 // to [width, rows] becomes the transpose of any 32-bit [rows, width], `stride` bytes to a row.
 void transpose_words(Packed to, const void *from, i64 stride, i64 rows, i64 width);
