@@ -23,6 +23,7 @@ class Example:
 
     id: str
     messages: list[Message]
+    """The prompt. If the last message is the assistant's, the model continues that message."""
     answer: str | None = None
     response: str | None = None
     """A reference response, as opposed to the gold `answer` that rewards compare with."""
@@ -32,6 +33,11 @@ class Example:
     """Where the row came from, for messages: `train.jsonl, line 12`."""
     chosen: Mapping[str, str] = field(default_factory=dict)
     """By role, the columns that `data.columns` named for this row."""
+    tools: Sequence[dict[str, Any]] = ()
+    """The schemas in the row's `tools` column, which the chat template shows to the model."""
+    response_message: Message | None = None
+    """The reference response as a whole message, if the row gave it reasoning or tool calls.
+    `response` is then its content, which may be empty."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +122,19 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class ReplyParts:
+    """One reply, split as the model's own format marks its parts."""
+
+    content: str
+    """What the model says to the user. Empty if its reasoning never closed."""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """As chat templates take them: `{"type": "function", "function": {"name", "arguments"}}`."""
+    reasoned_first: bool = False
+    """Whether the reply began with reasoning, closed it, and opened no more."""
+
+
+@dataclass(frozen=True)
 class Turn:
     """One reply in an environment."""
 
@@ -170,6 +189,8 @@ class Episode:
     env_info: dict[str, Any] = field(default_factory=dict)
     failure: str | None = None
     """Why the environment broke off. The episode is then unscored, and may have no tokens."""
+    parts: ReplyParts | None = None
+    """Of the last reply. None where no tokenizer has read it, as in `covey score`."""
 
     @property
     def has_gradient(self) -> bool:

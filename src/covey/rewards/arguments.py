@@ -6,6 +6,7 @@ from typing import Any
 
 from covey.data.examples import gold, is_chat
 from covey.data.wrapping import has_prompt
+from covey.replies import parts_of
 from covey.types import Episode, Example, Group, Message
 
 
@@ -24,6 +25,7 @@ def for_episode(example: Example, episode: Episode, max_tokens: int) -> dict[str
         "env_info": {},
         **example_values(example),
         "completion": episode.text,
+        **_reply_parts(episode),
         "completion_ids": _reply_ids(episode),
         "prompt": question(_prompt(example, episode)),
         "messages": _conversation(example, episode),
@@ -52,6 +54,7 @@ def _trl_row(example: Example, episode: Episode) -> dict[str, Any]:
         **row_values(example),
         "prompts": prompt if chat else question(prompt),
         "completions": [_reply(episode)] if chat else episode.text,
+        **_reply_parts(episode),
         "completion_ids": _reply_ids(episode),
         **_from_environment(episode),
     }
@@ -64,6 +67,15 @@ def _swift_row(example: Example, episode: Episode) -> dict[str, Any]:
         "response_token_ids": _reply_ids(episode),
         "finish_reason": episode.finish,
         "is_truncated": episode.finish == "length",
+    }
+
+
+def _reply_parts(episode: Episode) -> dict[str, Any]:
+    parts = parts_of(episode)
+    return {
+        "completion_content": parts.content,
+        "completion_reasoning": parts.reasoning,
+        "completion_reasoned_first": parts.reasoned_first,
     }
 
 

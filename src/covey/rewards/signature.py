@@ -8,7 +8,8 @@ from typing import Any
 from covey.errors import InputError, suggest
 
 _ENV_NAMES = {"env_info", "env_reward"}
-_SHARED_NAMES = {"completion_ids", "messages", *_ENV_NAMES}
+_PART_NAMES = {"completion_content", "completion_reasoning", "completion_reasoned_first"}
+_SHARED_NAMES = {"completion_ids", "messages", *_PART_NAMES, *_ENV_NAMES}
 _EPISODE_NAMES = {"completion", "prompt", "finish", "max_tokens", *_SHARED_NAMES}
 _BATCH_NAMES = {"completions", "prompts", *_SHARED_NAMES}
 _TRAINER_NAMES = {"trainer_state", "log_metric", "log_extra"}

@@ -19,12 +19,12 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from covey.run import disk
-from covey.types import Episode, Head, Turn
+from covey.types import Episode, Head, ReplyParts, Turn
 
 Episodes = list[list[Episode]]
 """Of each group."""
 
-_RECORDS = {kind.__name__: kind for kind in (Episode, Head, Turn)}
+_RECORDS = {kind.__name__: kind for kind in (Episode, Head, ReplyParts, Turn)}
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, bytes)}
 
 
