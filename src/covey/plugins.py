@@ -35,6 +35,12 @@ def load(spec: str, what: str) -> Any:
                 f"{what}: there is no module {place!r}. Install it, or for a file of your own "
                 "write file.py:name."
             ) from None
+        if isinstance(error, ModuleNotFoundError) and error.name == "swift":
+            # The package that PyPI calls `swift` is another project.
+            raise InputError(
+                f"{what}: {place} imports `swift`, which is not installed. Run pip install "
+                "ms-swift, or remove that import and what uses it: covey needs no base class."
+            ) from None
         raise InputError(f"{what}: {place} failed on import.\n{explain(error)}") from None
     if not hasattr(module, name):
         defined = [key for key, value in vars(module).items() if callable(value)]

@@ -100,7 +100,7 @@ def test_any_kind_of_number_is_a_score(batched):
         -math.inf,
         pytest.param(2**1024, id="huge"),
         [1],
-        {"score": 1},
+        {"acc": 1},
         np.ones(2),
         1j,
     ],
@@ -162,6 +162,9 @@ def test_a_batch_function_is_called_as_trl_calls_it():
         "answer": [1, 1, "2"],
         "gold": [None, None, 2],
         "completion_ids": [[6, 7]] * 3,
+        "completion_content": ["a", "b", "c"],
+        "completion_reasoning": [""] * 3,
+        "completion_reasoned_first": [False] * 3,
     }
     assert graded.metrics == {"half": 0.5}
 

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from covey.errors import InputError
+from covey.types import ReplyParts
 from tests import tiny
 from tests.rewards.grading import grade, grader_of, groups_of
 
@@ -38,6 +41,18 @@ def test_a_loaded_model_with_no_chat_template_reads_the_prompt_and_the_reply():
     grader = grader_of(model, options={"tokenizer": tokenizer})
     expected = [plain(model, f"why{text}") for text in TEXTS]
     assert grade(grader, groups_of([{"prompt": "why"}], TEXTS)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_reward_model_reads_the_content_and_a_prefill_but_no_reasoning():
+    model = classifier()
+    grader = grader_of(model, options={"tokenizer": tiny.tokenizer()})
+    texts = ["<think>5?</think>4", "<think>5?", "analysis5?assistantfinal4"]
+    thinking, prefilled = groups_of([{"prompt": "why"}] * 2, texts, [" 4"])
+    thinking.episodes[2].parts = ReplyParts("4", "5?")
+    prefill = {"role": "assistant", "content": "It is"}
+    prefilled.example = replace(prefilled.example, messages=[*prefilled.example.messages, prefill])
+    expected = [plain(model, f"why<turn>{text}<turn>") for text in ("4", "", "4", "It is 4")]
+    assert grade(grader, [thinking, prefilled]) == pytest.approx(expected, abs=1e-6)
 
 
 def test_other_models_are_refused(tiny_model, tmp_path):

@@ -1,9 +1,10 @@
 """What a reward function can ask for, by the names of its parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from covey.data.columns import candidates
 from covey.data.examples import gold, is_chat
 from covey.data.wrapping import has_prompt
 from covey.replies import parts_of
@@ -20,7 +21,10 @@ def example_values(example: Example) -> dict[str, Any]:
     return {**example.columns, **_answer(example)}
 
 
-def for_episode(example: Example, episode: Episode, max_tokens: int) -> dict[str, Any]:
+def for_episode(
+    example: Example, episode: Episode, max_tokens: int, *, verl: bool = False
+) -> dict[str, Any]:
+    """The values for a function that grades one episode."""
     return {
         "env_info": {},
         **example_values(example),
@@ -31,15 +35,22 @@ def for_episode(example: Example, episode: Episode, max_tokens: int) -> dict[str
         "messages": _conversation(example, episode),
         "finish": episode.finish,
         "max_tokens": max_tokens,
+        **(_verl_values(example, episode) if verl else {}),
         **_from_environment(episode),
     }
 
 
 def for_batch(
-    groups: Sequence[Group], columns: Sequence[str], step: int, steps: int, *, swift: bool
+    groups: Sequence[Group],
+    columns: Sequence[str],
+    step: int,
+    steps: int,
+    *,
+    swift: bool,
+    verl: bool = False,
 ) -> dict[str, Any]:
     """A list for each name, with None where a row lacks one of `columns`."""
-    row_of = _swift_row if swift else _trl_row
+    row_of = _swift_row if swift else _verl_row if verl else _trl_row
     rows = [row_of(group.example, episode) for group in groups for episode in group.episodes]
     names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
     # TRL keeps these two columns back.
@@ -68,6 +79,31 @@ def _swift_row(example: Example, episode: Episode) -> dict[str, Any]:
         "finish_reason": episode.finish,
         "is_truncated": episode.finish == "length",
     }
+
+
+def _verl_row(example: Example, episode: Episode) -> dict[str, Any]:
+    """verl's batch manager has the plurals of its usual names."""
+    plurals = {f"{name}s": value for name, value in _verl_values(example, episode).items()}
+    return _trl_row(example, episode) | plurals
+
+
+def _verl_values(example: Example, episode: Episode) -> dict[str, Any]:
+    source, extra = example.columns.get("data_source"), example.columns.get("extra_info")
+    return {
+        "data_source": "" if source is None else source,
+        "solution_str": episode.text,
+        "ground_truth": _ground_truth(example),
+        "extra_info": {} if extra is None else extra,
+    }
+
+
+def _ground_truth(example: Example) -> Any:
+    """The gold answer with the type that the data gave it."""
+    for value in candidates(example.columns, "answer", example.chosen).values():
+        return value
+    # A blank one is no candidate, but verl passes it on.
+    nested = example.columns.get("reward_model")
+    return (nested if isinstance(nested, Mapping) else example.columns).get("ground_truth")
 
 
 def _reply_parts(episode: Episode) -> dict[str, Any]:
@@ -109,7 +145,13 @@ def first_reply(episode: Episode) -> int:
 
 
 def _conversation(example: Example, episode: Episode) -> list[Message]:
-    return episode.messages or [*example.messages, _reply(episode)]
+    """The prompt and the reply. A prefill and its continuation are one message."""
+    if episode.messages:
+        return episode.messages
+    if example.messages and example.messages[-1]["role"] == "assistant":
+        *earlier, prefill = example.messages
+        return [*earlier, prefill | {"content": prefill["content"] + episode.text}]
+    return [*example.messages, _reply(episode)]
 
 
 def _reply_ids(episode: Episode) -> list[int]:

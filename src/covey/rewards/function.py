@@ -37,7 +37,7 @@ class Call:
 class Result:
     scores: list[float | None]
     logged: list[tuple[str, float]] = field(default_factory=list)
-    """What the function passed to `log_metric`."""
+    """What the function passed to `log_metric`, or returned in a dict beside its `score`."""
 
 
 class RewardFunction:
@@ -70,7 +70,7 @@ class RewardFunction:
             return failure(error)
         if inspect.isawaitable(returned):
             return self._finish(returned, call, logged)
-        return Result(self._scores(returned, call.count), logged)
+        return self._result(returned, call.count, logged)
 
     async def __call__(self, call: Call) -> Result | Failure:
         begun = self.begin(call)
@@ -88,11 +88,14 @@ class RewardFunction:
         returned = task.result()
         if isinstance(returned, Failure):
             return returned
-        return Result(self._scores(returned, call.count), logged)
+        return self._result(returned, call.count, logged)
 
-    def _scores(self, returned: Any, count: int) -> list[float | None]:
-        if not self.signature.batched:
-            return [self._score(returned)]
+    def _result(self, returned: Any, count: int, logged: list[tuple[str, float]]) -> Result:
+        items = self._batch_items(returned, count) if self.signature.batched else [returned]
+        figures = [figure for item in items for figure in _figures(item)]
+        return Result([self._score(item) for item in items], logged + figures)
+
+    def _batch_items(self, returned: Any, count: int) -> list[Any]:
         scores = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(scores, list | tuple):
             raise InputError(
@@ -104,19 +107,22 @@ class RewardFunction:
                 f"The reward {self._name!r} returned {len(scores)} scores for {count} completions. "
                 "Return one for each, in order, with None where it does not apply."
             )
-        return [self._score(score) for score in scores]
+        return list(scores)
 
     def _score(self, returned: Any) -> float | None:
         value = returned
-        if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
-            value = value.item()
-        if value is None:
+        if isinstance(returned, Mapping) and "score" in returned:
+            value = returned["score"]
+        elif self.signature.verl and isinstance(returned, tuple) and returned:
+            value = returned[0]  # Some of verl's graders put details after the score.
+        if (value := _scalar(value)) is None:
             return None
         if isinstance(value, Real | Decimal) and not math.isinf(score := _as_float(value)):
             return None if math.isnan(score) else score
         raise InputError(
             f"The reward {self._name!r} gave a completion the score {brief(returned)}. A score "
-            "must be a finite number, or None where the reward does not apply."
+            "must be a finite number, or None where the reward does not apply. A dict must have "
+            "it under 'score'."
         )
 
 
@@ -153,6 +159,23 @@ def copied(value: Any) -> Any:
     if type(value) is dict:
         return {key: copied(item) for key, item in value.items()}
     return value
+
+
+def _figures(returned: Any) -> Iterator[tuple[str, float]]:
+    """The finite numbers that a dict holds beside its `score`."""
+    if not isinstance(returned, Mapping):
+        return
+    for name, value in returned.items():
+        number = _scalar(value)
+        is_finite = isinstance(number, Real | Decimal) and math.isfinite(_as_float(number))
+        if is_finite and name != "score":
+            yield str(name), float(number)
+
+
+def _scalar(value: Any) -> Any:
+    """The element of an array or tensor that has only one. Any other value stays as it is."""
+    is_single = hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1
+    return value.item() if is_single else value
 
 
 def _as_float(value: Real | Decimal) -> float:

@@ -8,14 +8,19 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from covey.errors import InputError
+from covey.replies import split_reply
 from covey.rewards.signature import ORM
 from covey.types import Message
 
 _BATCH_TOKENS = 4096
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class RewardModel(ORM):
-    """Scores a conversation by the model's one logit. Its weights load at the first call."""
+    """Scores a conversation, without its reasoning, by the model's one logit.
+
+    The weights load at the first call.
+    """
 
     def __init__(self, model: Any, tokenizer: Any = None, device: str | None = None) -> None:
         """`model` and `tokenizer` are each a folder, a hub id, or already loaded."""
@@ -44,9 +49,13 @@ class RewardModel(ORM):
         self._context = min(positions, tokenizer.model_max_length)
 
     def __call__(
-        self, completions: Sequence[str], messages: Sequence[list[Message]]
+        self,
+        completions: Sequence[str],
+        messages: Sequence[list[Message]],
+        completion_content: Sequence[str],
     ) -> list[float]:
-        rows = [self._ids(conversation) for conversation in messages]
+        conversations = map(_without_reasoning, messages, completions, completion_content)
+        rows = [self._ids(conversation) for conversation in conversations]
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         scores: dict[int, float] = {}
         while len(scores) < len(rows):
@@ -84,6 +93,22 @@ class RewardModel(ORM):
         dtype = "float32" if device == "cpu" else "auto"
         model = AutoModelForSequenceClassification.from_pretrained(self._source, dtype=dtype)
         return model.to(device).eval()
+
+
+def _without_reasoning(messages: list[Message], completion: str, content: str) -> list[Message]:
+    """The conversation as its user saw it, up to the last reply, whose content is `content`."""
+    last = max(index for index, each in enumerate(messages) if each["role"] == "assistant")
+    *earlier, reply = (_visible(message) for message in messages[: last + 1])
+    if content.strip() == completion.strip():  # No reasoning. The message also has any prefill.
+        return [*earlier, reply]
+    return [*earlier, reply | {"content": content}]
+
+
+def _visible(message: Message) -> Message:
+    if message["role"] != "assistant":
+        return message
+    kept = {key: value for key, value in message.items() if key not in _REASONING_KEYS}
+    return kept | {"content": split_reply(message["content"]).content}
 
 
 def reward_model(model: Any, options: Mapping[str, Any]) -> RewardModel:
