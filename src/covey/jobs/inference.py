@@ -1,5 +1,6 @@
 """Evaluate, sample or export a model without training it."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from shutil import copytree
@@ -13,6 +14,7 @@ from covey.engine.source import ModelSource, inspect_model
 from covey.engine.trained import read_checkpoint, whole_model
 from covey.errors import InputError
 from covey.jobs import common
+from covey.jobs.overlap import without_trained
 from covey.jobs.teachers import Faculty
 from covey.progress import Progress
 from covey.rollout.chat import Chat
@@ -28,6 +30,9 @@ def evaluate(settings: Settings, checkpoint: Checkpoint | None, progress: Progre
     with common.job() as job:
         grader = job.grader(settings)
         examples = common.held_out(settings, grader, taught=True)
+        if checkpoint:
+            with suppress(InputError):  # A run can be evaluated when its training data is gone.
+                examples = without_trained(settings, common.training_rows(settings), examples)
         source, checkpoint = _start(settings, checkpoint)
         chat = Chat(source, settings.data)
         examples, longest = common.fit(settings, chat, examples, "data.eval")

@@ -15,6 +15,7 @@ from covey.engine.source import ModelSource
 from covey.errors import InputError
 from covey.jobs import common
 from covey.jobs.combinations import check_combinations, warn_of_idle_settings
+from covey.jobs.overlap import without_trained
 from covey.jobs.teachers import Faculty
 from covey.learning import Method
 from covey.loop import Stage
@@ -23,6 +24,7 @@ from covey.rollout.chat import Chat
 from covey.rollout.collect import Collector, References
 from covey.rollout.distance import assess
 from covey.rollout.evaluate import Evaluator
+from covey.rollout.failure_guard import FailureGuard
 from covey.rollout.generate import Generator
 from covey.rollout.teachers import Teachers, teacher_prompts
 from covey.types import Evaluation, Example
@@ -76,10 +78,9 @@ def plan(settings: Settings, job: common.Job) -> Plan:
     stages: list[PlannedStage] = []
     shared: PlannedStage | None = None
     for index, (own, same_data) in enumerate(stretches(settings)):
-        done = stages[-1].stage.last_step if stages else 0
         try:
             earlier = shared if same_data else None
-            stages.append(_plan_stage(own, source, faculty, job, done, earlier))
+            stages.append(_plan_stage(own, source, faculty, job, stages, earlier))
         except InputError as error:
             raise InputError(
                 f"stages[{index}]: {error}" if settings.stages else str(error)
@@ -106,10 +107,10 @@ def _plan_stage(
     source: ModelSource,
     faculty: Faculty,
     job: common.Job,
-    done: int,
+    before: Sequence[PlannedStage],
     shared: PlannedStage | None,
 ) -> PlannedStage:
-    """`shared` is an earlier stage with the same data, whose feed this one goes on with."""
+    """`shared` is one of the stages `before` with the same data, whose feed this one continues."""
     if settings.data.train is None:
         raise InputError("data.train is not set. Name the data, as in data.train=train.jsonl.")
     grader, chat = job.grader(settings), Chat(source, settings.data)
@@ -127,15 +128,16 @@ def _plan_stage(
 
     evaluator = None
     if held_out := common.held_out(settings, grader, taught=True):
+        trained = [*examples, *(example for stage in before for example in stage.examples)]
+        held_out = without_trained(settings, trained, held_out, quiet=shared is not None)
         held_out, longest_held_out = common.fit(settings, chat, held_out, "data.eval")
         evaluator = common.evaluator(settings, chat, held_out, grader)
         longest = max(longest, longest_held_out)
-        if not shared:
-            _warn_of_overlap(examples, held_out)
 
     feed = shared.stage.feed if shared else _feed(settings, examples)
     player = common.player(settings, chat, 1, settings.rollout.temperature)
     teachers = faculty.teachers(settings, player, examples * algorithm.samples, held_out, longest)
+    done = before[-1].stage.last_step if before else 0
     stage = _stage(settings, algorithm, feed, player, grader, teachers, done)
     return PlannedStage(settings, stage, examples, evaluator, teachers.longest)
 
@@ -192,20 +194,11 @@ def _stage(
         head_size=algorithm.head_size(rollout.sampling),
         routes=algorithm.router_replay,
     )
-    collector = Collector(generator, grader, references, settings.seed, done + steps)
+    guard = FailureGuard(grader, first_step=done + 1)
+    collector = Collector(generator, grader, references, settings.seed, done + steps, guard)
     staleness = rollout.max_staleness if algorithm.samples else 0
     return Stage(done + steps, prompts, algorithm, feed, collector, method, teachers, staleness)
 
 
 def _references(algorithm: Algorithm) -> References:
     return algorithm.inject_reference if algorithm.samples else "only"
-
-
-def _warn_of_overlap(examples: Sequence[Example], held_out: Sequence[Example]) -> None:
-    if count := data.overlap(examples, held_out):
-        logging.getLogger("covey").warning(
-            "%d of the %d prompts in data.eval are in data.train too, so the held-out reward "
-            "partly measures memory.",
-            count,
-            len(held_out),
-        )
