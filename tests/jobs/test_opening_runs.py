@@ -50,7 +50,7 @@ def test_a_checkpoint_is_refused_on_other_starting_weights(tiny_model, tmp_path)
         runs.train(base, run.path, steps=3, **given)
 
 
-def test_an_old_result_never_passes_for_a_newer_checkpoint(tmp_path, caplog):
+def test_an_old_result_never_passes_for_a_newer_checkpoint(tmp_path):
     def interrupt(metrics, groups):
         raise KeyboardInterrupt
 
@@ -62,8 +62,8 @@ def test_an_old_result_never_passes_for_a_newer_checkpoint(tmp_path, caplog):
     assert command("export", run.path, tmp_path / "new") == 2
     (tmp_path / ".old.partial").mkdir()  # As a killed export leaves it.
     assert command("export", f"{run.path}@2", tmp_path / "old") == 0
-    run.load()
-    assert "model of step 2, and the run went on to step 3" in caplog.text
+    with pytest.raises(covey.InputError, match="model of step 2, and the run went on to step 3"):
+        run.load()
 
 
 def test_a_finished_run_evaluates_on_new_held_out_data(tiny_model, tmp_path):

@@ -1,6 +1,5 @@
 """What `covey.train` returns."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +33,10 @@ class Run:
             raise InputError(f"{self.path} has no model yet. Finish it: covey train {self.path}")
         newest, step = max(Layout(self.path).checkpoints.steps(), default=0), run.model_step()
         if step is not None and newest > step:
-            logging.getLogger("covey").warning(
-                "%s is the model of step %d, and the run went on to step %d without finishing.",
-                *(folder, step, newest),
+            raise InputError(
+                f"{folder} is the model of step {step}, and the run went on to step {newest} "
+                f"without finishing. Finish it: covey train {self.path}. Or write the model of "
+                f"either step: covey export {self.path}@STEP DIR"
             )
         from covey.engine.loading import load_result
 
