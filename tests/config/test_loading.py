@@ -135,3 +135,11 @@ def test_a_missing_config_or_model_says_what_to_do(tmp_path):
     assert f"model={tmp_path}" in refusal(tmp_path)
     assert "No model is set" in refusal(None, ["steps=1"])
     assert "Did you mean 'model'?" in refusal(None, ["modle=m"])
+
+
+def test_an_override_that_every_stage_hides_is_pointed_out(caplog):
+    load("calculator", ["rollout.group_size=2", "steps=3"])
+    load("calculator", ["optimizer.lr=1e-5"], over_stages=True)
+    assert not caplog.messages
+    load("calculator", ["optimizer.lr=1e-5"])
+    assert "optimizer.lr does nothing" in caplog.text and "stages.0.optimizer.lr" in caplog.text

@@ -10,7 +10,7 @@ from typing import Any
 from covey.config import files, stored
 from covey.config import overrides as command_line
 from covey.config.checking import validate
-from covey.config.layer import Layer, lookup
+from covey.config.layer import ABSENT, Layer, lookup
 from covey.config.settings import Settings
 from covey.errors import InputError, suggest
 
@@ -43,7 +43,10 @@ def load(
     for table, key in _paths(values):
         if table[key].startswith("~"):
             table[key] = os.path.expanduser(table[key])  # noqa: PTH111 - keeps the rest as typed
-    return validate(values, layers)
+    checked = validate(values, layers)
+    for layer in layers[1:]:
+        _warn_if_stages_override(base, layer)
+    return checked
 
 
 def recipes() -> dict[str, Path]:
@@ -127,6 +130,23 @@ def _forget(stage: dict[str, Any], overriding: dict[str, Any]) -> None:
             stage[section] = {key: value for key, value in own.items() if key not in new}
         else:
             del stage[section]
+
+
+def _warn_if_stages_override(base: Layer, overrides: Layer) -> None:
+    """A stage's own keys win, so an override of a key that every stage sets has no effect."""
+    if not (stages := _run_and_stages(base.values)[1:]) or "stages" in overrides.values:
+        return
+    for section in overrides.values.keys() - {"steps"}:
+        value = overrides.values[section]
+        is_table = isinstance(value, dict) and section != "rewards"
+        keys = [(section, name) for name in value] if is_table else [(section,)]
+        for key in keys:
+            if all(lookup(stage, key) not in (ABSENT, None) for stage in stages):
+                name = ".".join(key)
+                _logger.warning(
+                    "%s does nothing, since every stage sets its own. Set stages.0.%s, and so on.",
+                    *(name, name),
+                )
 
 
 def _choose_steps_or_epochs(layers: Sequence[Layer]) -> None:
