@@ -1,6 +1,37 @@
-"""Split a reply into its reasoning and its content. Imports no tokenizer."""
+"""Split a reply's text into reasoning, content and tool calls. It needs no tokenizer."""
 
-from covey.types import Episode, ReplyParts
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from covey.types import Episode, Message, ReplyParts
+
+
+class ReasoningFormat(NamedTuple):
+    """The markers that a model writes around its reasoning."""
+
+    opening: str
+    closing: str
+    content_opening: str = ""
+    """What comes before the content of a reply with no reasoning, in a format with channels."""
+
+
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
+KNOWN_FORMATS = (
+    ReasoningFormat("<think>", "</think>"),
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<seed:think>", "</seed:think>"),
+    ReasoningFormat("<|channel>thought", "<channel|>"),
+    ReasoningFormat("<|channel|>analysis<|message|>", _FINAL_CHANNEL, _FINAL_CHANNEL),
+)
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""The names under which a message may hold its reasoning."""
+ARGUMENT_KEYS = ("arguments", "parameters")
+
+_CHANNEL_MARKUP = re.compile(r"<\|start\|>assistant|<\|\w+\|>")
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
+_BARE_CALL = re.compile(r'\{\s*"name"\s*:\s*"([^"]*)"')
 
 
 def parts_of(episode: Episode) -> ReplyParts:
@@ -8,12 +39,81 @@ def parts_of(episode: Episode) -> ReplyParts:
     return episode.parts or split_reply(episode.text)
 
 
-def split_reply(text: str) -> ReplyParts:
-    """The parts of a reply whose model and prompt are unknown."""
-    before, closed, after = text.rpartition("</think>")
-    content, reopened, unclosed = after.partition("<think>")
-    if not (closed or reopened):
-        return ReplyParts(text)
-    first = before.lstrip().startswith("<think>") and text.count("think>") == 2
-    reasoning = before.replace("<think>", "") + unclosed
-    return ReplyParts("" if reopened else content.strip(), reasoning.strip(), [], first)
+def saved_parts(columns: Mapping[str, Any], text: str) -> ReplyParts:
+    """The parts of a reply in a file. An evaluation saves those that its tokenizer found."""
+    parts = split_reply(text)
+    if not isinstance(content := columns.get("completion_content"), str):
+        return parts
+    reasoning = str(columns.get("completion_reasoning") or "")
+    reasoned_first = bool(columns.get("completion_reasoned_first", parts.reasoned_first))
+    return ReplyParts(content, reasoning, parts.tool_calls, reasoned_first)
+
+
+def with_reply(messages: Sequence[Message], text: str) -> list[Message]:
+    """The messages and then a reply, which continues the last one if that is the assistant's."""
+    if messages and (last := messages[-1])["role"] == "assistant":
+        return [*messages[:-1], last | {"content": last["content"] + text}]
+    return [*messages, {"role": "assistant", "content": text}]
+
+
+def split_reply(
+    text: str,
+    formats: Sequence[ReasoningFormat] = KNOWN_FORMATS,
+    tool_names: Collection[str] = (),
+) -> ReplyParts:
+    """Split a reply. Only what follows the reasoning is content, and only content calls tools.
+
+    A closing marker counts without an opening one, which the prompt may have written.
+    """
+    reasoning, content, reasoned_first = "", text, False
+    if found := next((f for f in formats if f.opening in text or f.closing in text), None):
+        reasoning, content, reasoned_first = _split_reasoning(text, found)
+    for each in formats:
+        if each.content_opening and content.lstrip().startswith(each.content_opening):
+            content = _without_markup(content.lstrip().removeprefix(each.content_opening), each)
+    calls = [leading_json(call.strip())[0] for call in _TAGGED_CALL.findall(content)]
+    if calls:
+        content = _TAGGED_CALL.sub("", content).strip()
+    elif tool_names:
+        calls = list(_bare_calls(content, tool_names))
+    return ReplyParts(content, reasoning, calls, reasoned_first)
+
+
+def leading_json(text: str) -> tuple[Any, int]:
+    """The JSON value that the text begins with, and its length; or None and 0."""
+    try:
+        return json.JSONDecoder(strict=False).raw_decode(text)
+    except (ValueError, RecursionError):
+        return None, 0
+
+
+def _split_reasoning(text: str, markers: ReasoningFormat) -> tuple[str, str, bool]:
+    """The reasoning, the content, and whether one closed block of reasoning came first."""
+    before, _, after = text.rpartition(markers.closing)
+    if markers.opening in after:
+        reasoning, content = before + after, ""
+    else:
+        reasoning, content = before, after
+    reasoned_first = (
+        before.lstrip().startswith(markers.opening)
+        and text.count(markers.opening) == text.count(markers.closing) == 1
+    )
+    reasoning = reasoning.replace(markers.opening, "").replace(markers.closing, "")
+    return _without_markup(reasoning, markers), _without_markup(content, markers), reasoned_first
+
+
+def _without_markup(text: str, markers: ReasoningFormat) -> str:
+    return (_CHANNEL_MARKUP.sub("", text) if markers.content_opening else text).strip()
+
+
+def _bare_calls(text: str, tool_names: Collection[str]) -> Iterator[Any]:
+    """Calls written as JSON with no tags.
+
+    An answer may be JSON with a `name` too, but it names no tool and has no arguments.
+    """
+    position = 0
+    while start := _BARE_CALL.search(text, position):
+        value, length = leading_json(text[start.start() :])
+        position = max(start.end(), start.start() + length)
+        if start[1] in tool_names or any(key in (value or ()) for key in ARGUMENT_KEYS):
+            yield value

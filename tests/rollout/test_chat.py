@@ -9,6 +9,7 @@ from covey.config.data import DataSettings
 from covey.engine.source import inspect_model
 from covey.errors import InputError
 from covey.rollout import chat as module
+from covey.rollout import references
 from covey.rollout.chat import Chat
 from tests import tiny
 
@@ -40,8 +41,8 @@ def test_there_is_exactly_one_begin_token(source):
 def test_a_template_of_ones_own_leaves_the_shared_tokenizer_alone(source, tmp_path):
     (tmp_path / "own.jinja").write_text(PLAIN + "=", encoding="utf-8-sig")
     assert spelt(source, chat_template=str(tmp_path / "own.jinja")) == "c="
-    assert Chat(source, DataSettings(chat_template=PLAIN)).template == PLAIN
-    assert Chat(source, DataSettings()).template == tiny.CHAT_TEMPLATE
+    assert Chat(source, DataSettings(chat_template=PLAIN)).template.source == PLAIN
+    assert Chat(source, DataSettings()).template.source == tiny.CHAT_TEMPLATE
     assert spelt(source) == "<s>c<turn>"
 
 
@@ -53,7 +54,7 @@ def test_with_no_template_a_prompt_is_raw_text(source):
     with pytest.raises(InputError, match="has no chat template"):
         spelt(bare, chat=True)
     with pytest.raises(InputError, match="row 1: the prompt has several messages"):
-        spelt(bare, [{"role": role, "content": "c"} for role in ("system", "user")])
+        spelt(bare, [{"role": role, "content": "c"} for role in ("user", "user")])
 
 
 @pytest.mark.parametrize(
@@ -70,17 +71,23 @@ def test_a_bad_template_is_refused(source, settings, cause):
         spelt(source, **settings)
 
 
-def test_a_reference_ends_as_the_template_ends_a_turn(source):
-    assert Chat(source, DataSettings()).response("c")[1:] == (END,)
+def target(source, text, **settings):
+    chat, [example] = Chat(source, DataSettings(**settings)), examples("c")
+    return references.target(chat, example, {"role": "assistant", "content": text}).tokens
+
+
+def test_a_reference_ends_as_the_template_ends_a_turn_and_with_an_end_token(source):
+    assert target(source, "c")[1:] == (TURN, END)
     turns_end = replace(source, end_tokens=frozenset({END, TURN}))
-    assert Chat(turns_end, DataSettings()).response("c")[1:] == (TURN,)
-    assert Chat(turns_end, DataSettings(chat=False)).response("c")[1:] == (END,)
+    assert target(turns_end, "c")[1:] == (TURN,)
+    assert target(turns_end, "c<turn>d")[1::2] == (TURN, TURN)
+    assert target(turns_end, "c", chat=False)[1:] == (END,)
 
 
 def test_a_reply_ends_at_its_stop_string_even_inside_a_token(source):
     chat = Chat(source, DataSettings())
-    assert chat.text(chat.response("cabd")) == "cabd"
-    assert chat.text(chat.response("cabd"), ["d", "ca"]) == "ca"
+    assert chat.parser.text(target(source, "cabd")) == "cabd"
+    assert chat.parser.text(target(source, "cabd"), ["d", "ca"]) == "ca"
     assert (chat.room_after([0] * 250, 10), chat.room_after([0], 10)) == (6, 10)
 
 

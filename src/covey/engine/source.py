@@ -1,6 +1,6 @@
 """All that can be known of a model before its weights load."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,9 +56,9 @@ class ModelSource:
         """Tells these starting weights from others, wherever their folders have moved to."""
         return "+".join(map(hub.fingerprint, (self.name, *self.adapters)))
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Special tokens, and ids that the tokenizer lacks, decode to nothing."""
-        return self._text([token for token in tokens if token in self._visible])
+    def decode(self, tokens: Sequence[int], keep: Container[int] = ()) -> str:
+        """Ids that the tokenizer lacks, and special tokens not in `keep`, decode to nothing."""
+        return self._text([token for token in tokens if token in self._visible or token in keep])
 
     def decode_tail(self, tokens: Sequence[int], count: int) -> str:
         """The text of the last `count` tokens that have any."""

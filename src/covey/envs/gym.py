@@ -22,7 +22,7 @@ def speaks_gymnasium(env: Any) -> bool:
 
 
 class Adapter:
-    """The reply's text is the action, and each observation is a message from the user."""
+    """The reply's content is the action, and each observation is a message from the user."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -39,8 +39,8 @@ class Adapter:
         keywords = {name: value for name, value in offered.items() if takes_all or name in takes}
         return then(self._env.reset(**keywords), lambda result: _opening(example, result))
 
-    def step(self, reply: str) -> Any:
-        return then(self._env.step(reply), _step)
+    def step(self, completion_content: str) -> Any:
+        return then(self._env.step(completion_content), _step)
 
     def close(self) -> Any:
         return self._env.close() if hasattr(self._env, "close") else None

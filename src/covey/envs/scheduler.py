@@ -7,17 +7,19 @@ from typing import Any
 
 from covey.envs.calls import Fault, then
 from covey.envs.returns import checked_step
+from covey.replies import with_reply
 from covey.rewards.arguments import example_values, question
 from covey.rewards.function import copied
 from covey.types import Example, Step
 
-_SUPPLIED = ("completion", "reply", "turn", "messages", "example", "prompt")
+_REPLY_NAMES = ("completion", "reply", "completion_content", "completion_reasoning")
+_SUPPLIED = (*_REPLY_NAMES, "turn", "messages", "example", "prompt")
 
 
 def is_scheduler(target: Callable[..., Any]) -> bool:
     """Any other function builds an environment."""
     names = inspect.signature(target).parameters
-    return not inspect.isclass(target) and ("completion" in names or "reply" in names)
+    return not inspect.isclass(target) and any(name in names for name in _REPLY_NAMES)
 
 
 def columns_needed(function: Callable[..., Any], options: Mapping[str, Any]) -> list[str]:
@@ -47,11 +49,13 @@ class Scheduled:
         self._messages = list(example.messages)
         return example.messages
 
-    def step(self, reply: str) -> Any:
+    def step(self, reply: str, completion_content: str, completion_reasoning: str) -> Any:
         self._turn += 1
-        self._messages.append({"role": "assistant", "content": reply})
+        self._messages = with_reply(self._messages, reply)
         example = self._example
         values = example_values(example) | {"completion": reply, "reply": reply}
+        values["completion_content"] = completion_content
+        values["completion_reasoning"] = completion_reasoning
         values |= {"messages": copied(self._messages), "example": example}
         values |= {"prompt": question(example.messages), "turn": self._turn}
         takes = inspect.signature(self._function).parameters

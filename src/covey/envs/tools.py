@@ -1,9 +1,8 @@
-"""Functions as tools: their schemas, the calls in a reply, and what each call gets back."""
+"""Functions as tools: their schemas and what each call gets back."""
 
 import inspect
 import json
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache, partial
 from reprlib import repr as brief
 from typing import Any, NamedTuple
@@ -14,12 +13,9 @@ from transformers.utils.chat_template_utils import parse_google_format_docstring
 
 from covey.envs.calls import then
 from covey.errors import InputError
+from covey.replies import ARGUMENT_KEYS, leading_json
 
 CALL_FORM = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
-
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
-_BARE = re.compile(r'\{\s*"name"\s*:\s*"([^"]*)"')
-_ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 class ToolCall(NamedTuple):
@@ -58,45 +54,16 @@ def toolbox(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
     return tools
 
 
-def read_calls(reply: str, names: Collection[str]) -> list[ToolCall]:
-    """Calls between `<tool_call>` tags or, in a reply with none, as bare JSON.
-
-    A call inside the model's reasoning is only a thought.
-    """
-    if not names:
-        return []
-    said = reply.rpartition("</think>")[2].partition("<think>")[0]
-    found = [_json(text.strip())[0] for text in _TAGGED.findall(said)] or _bare(said, names)
-    return [_call(each, names) for each in found]
-
-
-def _bare(text: str, names: Collection[str]) -> Iterator[Any]:
-    """An answer may be JSON with a `name` too, but it names no tool and has no arguments."""
-    position = 0
-    while start := _BARE.search(text, position):
-        value, length = _json(text[start.start() :])
-        position = max(start.end(), start.start() + length)
-        if start[1] in names or any(key in (value or ()) for key in _ARGUMENT_KEYS):
-            yield value
-
-
-def _json(text: str) -> tuple[Any, int]:
-    """The value that the text begins with and its length, or None."""
-    try:
-        return json.JSONDecoder(strict=False).raw_decode(text)
-    except (ValueError, RecursionError):
-        return None, 0
-
-
-def _call(value: Any, names: Collection[str]) -> ToolCall:
+def checked_call(value: Any, names: Collection[str]) -> ToolCall:
+    """One of a reply's parsed tool calls, or the error that the policy is to be told."""
     if not (isinstance(value, dict) and isinstance(name := value.get("name"), str)):
         return ToolCall("unknown", None, f"Error: write a call as {CALL_FORM}, in valid JSON.")
     if name not in names:
         error = f"Error: there is no tool {brief(name)}. The tools are: {', '.join(names)}."
         return ToolCall("unknown", None, error)
-    arguments: Any = next((value[key] for key in _ARGUMENT_KEYS if key in value), {})
+    arguments: Any = next((value[key] for key in ARGUMENT_KEYS if key in value), {})
     if isinstance(arguments, str):  # As OpenAI's API writes them.
-        arguments = _json(arguments.strip())[0]
+        arguments = leading_json(arguments.strip())[0]
     if not isinstance(arguments, dict):
         return ToolCall(name, None, 'Error: "arguments" must be a JSON object.')
     return ToolCall(name, arguments)

@@ -7,7 +7,7 @@ from typing import Any
 from covey.data.columns import candidates
 from covey.data.examples import gold, is_chat
 from covey.data.wrapping import has_prompt
-from covey.replies import parts_of
+from covey.replies import parts_of, with_reply
 from covey.types import Episode, Example, Group, Message
 
 
@@ -145,13 +145,7 @@ def first_reply(episode: Episode) -> int:
 
 
 def _conversation(example: Example, episode: Episode) -> list[Message]:
-    """The prompt and the reply. A prefill and its continuation are one message."""
-    if episode.messages:
-        return episode.messages
-    if example.messages and example.messages[-1]["role"] == "assistant":
-        *earlier, prefill = example.messages
-        return [*earlier, prefill | {"content": prefill["content"] + episode.text}]
-    return [*example.messages, _reply(episode)]
+    return episode.messages or with_reply(example.messages, episode.text)
 
 
 def _reply_ids(episode: Episode) -> list[int]:

@@ -8,12 +8,11 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from covey.errors import InputError
-from covey.replies import split_reply
+from covey.replies import REASONING_KEYS, split_reply
 from covey.rewards.signature import ORM
 from covey.types import Message
 
 _BATCH_TOKENS = 4096
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class RewardModel(ORM):
@@ -107,7 +106,7 @@ def _without_reasoning(messages: list[Message], completion: str, content: str) -
 def _visible(message: Message) -> Message:
     if message["role"] != "assistant":
         return message
-    kept = {key: value for key, value in message.items() if key not in _REASONING_KEYS}
+    kept = {key: value for key, value in message.items() if key not in REASONING_KEYS}
     return kept | {"content": split_reply(message["content"]).content}
 
 

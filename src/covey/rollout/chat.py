@@ -1,32 +1,27 @@
-"""Between text and tokens: prompts in, replies out."""
+"""Tokenize prompts, and hold them to the limit on their length."""
 
 import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from copy import copy
 from functools import cached_property
 from math import inf
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
 from covey.config.data import DataSettings
-from covey.data.wrapping import last_question
 from covey.engine.source import ModelSource
 from covey.errors import InputError
+from covey.rollout import prompt_checks
+from covey.rollout.parsing import ReplyParser
+from covey.rollout.template import TEMPLATE_ERRORS, ChatTemplate, Schemas
 from covey.types import Example, Message
-
-Schemas = Sequence[dict[str, Any]]
 
 _TOKENIZED_AT_ONCE = 1024
 _CHARACTERS_PER_TOKEN = 32
 """More than nearly any text has. It only decides how much of a huge prompt is tried first."""
 _SEAM = 16
 """Tokens to allow for a word of the template that splits otherwise beside a message's text."""
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _PROBE = '@{0}@ "<é>"\n\\ @{0}@'
 """Stands for a message's text, and would not survive being escaped."""
 
@@ -44,19 +39,18 @@ class Chat:
 
     def __init__(self, source: ModelSource, settings: DataSettings) -> None:
         self.source = source
-        self._settings = settings
+        self.settings = settings
         self._tokenizer = source.tokenizer
-        self._own = None if (own := settings.chat_template) is None else _read_template(own)
-        self.template = self._own or self._tokenizer.chat_template
-        """What the trained model's tokenizer should be saved with."""
-        self.templated = bool(self.template) if settings.chat == "auto" else settings.chat
-        if self._own and not self.templated:
+        self.template = template = ChatTemplate(source.tokenizer, settings)
+        self.templated = template.in_use
+        if settings.chat_template and not self.templated:
             raise InputError("data.chat_template is set, but data.chat is false. Drop one.")
-        if self.templated and not self.template:
+        if self.templated and not template.source:
             raise InputError(
                 f"data.chat: {source.name} has no chat template. Give one in data.chat_template, "
                 "or set data.chat = false."
             )
+        self.parser = ReplyParser(source, template if self.templated else None)
         limits = (settings.max_prompt_tokens, source.context and source.context - 1)
         self.limit = min(filter(None, limits), default=None)
         """The most tokens that a prompt may have."""
@@ -71,14 +65,14 @@ class Chat:
 
     def prompts(self, examples: Sequence[Example]) -> list[tuple[int, ...]]:
         whole = self._tokens(examples)
-        return list(map(self._cut, whole)) if self._settings.overlong == "cut" else whole
+        return list(map(self._cut, whole)) if self.settings.overlong == "cut" else whole
 
     def opening(self, text: str, encode: Callable[[str], tuple[int, ...]]) -> tuple[int, ...]:
         """A prompt that an environment gives, and so `fit` never saw."""
         prompt = self._begun(encode(self._abridged(text)))
         if not prompt:
             raise InputError("it has no tokens")
-        if self.limit and len(prompt) > self.limit and self._settings.overlong != "cut":
+        if self.limit and len(prompt) > self.limit and self.settings.overlong != "cut":
             raise InputError(
                 f"it has more than the {self.limit:,} tokens that data.max_prompt_tokens or the "
                 "model's context allows. Shorten it, or set data.overlong=cut"
@@ -96,24 +90,14 @@ class Chat:
                 over[index] = length
             else:
                 longest = max(longest, length)
+        prompt_checks.check(examples, self.source, self.template, self.settings)
         if not over:
             return Fitted(list(examples), longest, 0, 0)
         self._report(examples, over, key)
-        if self._settings.overlong == "cut":
+        if self.settings.overlong == "cut":
             return Fitted(list(examples), self.limit or 0, 0, len(over))
         kept = [example for index, example in enumerate(examples) if index not in over]
         return Fitted(kept, longest, len(over), 0)
-
-    def response(self, text: str) -> tuple[int, ...]:
-        """A reference response as the policy would have sampled it, end token included."""
-        return self.encode([text])[0] + self.end
-
-    def text(self, tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
-        """A completion as rewards see it. It ends with its stop string, even inside a token."""
-        ended = bool(tokens) and tokens[-1] in self.source.end_tokens
-        text = self.source.decode(tokens[:-1] if ended else tokens)
-        ends = [text.index(string) + len(string) for string in stop if string in text]
-        return text[: min(ends, default=len(text))]
 
     def room_after(self, prompt: Sequence[int], wanted: int) -> int:
         """How many of the `wanted` tokens the model's context leaves room for."""
@@ -146,6 +130,8 @@ class Chat:
     def _bound(self, example: Example) -> float:
         """A token is at least a byte, so most prompts need be neither rendered nor tokenized."""
         size, roles = 0, []
+        if example.tools:
+            return inf
         for message in example.messages:
             if len(message) > 2:
                 return inf
@@ -159,8 +145,6 @@ class Chat:
         """The most tokens that the template adds, if it writes each text once and as it is."""
         texts = [_PROBE.format(index) for index in range(len(roles))]
         messages = [{"role": role, "content": t} for role, t in zip(roles, texts, strict=True)]
-        if self._settings.system and not self.templated:
-            messages[0]["content"] = texts[0] = self._settings.system
         try:
             pieces = re.split("|".join(map(re.escape, texts)), self.render(Example("", messages)))
         except InputError:
@@ -171,8 +155,8 @@ class Chat:
         return len(self._begin) + sum(min(most, alone + _SEAM) for most, alone in counts)
 
     def _report(self, examples: Sequence[Example], over: dict[int, int], key: str) -> None:
-        first, action = min(over), self._settings.overlong
-        set_by_user = self.limit == self._settings.max_prompt_tokens
+        first, action = min(over), self.settings.overlong
+        set_by_user = self.limit == self.settings.max_prompt_tokens
         context = f"the model's context of {self.source.context}, with a reply,"
         limit = "data.max_prompt_tokens" if set_by_user else context
         fact = (
@@ -198,7 +182,10 @@ class Chat:
         return prompt[:begins] + prompt[begins - self.limit :]
 
     def _tokens(self, examples: Sequence[Example]) -> list[tuple[int, ...]]:
-        encoded = self.encode([self._abridged(self.render(example)) for example in examples])
+        if self._sanitizes:
+            encoded = [self.tokenized(example) for example in examples]
+        else:
+            encoded = self.encode([self._abridged(self.render(example)) for example in examples])
         prompts = list(map(self._begun, encoded))
         for example, prompt in zip(examples, prompts, strict=True):
             if not prompt:
@@ -218,51 +205,45 @@ class Chat:
         [end] = self.encode([text[-size:]])
         return text[:size] + text[-size:] if len(end) > 2 * self.limit else text
 
-    def render(self, example: Example, tools: Schemas = ()) -> str:
-        messages = example.messages
-        if self._settings.thinking is False and not self._switch:
-            messages = _with_no_think(messages)
+    def render(
+        self, example: Example, tools: Schemas | None = None, *, whole: bool = False, **options: Any
+    ) -> Any:
+        """The text of the example's prompt, or with `whole`, of its messages as a finished chat.
+
+        `tools` are shown in place of the row's own.
+        """
+        messages = self.template.with_thinking_setting(example.messages)
         if not self.templated:
             return self._raw(messages, example.source)
+        render = self.template.render if whole else self.template.prompt
         try:
-            return self.apply(messages, tools, next_reply=True)
-        except (TemplateError, TypeError, ValueError) as error:
+            return render(messages, example.tools if tools is None else tools, **options)
+        except TEMPLATE_ERRORS as error:
+            cause = str(error).partition("\n")[0].removesuffix(".")
             raise InputError(
-                f"{example.source}: the chat template fails on this prompt: {error}. "
+                f"{example.source}: the chat template fails on this row: {cause}. "
                 "Mend the row, or set data.chat_template."
             ) from error
 
+    def tokenized(self, example: Example, *, whole: bool = False) -> tuple[int, ...]:
+        """What `render` gives, as tokens, with no limit on their number."""
+        if self._sanitizes:
+            return tuple(self.render(example, whole=whole, tokenize=True))
+        return self.encode([self.render(example, whole=whole)])[0]
+
+    @property
+    def _sanitizes(self) -> bool:
+        """Whether the tokenizer asks that control tokens inside messages be encoded as text."""
+        return bool(self.templated and getattr(self._tokenizer, "sanitize_control_tokens", False))
+
     def _raw(self, messages: list[Message], place: str) -> str:
-        added = messages[0] == {"role": "system", "content": self._settings.system}
-        if len(messages) > 1 + added:
+        roles = [message["role"] for message in messages]
+        if len(roles) > 1 and roles != ["system", "user"]:
             raise InputError(
                 f"{place}: the prompt has several messages, which need a chat template. "
                 "Give one in data.chat_template, or make the prompt plain text."
             )
         return "\n\n".join(message["content"] for message in messages)
-
-    def apply(self, messages: list[Message], tools: Schemas, *, next_reply: bool = False) -> str:
-        offered = list(tools) or None
-        return self._apply(
-            messages, tools=offered, add_generation_prompt=next_reply, **self._switch
-        )
-
-    def _apply(self, messages: list[Message], **variables: Any) -> str:
-        apply = self._tokenizer.apply_chat_template
-        return str(apply(messages, chat_template=self._own, tokenize=False, **variables))
-
-    @cached_property
-    def _switch(self) -> dict[str, bool]:
-        """The variable that sets the template's reasoning mode, if it has one and that is asked."""
-        wanted, question = self._settings.thinking, [{"role": "user", "content": "?"}]
-        if wanted == "auto" or not self.templated:
-            return {}
-        for name in _THINKING_SWITCHES:
-            with suppress(TemplateError, TypeError, ValueError):
-                modes = ({"add_generation_prompt": True, name: on} for on in (True, False))
-                if len({self._apply(question, **mode) for mode in modes}) == 2:
-                    return {name: wanted}
-        return {}
 
     def encode(self, texts: list[str]) -> list[tuple[int, ...]]:
         encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)
@@ -282,15 +263,20 @@ class Chat:
 
     @cached_property
     def end(self) -> tuple[int, ...]:
-        """The end token that the template closes a reply with, which may not be the usual one."""
-        closing: tuple[int, ...] = ()
-        if self.templated:
-            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
-            with suppress(TemplateError):
-                text = self._apply(turns)
-                [closing] = self.encode([text.rpartition("REPLY")[2]])
-        candidates = (*closing, self._tokenizer.eos_token_id, *sorted(self.source.end_tokens))
-        return tuple(token for token in candidates if token in self.source.end_tokens)[:1]
+        """The end token for a reply that the template, if there is one, closes with none.
+
+        Some templates end a turn only with the first token of the next message.
+        """
+        closing = self.template.closing_in_history if self.templated else ""
+        ends = self.source.end_tokens
+        candidates = (*self.encode([closing])[0], self._tokenizer.eos_token_id, *sorted(ends))
+        return tuple(token for token in candidates if token in ends)[:1]
+
+    @cached_property
+    def closing_ends(self) -> int:
+        """How many end tokens the template puts after a conversation's last reply."""
+        [closing] = self.encode([self.template.closing if self.templated else ""])
+        return sum(token in self.source.end_tokens for token in closing)
 
 
 def _most_tokens(text: str) -> int:
@@ -298,22 +284,3 @@ def _most_tokens(text: str) -> int:
     if text.isascii():
         return len(text) + 1
     return max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode())) + 1
-
-
-def _with_no_think(messages: list[Message]) -> list[Message]:
-    index = last_question(messages)
-    if (content := messages[index]["content"]).rstrip().endswith("/no_think"):
-        return messages
-    asked = messages[index] | {"content": f"{content} /no_think"}
-    return [*messages[:index], asked, *messages[index + 1 :]]
-
-
-def _read_template(template: str) -> str:
-    if "{" in template:
-        return template
-    try:
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(
-            f"data.chat_template: {template!r} is neither a template nor a readable UTF-8 file."
-        ) from error

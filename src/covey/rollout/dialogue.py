@@ -1,20 +1,40 @@
 """An environment's messages as tokens: the opening, and what goes between two replies."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 from covey.envs import Fault
-from covey.envs.tools import CALL_FORM, ToolCall, read_calls
+from covey.envs.tools import CALL_FORM, ToolCall, checked_call
 from covey.errors import InputError
-from covey.rollout.chat import Chat, Schemas
+from covey.replies import split_reply
+from covey.rollout.chat import Chat
 from covey.rollout.controls import Controls
+from covey.rollout.template import (
+    ANSWERED,
+    ASKED,
+    PROBE_CALL,
+    PROBE_TOOLS,
+    QUESTION,
+    REPLY,
+    SEEN,
+    Schemas,
+)
+from covey.rollout.transcript import Transcript
 from covey.types import Example, Message
 
-_REPLY, _SEEN = "4815162342", "2718281828"
-_QUESTION: Message = {"role": "user", "content": "?"}
 _MOST_CHARACTERS_PER_TOKEN = 128
+
+
+class Join(NamedTuple):
+    """The tokens between one reply and the next."""
+
+    tokens: tuple[int, ...]
+    replaces_end_token: bool = False
+    """The template ends a reply in the history with another token than the one sampled."""
 
 
 class Dialogue:
@@ -29,8 +49,8 @@ class Dialogue:
         """The row's own messages are tokenized as in any run. All else stays text."""
         shield = self._controls.shield
         messages = [each if each in example.messages else shield(each) for each in messages]
-        tools = shield(tools)
-        if tools and not self.template_has_tools:
+        tools = shield(tools) or example.tools
+        if tools is not example.tools and not self.template_has_tools:
             messages, tools = _with_instructions(messages, tools), []
         try:
             text = self._chat.render(replace(example, messages=messages), tools)
@@ -38,78 +58,85 @@ class Dialogue:
         except InputError as error:
             raise Fault("the opening cannot be a prompt", str(error)) from None
 
-    def observation(
-        self, last: int, messages: list[Message], tools: Schemas, room: int
-    ) -> tuple[int, ...] | None:
-        """From a reply's `last` token to the next reply. None if that leaves no `room` for one."""
+    def join(
+        self, transcript: Transcript, messages: list[Message], tools: Schemas, room: int
+    ) -> Join | None:
+        """From the last reply, through `messages`, to the next. None if that leaves no `room`."""
         if sum(len(each["content"]) for each in messages) > room * _MOST_CHARACTERS_PER_TOKEN:
             return None  # Tokenizing it could take minutes.
         native = self._controls.shield(tools) if tools and self.template_has_tools else []
-        if any(each["role"] == "tool" for each in messages) and not (
-            native if tools else self._shows("tool", native)
-        ):
-            messages = _results_as_user(messages)
+        history = [self._stand_in(each) for each in transcript.messages[:-1]]
+        if not (native if tools else self._shows("tool", native)):
+            history, messages = _results_as_user(history), _results_as_user(messages)
         for role in (each["role"] for each in messages if not self._shows(each["role"], native)):
             cause = "send the text as the user's, or set data.chat_template"
             raise Fault(f"the chat template cannot show a {role} message after a reply", cause)
         try:
-            text = self._after_reply(self._controls.shield(messages), native)
-            ids = self._closing(last, self._controls.encode(text))
+            text = self._after_reply(self._controls.shield(messages), native, history)
+            ids = self._controls.encode(text)
         except Exception as error:
             raise Fault("the chat template fails on step's messages", str(error)) from None
-        return ids if len(ids) < room else None
-
-    @cached_property
-    def opens_thought(self) -> bool:
-        """Whether the template writes the `<think>` that each reply begins with."""
-        try:
-            return self._after_reply([_QUESTION], []).rstrip().endswith("<think>")
-        except Exception:
-            return False
+        join = self._fitted(transcript.tokens[-transcript.turns[-1].sampled :], ids)
+        return join if len(join.tokens) - join.replaces_end_token < room else None
 
     @cached_property
     def template_has_tools(self) -> bool:
-        """Whether it shows tools and their results, and writes a call as `read_calls` reads it."""
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-        described = {"name": "probe", "description": _SEEN, "parameters": parameters}
-        tools = [{"type": "function", "function": described}]
-        call = {"name": "probe", "arguments": {"x": _REPLY}}
-        calls = [{"type": "function", "id": "call00001", "function": call}]
-        reply = {"role": "assistant", "content": "", "tool_calls": calls}
-        try:
-            text = self._chat.apply([_QUESTION, reply], tools) if self._chat.templated else ""
-        except Exception:
+        """Whether it shows tools and their results, and writes a call as JSON."""
+        template = self._chat.template
+        if not (template.in_use and template.shows_tools):
             return False
-        read = read_calls(self._chat.source.decode(self._chat.encode([text])[0]), ["probe"])
-        understood = ToolCall("probe", call["arguments"]) in read
-        return _SEEN in text and understood and self._shows("tool", tools)
+        text = self._chat.parser.text(self._chat.encode([template.call_markup])[0])
+        calls = [
+            checked_call(call, ["probe"]) for call in split_reply(text, (), ["probe"]).tool_calls
+        ]
+        understood = ToolCall("probe", PROBE_CALL["arguments"]) in calls
+        return understood and self._shows("tool", PROBE_TOOLS)
 
-    def _after_reply(self, messages: list[Message], tools: Schemas) -> str:
-        """The real history is never rendered again, so a template cannot rewrite it."""
+    def _stand_in(self, message: Message) -> Message:
+        """An earlier message with no text of its own, so that a join costs little to render.
+
+        A system message stays, since some templates repeat it before the last user message.
+        """
+        if message["role"] == "system":
+            return dict(self._controls.shield(message))
+        labels = {key: message[key] for key in ("role", "name", "tool_call_id") if key in message}
+        return {**self._controls.shield(labels), "content": QUESTION}
+
+    def _after_reply(
+        self, messages: list[Message], tools: Schemas, history: Sequence[Message] = (ASKED,)
+    ) -> str:
+        """What the template writes after a reply's content. Earlier tokens are never rewritten."""
         if not self._chat.templated:
             return "\n\n".join(each["content"] for each in messages)
-        conversation = [_QUESTION, {"role": "assistant", "content": _REPLY}, *messages]
-        return self._chat.apply(conversation, tools, next_reply=True).partition(_REPLY)[2]
+        conversation = [*history, ANSWERED, *messages]
+        text: str = self._chat.template.render(conversation, tools, add_generation_prompt=True)
+        return text.partition(REPLY)[2]
 
-    def _closing(self, last: int, ids: tuple[int, ...]) -> tuple[int, ...]:
-        """With an end token between the reply and these, whether or not the policy sampled one."""
-        source = self._chat.source
-        ends = source.end_tokens
-        first = next((index for index, token in enumerate(ids) if token in ends), 0)
-        if source.special_tokens.keys().isdisjoint(ids[:first]) and (
-            not source.decode(ids[:first]).strip()
-        ):
-            ids = ids[first:]  # Some templates put a space before their end token.
-        if ids and ids[0] in ends:
-            return ids[1:] if ids[0] == last else ids
-        return ids if last in ends else self._chat.end + ids
+    def _fitted(self, reply: Sequence[int], ids: tuple[int, ...]) -> Join:
+        """The template's tokens after a reply's content, less those that the reply has itself."""
+        chat = self._chat
+        ends = chat.source.end_tokens
+        ended = reply[-1] in ends
+        body = tuple(reply[:-1] if ended else reply)
+        [closing] = chat.encode([chat.template.closing if chat.templated else ""])
+        written = max(n for n in range(len(closing) + 1) if not n or body[-n:] == ids[:n])
+        ids = ids[written:]
+        first_end = next((index for index, token in enumerate(ids) if token in ends), 0)
+        if not chat.source.decode(ids[:first_end], chat.source.special_tokens).strip():
+            ids = ids[first_end:]  # Some templates put a space before their end token.
+        if ended and ids[:1] == (reply[-1],):
+            return Join(ids[1:])
+        if chat.closing_ends or (ids and ids[0] in ends):
+            return Join(ids, replaces_end_token=ended)
+        # The template knows none of the model's end tokens, but the model must go on using one.
+        return Join(ids if ended else chat.end + ids)
 
     def _shows(self, role: str, tools: Schemas) -> bool:
         """Templates leave out in silence a role that they do not know."""
         if (key := (role, bool(tools))) not in self._shown:
-            message = {"role": role, "content": _SEEN, "name": "probe", "tool_call_id": "call00001"}
+            message = {"role": role, "content": SEEN, "name": "probe", "tool_call_id": "call00001"}
             try:
-                self._shown[key] = _SEEN in self._after_reply([message], tools)
+                self._shown[key] = SEEN in self._after_reply([message], tools)
             except Exception:
                 self._shown[key] = False
         return self._shown[key]

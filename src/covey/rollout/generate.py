@@ -13,17 +13,20 @@ from covey.envs import Environment, Fault
 from covey.envs.notices import warn
 from covey.errors import InputError
 from covey.rewards.arguments import first_reply
+from covey.rollout import references
 from covey.rollout.chat import Chat
 from covey.rollout.dialogue import Dialogue
-from covey.rollout.references import replies
+from covey.rollout.template import ASKED, Schemas, prefill
 from covey.rollout.transcript import Transcript
 from covey.seeds import derive
-from covey.types import Episode, Example, Group, Message, Request, Sampling, Step
+from covey.types import Episode, Example, Group, Message, ReplyParts, Request, Sampling, Step
 
 UNBOUNDED = 1 << 20
 """Tokens, for an episode that neither the settings nor the model limit."""
 
 _Prompt = tuple[int, ...]
+_Reply = Callable[[Transcript, Schemas], Awaitable[None]]
+"""Adds the next reply to a transcript, given the tools on offer."""
 
 
 class _AskOnce:
@@ -35,7 +38,7 @@ class _AskOnce:
     async def reset(self) -> list[Message]:
         return []
 
-    async def step(self, reply: str, *, only_thought: bool) -> Step:
+    async def step(self, reply: str, parts: ReplyParts) -> Step:
         return Step(done=True)
 
 
@@ -82,17 +85,21 @@ class Generator:
 
     async def reference(self, example: Example, version: int) -> Episode:
         """The row's reference response, played as if the policy had sampled it."""
-        texts = replies(example, several=self.environment is not None)
+        replies = references.replies(example, several=self.environment is not None)
 
-        async def reply(transcript: Transcript) -> None:
-            text = texts[len(transcript.turns)]
-            tokens = self.chat.response(text)
+        async def reply(transcript: Transcript, tools: Schemas) -> None:
+            asked = example
+            if self.environment:  # The template writes a reply alike after any history.
+                begun = transcript.messages[-1:] if prefill(transcript.messages) else []
+                asked = replace(example, messages=[ASKED, *begun], tools=())
+            tokens, replaced = references.target(self.chat, asked, replies[len(transcript.turns)])
+            transcript.drop_prompt_end(replaced)
             if self.environment and len(tokens) > self._room(transcript):
                 cause = "shorten it, or raise rollout.max_episode_tokens"
                 raise Fault("the reference response does not fit the episode", cause)
-            transcript.say(tokens, text)
+            transcript.say(tokens, *self._read(transcript, tokens, tools))
 
-        [prompt], turns = self._prompts([example]), min(len(texts), self.max_turns)
+        [prompt], turns = self._prompts([example]), min(len(replies), self.max_turns)
         return await self._play(example, prompt, Transcript(version, sampled=False), reply, turns)
 
     def reworded(self, example: Example, episode: Episode | None, question: str) -> _Prompt:
@@ -103,6 +110,7 @@ class Generator:
         messages = list(example.messages)
         if episode and episode.turns:
             messages = episode.messages[: first_reply(episode)]
+            messages += example.messages[-1:] if prefill(example.messages) else []
         if not has_prompt(messages):
             messages.append({"role": "user", "content": ""})
         index = last_question(messages)
@@ -123,7 +131,7 @@ class Generator:
         version: int,
         place: tuple[int | str, ...],
     ) -> Episode:
-        async def reply(transcript: Transcript) -> None:
+        async def reply(transcript: Transcript, tools: Schemas) -> None:
             turn = len(transcript.turns)
             goes_on = self.environment is not None and turn + 1 < self.max_turns
             request = Request(
@@ -136,7 +144,8 @@ class Generator:
                 routes=self.routes,
             )
             completion = await sampler.sample(request)
-            transcript.say_sampled(completion, self.chat.text(completion.tokens, self.stop))
+            text, parts = self._read(transcript, completion.tokens, tools, self.stop)
+            transcript.say_sampled(completion, text, parts)
 
         transcript = Transcript(version, sampled=True)
         return await self._play(example, prompt, transcript, reply, self.max_turns)
@@ -146,35 +155,43 @@ class Generator:
         example: Example,
         prompt: _Prompt,
         transcript: Transcript,
-        reply: Callable[[Transcript], Awaitable[None]],
+        reply: _Reply,
         turns: int,
     ) -> Episode:
         environment = self.environment
         opened = environment.session(example) if environment else nullcontext(_AskOnce())
         async with opened as session:
             messages, tools = await session.reset(), session.schemas
-            transcript.see(prompt or self._dialogue.opening(example, messages, tools), messages)
+            opening = prompt or self._dialogue.opening(example, messages, tools)
+            transcript.see(opening, messages or example.messages)
             while True:
-                await reply(transcript)
-                thought = bool(tools) and self._cut_off_in_thought(transcript)
-                transcript.score(step := await session.step(transcript.text, only_thought=thought))
+                await reply(transcript, tools or example.tools)
+                transcript.score(step := await session.step(transcript.text, transcript.parts))
                 if step.done or len(transcript.turns) == turns:
                     break
-                last, room = transcript.tokens[-1], self._room(transcript)
-                seen = self._dialogue.observation(last, step.messages, tools, room)
-                if seen is None:
+                join = self._dialogue.join(transcript, step.messages, tools, self._room(transcript))
+                if join is None:
                     break
-                transcript.see(seen, step.messages)
+                if join.replaces_end_token:
+                    transcript.drop_end_token()
+                transcript.see(join.tokens, step.messages)
         if environment is None:
             return transcript.episode()
         if self.max_turns == 1 and not session.failure and not transcript.turns[-1].done:
             warn("one turn", "rollout.max_turns is 1, so the policy sees no answer. Raise it.")
         return transcript.conversation(session.schemas, session.failure)
 
-    def _cut_off_in_thought(self, transcript: Transcript) -> bool:
-        """Where the template opens the reasoning, the reply's own text does not show it."""
-        unclosed = transcript.turns[-1].finish == "length" and "</think>" not in transcript.text
-        return unclosed and self._dialogue.opens_thought
+    def _read(
+        self,
+        transcript: Transcript,
+        tokens: Sequence[int],
+        tools: Schemas,
+        stop: Sequence[str] = (),
+    ) -> tuple[str, ReplyParts]:
+        """The text and the parts of the reply that is about to be added to the transcript."""
+        parser, begun = self.chat.parser, prefill(transcript.messages)
+        text = parser.text(tokens, stop)
+        return text, parser.parse(transcript.tokens, tokens, text, begun, tools)
 
     def _prompts(self, examples: Sequence[Example]) -> list[_Prompt]:
         """Empty where the environment gives the opening."""

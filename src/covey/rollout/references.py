@@ -1,26 +1,54 @@
-"""The rows' reference responses, for `sft` and `inject_reference`."""
+"""The rows' reference responses as supervised targets, for `sft` and `inject_reference`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from covey.data.columns import candidates
+from covey.envs.notices import warn
 from covey.errors import InputError
+from covey.replies import split_reply
 from covey.rollout.chat import Chat
-from covey.types import Example
+from covey.rollout.template import prefill, reasoning_of, shared_length
+from covey.types import Example, Message
 
 
-def replies(example: Example, *, several: bool) -> list[str]:
-    """With `several`, a response that is a list of texts has one for each turn."""
-    assert example.response is not None
+class Target(NamedTuple):
+    """The tokens that a reference reply is trained as, end token included."""
+
+    tokens: tuple[int, ...]
+    replaced: int = 0
+    """How many of the prompt's last tokens are not there when the template renders the reply."""
+
+
+def replies(example: Example, *, several: bool) -> list[Message]:
+    """The reference replies. With `several`, a response that is a list has one for each turn."""
     written = candidates(example.columns, "response", example.chosen).values() if several else ()
     for value in written:
         if isinstance(value, list | tuple) and value and all(type(x) is str for x in value):
-            return list(value)
-    return [example.response]
+            return [{"role": "assistant", "content": text} for text in value]
+    return [example.response_message or {"role": "assistant", "content": example.response}]
+
+
+def target(chat: Chat, example: Example, reply: Message) -> Target:
+    """What the chat template renders for `reply` beyond the example's prompt."""
+    if not chat.templated:
+        _require_all_trained(chat, example, reply, reply["content"], ())
+        return Target(chat.encode([reply["content"]])[0] + chat.end)
+    prompt = chat.tokenized(example)
+    answered = replace(example, messages=_answered(chat, example, reply, prompt))
+    whole = chat.tokenized(answered, whole=True)
+    shared = shared_length(prompt, whole)
+    _require_same_prompt(chat, example, len(prompt) - shared)
+    tokens = _ended(chat, whole[shared:])
+    text = chat.source.decode(whole[max(shared - 1, 0) :], chat.source.special_tokens)
+    _require_all_trained(chat, example, reply, text, prompt)
+    return Target(tokens, len(prompt) - shared)
 
 
 def require_references(examples: Sequence[Example], needed_by: str) -> None:
     for example in examples:
-        if not example.response:
+        if not (example.response or example.response_message):
             raise InputError(
                 f"{example.source}: {needed_by} needs a reference response in every row. "
                 "Add a `response` column, or end the messages with the assistant's."
@@ -32,8 +60,9 @@ def longest_reference(chat: Chat, examples: Sequence[Example], needed_by: str) -
     require_references(examples, needed_by)
     longest = 0
     for example in examples:
-        [prompt] = chat.prompts([example])
-        length = len(prompt) + len(chat.response(example.response or ""))
+        [prompt], [reply] = chat.prompts([example]), replies(example, several=False)
+        tokens, replaced = target(chat, example, reply)
+        length = len(prompt) - replaced + len(tokens)
         if chat.room_after((), length) < length:
             raise InputError(
                 f"{example.source}: the prompt and the reference response have {length:,} tokens, "
@@ -41,3 +70,67 @@ def longest_reference(chat: Chat, examples: Sequence[Example], needed_by: str) -
             )
         longest = max(longest, length)
     return longest
+
+
+def _answered(chat: Chat, example: Example, reply: Message, prompt: Sequence[int]) -> list[Message]:
+    """The prompt's messages and the reply, which continues whatever the prompt has begun."""
+    messages, content = example.messages, reply["content"]
+    if messages[-1]["role"] == "assistant":
+        *messages, begun = messages
+        content = begun["content"] + content.removeprefix(begun["content"])
+        return [*messages, begun | reply | {"content": content}]
+    opening = chat.parser.opened_reasoning(prompt[-8:])
+    if opening and opening not in content and split_reply(content).reasoning:
+        content = opening + content
+    return [*messages, reply | {"content": content}]
+
+
+def _ended(chat: Chat, tokens: tuple[int, ...]) -> tuple[int, ...]:
+    """Up to the end token at which sampling would stop. A reply must teach the model to stop."""
+    ends = [index for index, token in enumerate(tokens) if token in chat.source.end_tokens]
+    if ends and chat.closing_ends:
+        # Count from the end, since the reply's own text may spell an end token.
+        return tokens[: ends[-chat.closing_ends :][0] + 1]
+    return tokens if ends and ends[-1] == len(tokens) - 1 else tokens + chat.end
+
+
+def _require_same_prompt(chat: Chat, example: Example, replaced: int) -> None:
+    """A template may drop the end of its generation prompt, such as `<think>`, but no message."""
+    [after_messages] = chat.encode([chat.template.generation_prompt + prefill(example.messages)])
+    if replaced > len(after_messages) + 1:
+        raise InputError(
+            f"{example.source}: the chat template writes this prompt differently once a reply "
+            "follows it, so the reply cannot be trained as it would be sampled. Set "
+            "data.chat_template to one that only appends."
+        )
+
+
+def _require_all_trained(
+    chat: Chat, example: Example, reply: Message, text: str, prompt: Sequence[int]
+) -> None:
+    """`text` is the reply as it will be trained, and `prompt` is the tokens before it."""
+
+    def lost(part: str) -> bool:
+        return "".join(chat.source.decode(chat.encode([part])[0]).split()) not in shown
+
+    def refuse(what: str, fix: str) -> None:
+        raise InputError(
+            f"{example.source}: the chat template leaves out the {what} of the reference reply, "
+            f"so it would not be trained. Set data.chat_template to one that keeps it, or {fix}."
+        )
+
+    shown = "".join(chat.source.decode(chat.encode([text])[0]).split())
+    if any(
+        lost(call.get("function", call).get("name", "")) for call in reply.get("tool_calls", ())
+    ):
+        refuse("tool call", "write the call in the reply's content")
+    inline, apart = split_reply(reply["content"]).reasoning, reasoning_of(reply)
+    if chat.settings.thinking is False or not (inline or apart) or not lost(inline or apart):
+        return
+    if inline or chat.parser.opened_reasoning(prompt[-8:]):
+        refuse("reasoning", "set data.thinking=false to train without it")
+    warn(
+        "reasoning",
+        f"{example.source}: this model's chat template has no place for a reply's reasoning, so "
+        "only the content is trained. To train the reasoning too, write it in the content.",
+    )

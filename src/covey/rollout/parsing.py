@@ -1,0 +1,153 @@
+"""Turn a reply's tokens into text, and parse it in the model's own format."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from covey.engine.source import ModelSource
+from covey.replies import KNOWN_FORMATS, split_reply
+from covey.rollout.template import (
+    ANSWERED,
+    ASKED,
+    REPLY,
+    ChatTemplate,
+    Schemas,
+    reasoning_of,
+)
+from covey.types import Message, ReplyParts
+
+_TAGS = "<tool_call></tool_call><answer></answer>"
+_PARSING_ERRORS = (ValueError, TypeError, KeyError, SyntaxError, RecursionError)
+_HEADER_TOKENS = 64
+"""More than any template writes between the last message and the reply."""
+_OPEN_ANSWER = re.compile(r"<answer>(?!.*</?answer>).*|\\boxed\{[^{}]*\Z", re.DOTALL)
+
+
+class ReplyParser:
+    """Parses with the tokenizer's `response_template` if it has one, and else by markers."""
+
+    def __init__(self, source: ModelSource, template: ChatTemplate | None) -> None:
+        self._source = source
+        self._template = template
+        self._formats = template.reasoning_formats if template else KNOWN_FORMATS
+
+    def text(self, tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
+        """A completion as rewards see it. It ends with its stop string, even inside a token.
+
+        Special tokens are left out, except those that mark the parts of a reply.
+        """
+        ended = bool(tokens) and tokens[-1] in self._source.end_tokens
+        text = self._source.decode(tokens[:-1] if ended else tokens, self._markers)
+        ends = [text.index(string) + len(string) for string in stop if string in text]
+        return text[: min(ends, default=len(text))]
+
+    def parse(
+        self,
+        prompt: Sequence[int],
+        tokens: Sequence[int],
+        text: str,
+        prefill: str = "",
+        tools: Schemas = (),
+    ) -> ReplyParts:
+        """The parts of the reply `tokens`, whose text is `text`.
+
+        `prefill` is the start of the reply, which `prompt` ends with. It is not the model's work,
+        so only what it leaves open counts: reasoning, an answer block or a box.
+        """
+        names = [tool.get("function", tool).get("name") for tool in tools]
+        tail = prompt[-(_HEADER_TOKENS + len(prefill.encode())) :]
+        opened = self.opened_reasoning(tail, prefill) or _open_answer(prefill)
+        parts = split_reply(opened + text, self._formats, names)
+        if not (self._has_response_template and (message := self._parsed(tail, tokens, tools))):
+            return parts
+        content = str(message.get("content") or "")
+        if prefill:
+            written = str(self._parsed(tail, [], tools).get("content") or "")
+            content = _open_answer(written) + content.removeprefix(written)
+        # Content may hold markers or calls that the response template does not know.
+        rest = split_reply(content, self._formats, names)
+        reasoning = reasoning_of(message)
+        calls = list(map(_function_of, message.get("tool_calls") or ()))
+        return replace(
+            rest,
+            content="" if parts.reasoning and not parts.content else rest.content,
+            reasoning=reasoning or parts.reasoning,
+            tool_calls=calls or rest.tool_calls,
+            reasoned_first=parts.reasoned_first
+            or bool(reasoning and (content or calls) and not parts.reasoning),
+        )
+
+    def opened_reasoning(self, prompt: Sequence[int], prefill: str = "") -> str:
+        """The marker of the reasoning that the prompt leaves open, or an empty text."""
+        text = self._source.decode(prompt, self._source.special_tokens).rstrip()
+        before = text.removesuffix(prefill.strip()).rstrip()
+        for opening, closing, _ in self._formats:
+            last = prefill.rpartition(closing)[2]
+            if opening in last or (last == prefill and before.endswith(opening)):
+                return opening
+        return ""
+
+    def _parsed(self, prompt: Sequence[int], tokens: Sequence[int], tools: Schemas) -> Message:
+        """The tokenizer's reading of a reply, as a message. Empty if it cannot read the reply."""
+        tokenizer, ends = self._source.tokenizer, self._source.end_tokens
+        size = len(tokenizer)
+        reply = [token for token in tokens if token < size and token not in ends]
+        parse = partial(tokenizer.parse_response, [reply], prefix=[list(prompt)])
+        with suppress(*_PARSING_ERRORS):
+            return dict(parse(tools=list(tools) or None)[0])
+        # Most likely a tool call is malformed. The reasoning before it must not become content.
+        schema = tokenizer.response_template
+        fields = {name: each for name, each in schema["fields"].items() if name != "tool_calls"}
+        with suppress(*_PARSING_ERRORS):
+            [message] = parse(schema=schema | {"fields": fields})
+            return {**message, "content": "", "tool_calls": [None]}
+        return {}
+
+    @cached_property
+    def _has_response_template(self) -> bool:
+        """Whether the tokenizer has one that fits the chat template in use.
+
+        With one that does not fit, the end of the prompt would be read as part of the reply.
+        """
+        tokenizer, template = self._source.tokenizer, self._template
+        if not (template and getattr(tokenizer, "response_template", None)):
+            return False
+        texts = (
+            template.probe([ASKED], add_generation_prompt=True),
+            template.probe([ASKED, ANSWERED]).partition(REPLY)[0],
+            REPLY,
+        )
+        prompt, before_content, content = tokenizer(texts, add_special_tokens=False)["input_ids"]
+        return (
+            not self._parsed(prompt, [], ()).get("content")
+            and self._parsed(before_content, content, ()).get("content") == REPLY
+        )
+
+    @cached_property
+    def _markers(self) -> frozenset[int]:
+        """The special tokens that mark the parts of a reply."""
+        markup = _TAGS + "".join(marker for each in self._formats for marker in each)
+        if any(text == "<|channel|>" for text in self._source.special_tokens.values()):
+            markup += "<|start|><|end|><|constrain|>"
+        if self._template:
+            markup += self._template.call_markup
+        if self._has_response_template:
+            fields = self._source.tokenizer.response_template["fields"]
+            markup += json.dumps(fields, ensure_ascii=False).replace("\\", "")
+        special = self._source.special_tokens.items()
+        markers = frozenset(token for token, text in special if text in markup)
+        return markers - self._source.end_tokens
+
+
+def _function_of(call: Any) -> Any:
+    return call.get("function", call) if isinstance(call, dict) else call
+
+
+def _open_answer(prefill: str) -> str:
+    """The answer block or the box that a prefill opens for the model to fill."""
+    found = _OPEN_ANSWER.search(prefill)
+    return found[0] if found else ""

@@ -1,0 +1,217 @@
+"""The chat template: render messages as text, and find out by probing how it writes them."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from covey.config.data import DataSettings
+from covey.data.wrapping import last_question
+from covey.errors import InputError
+from covey.replies import KNOWN_FORMATS, REASONING_KEYS, ReasoningFormat
+from covey.types import Message
+
+Schemas = Sequence[dict[str, Any]]
+
+TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError)
+
+# Text for probes is digits, which any template passes on unchanged.
+QUESTION, REPLY, SEEN = "3141592653", "4815162342", "2718281828"
+ASKED: Message = {"role": "user", "content": QUESTION}
+ANSWERED: Message = {"role": "assistant", "content": REPLY}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "probe", "description": SEEN, "parameters": _PARAMETERS},
+    }
+]
+PROBE_CALL = {"name": "probe", "arguments": {"x": REPLY}}
+CALLED: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "id": "call00001", "function": PROBE_CALL}],
+}
+
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+
+class ChatTemplate:
+    """The tokenizer's template, or `data.chat_template`. It never changes the tokenizer."""
+
+    def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
+        self._tokenizer = tokenizer
+        self._thinking = settings.thinking
+        given = settings.chat_template
+        self._override = None if given is None else _read_template(given)
+        self.source = self._override or tokenizer.chat_template
+        """The Jinja text, which the trained model's tokenizer should be saved with."""
+        self.in_use = bool(self.source) if settings.chat == "auto" else settings.chat
+
+    def prompt(self, messages: list[Message], tools: Schemas = (), **options: Any) -> Any:
+        """Render a prompt. A last assistant message is left open, for the model to continue."""
+        if messages and messages[-1]["role"] == "assistant":
+            key = _prefill_key(messages[-1])
+            if messages[-1][key]:
+                return self.render(messages, tools, continue_final_message=key, **options)
+            messages = messages[:-1]
+        return self.render(messages, tools, add_generation_prompt=True, **options)
+
+    def render(self, messages: list[Message], tools: Schemas = (), **options: Any) -> Any:
+        """`apply_chat_template`, under `data.thinking`. It gives text unless told to `tokenize`."""
+        if self._takes_only_parts:
+            messages = list(map(_with_text_part, messages))
+        options |= {"tools": list(tools) or None, **self._switch}
+        try:
+            return self._apply(messages, **options)
+        except TypeError:
+            # DeepSeek's templates take a call's arguments only as JSON text.
+            return self._apply(list(map(_with_arguments_as_text, messages)), **options)
+
+    def probe(self, messages: list[Message], tools: Schemas = (), **options: Any) -> str:
+        """`render`, but an empty text where the template refuses the messages."""
+        try:
+            return str(self.render(messages, tools, **options))
+        except TEMPLATE_ERRORS:
+            return ""
+
+    def with_thinking_setting(self, messages: list[Message]) -> list[Message]:
+        """Add `/no_think` if `data.thinking` is false and the template has no switch for it."""
+        if self._thinking is not False or self._switch:
+            return messages
+        index = last_question(messages)
+        if (content := messages[index]["content"]).rstrip().endswith("/no_think"):
+            return messages
+        asked = messages[index] | {"content": f"{content} /no_think"}
+        return [*messages[:index], asked, *messages[index + 1 :]]
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return SEEN in self.probe([ASKED], PROBE_TOOLS, add_generation_prompt=True)
+
+    @cached_property
+    def closing(self) -> str:
+        """What follows the content of a conversation's last reply."""
+        return self.probe([ASKED, ANSWERED]).partition(REPLY)[2]
+
+    @cached_property
+    def closing_in_history(self) -> str:
+        """What comes between the content of a reply and that of the next user message."""
+        return self.probe([ASKED, ANSWERED, ASKED]).partition(REPLY)[2].partition(QUESTION)[0]
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        """What follows the content of a prompt's last user message."""
+        return self.probe([ASKED], add_generation_prompt=True).partition(QUESTION)[2]
+
+    @cached_property
+    def reply_header(self) -> str:
+        """What comes between the content of a user message and any reply to it."""
+        replies = self.probe([ASKED, ANSWERED, ASKED]), self._reasoned_reply
+        header = self.generation_prompt
+        for text in replies:
+            header = header[: shared_length(header, text.partition(QUESTION)[2])]
+        return re.sub(r"<\|?$", "", header)  # `<think>` and `</think>` begin alike.
+
+    @cached_property
+    def reasoning_formats(self) -> tuple[ReasoningFormat, ...]:
+        """The well-known formats, after the template's own if it is another."""
+        opening, _, rest = self._after_header(self._reasoned_reply).partition(SEEN)
+        closing, found, _ = rest.partition(REPLY)
+        known = any(each.closing in closing for each in KNOWN_FORMATS)
+        if known or not (found and opening.strip() and closing.strip()):
+            return KNOWN_FORMATS
+        plain = self._after_header(self.probe([ASKED, ANSWERED])).partition(REPLY)[0].strip()
+        content_opening = "" if opening.strip() in plain else plain
+        return ReasoningFormat(opening.strip(), closing.strip(), content_opening), *KNOWN_FORMATS
+
+    @cached_property
+    def call_markup(self) -> str:
+        """A reply that is one tool call, as the template writes it."""
+        text = self._after_header(self.probe([ASKED, CALLED], PROBE_TOOLS))
+        return text.removesuffix(self.closing) if REPLY in text else ""
+
+    @cached_property
+    def _reasoned_reply(self) -> str:
+        return self.probe([ASKED, ANSWERED | {"reasoning_content": SEEN}])
+
+    def _after_header(self, text: str) -> str:
+        return text.partition(QUESTION)[2].removeprefix(self.reply_header)
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Whether it leaves out content that is plain text, as some vision models' templates do."""
+        plain, parts = self._try([ASKED]), self._try([_with_text_part(ASKED)])
+        return QUESTION not in plain and QUESTION in parts
+
+    @cached_property
+    def _switch(self) -> dict[str, bool]:
+        """The variable that sets the template's reasoning mode, if it has one and that is asked."""
+        if self._thinking == "auto" or not self.in_use:
+            return {}
+        for name in _THINKING_SWITCHES:
+            modes = ({"add_generation_prompt": True, name: on} for on in (True, False))
+            if len({self._try([ASKED], **mode) for mode in modes}) == 2:
+                return {name: self._thinking}
+        return {}
+
+    def _try(self, messages: list[Message], **options: Any) -> str:
+        try:
+            return str(self._apply(messages, **options))
+        except TEMPLATE_ERRORS:
+            return ""
+
+    def _apply(self, messages: list[Message], tokenize: bool = False, **options: Any) -> Any:
+        return self._tokenizer.apply_chat_template(
+            messages, chat_template=self._override, tokenize=tokenize, return_dict=False, **options
+        )
+
+
+def prefill(messages: Sequence[Message]) -> str:
+    """The text that a prompt's last assistant message puts at the start of the reply."""
+    if not messages or messages[-1]["role"] != "assistant":
+        return ""
+    return str(messages[-1][_prefill_key(messages[-1])])
+
+
+def reasoning_of(message: Message) -> str:
+    """The reasoning that a message holds beside its content."""
+    return next((str(message[key]) for key in REASONING_KEYS if message.get(key)), "")
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the common prefix of two texts, or of two lists of tokens."""
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def _prefill_key(message: Message) -> str:
+    return next((key for key in ("content", *REASONING_KEYS) if message.get(key)), "content")
+
+
+def _with_text_part(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", {})
+        arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False)
+        calls.append(call | {"function": function | {"arguments": arguments}})
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _read_template(template: str) -> str:
+    if "{" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"data.chat_template: {template!r} is neither a template nor a readable UTF-8 file."
+        ) from error
