@@ -1,10 +1,11 @@
 import copy
+import json
 
 import numpy as np
 import pytest
 
 from covey import data
-from covey.data.examples import is_chat
+from covey.data.examples import gold, is_chat
 from covey.errors import InputError
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -72,7 +73,7 @@ def test_the_reference_response_is_no_part_of_the_prompt(row):
 def test_text_parts_join_and_null_keys_go():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     example = read({"prompt": [{"role": "user", "content": parts, "tool_calls": None}]})
-    assert example.messages == [{"role": "user", "content": "ab"}]
+    assert example.messages == [{"role": "user", "content": "a\nb"}]
 
 
 def test_candidates_that_agree_or_are_empty_do_not_conflict():
@@ -97,9 +98,9 @@ def test_an_id_for_two_prompts_gets_one_warning(caplog):
     ("row", "cause"),
     [
         ({"prompt": "a", "question": "b"}, "'prompt' and 'question' could both be the prompt"),
-        ({"prompt": "Q", "answer": "4", "solution": "2+2=4"}, "'answer' and 'solution' could"),
+        ({"prompt": "Q", "answer": "4", "solution": "12"}, "'answer' and 'solution' could"),
         ({"prompt": "Q", "answer": "4", "Answer": "5"}, "'answer' and 'Answer' could"),
-        ({"prompt": [USER, REPLY], "response": "S"}, "both be the reference response"),
+        ({"messages": [USER, REPLY], "response": "S"}, "both be the reference response"),
         ({"text": "Q"}, "no column holds a prompt; the row has ['text']"),
         ({"prompt": " "}, "the prompt in 'prompt' is empty"),
         ({"prompt": 7}, "must be text or a list of chat messages, not 7"),
@@ -130,3 +131,80 @@ def test_the_fingerprint_follows_the_content_alone():
     changes = [{"prompt": "c"}, {"answer": 2}, {"tags": {"x"}}, {"id": 1}]
     prints = [of(a, b), of(b, a), of(a), *(of(a | change, b) for change in changes)]
     assert len(set(prints)) == len(prints)
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        ({"solution": ["It is 2, since 3 fails."], "final_answer": ["2"]}, ["2"]),
+        ({"answer": "Halve 4 to get 2.", "final_answer": 2}, "2"),
+        ({"solution": "2+2=4", "answer": "4"}, "4"),
+        ({"solution": "A proof follows.", "answer": None}, None),
+        ({"solution": "4", "answer": None}, "4"),
+        ({"solution": r"So \boxed{4}"}, r"So \boxed{4}"),
+    ],
+)
+def test_a_short_answer_beats_a_worked_solution(row, answer):
+    assert gold(read({"problem": "Q", **row})) == answer
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Q", "output": "R"},
+        {"prompt": "Q", "completion": "R"},
+        {"prompt": [USER], "completion": [REPLY]},
+        {"prompt": "Q", "output": "other", "response": "R"},
+        {"prompt": "Q", "messages": [USER, REPLY]},
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "R"}]},
+    ],
+)
+def test_other_trainers_rows_have_their_reference_response(row):
+    example = read(row)
+    assert (example.messages, example.response, example.response_message) == ([USER], "R", None)
+
+
+def test_a_prompt_column_keeps_the_assistants_message_to_continue():
+    example = read({"prompt": [USER, REPLY], "completion": "est"})
+    assert (example.messages, example.response) == ([USER, REPLY], "est")
+    assert read({"prompt": [USER, REPLY | {"content": ""}]}).messages == [USER]
+    assert data.overlap([example], [read({"prompt": "Q"})]) == 1
+
+
+SCHEMA = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"role": "assistant", "content": None, "tool_calls": [CALL | {"id": None}]},
+        {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": 1, "b": None}}]},
+        {
+            "role": "assistant",
+            "tool_calls": [CALL | {"function": {"name": "add", "arguments": '{"a": 1}'}}],
+        },
+        {"from": "function_call", "value": json.dumps(CALL["function"])},
+    ],
+)
+def test_a_tool_call_has_one_form_in_the_prompt_and_as_the_response(reply):
+    called = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+    example = read({"messages": [USER, reply, {"from": "observation", "value": "1"}, reply]})
+    assert example.messages == [USER, called, {"role": "tool", "content": "1"}]
+    assert (example.response, example.response_message) == ("", called)
+
+
+def test_a_response_keeps_its_reasoning():
+    reply = REPLY | {"reasoning_content": "Hm."}
+    for row in ({"messages": [USER, reply]}, {"prompt": "Q", "response": [reply]}):
+        assert (read(row).response, read(row).response_message) == ("R", reply)
+
+
+def test_tools_are_schemas_or_are_left_to_the_rewards():
+    wrapped = {"type": "function", "function": SCHEMA}
+    for tools in ([wrapped], [SCHEMA | {"description": None}], json.dumps([SCHEMA])):
+        assert read({"prompt": "Q", "tools": tools}).tools == [wrapped]
+    for tools in (["add", "sub"], "add", "[]", 3, [{"name": "add"}]):
+        assert not read({"prompt": "Q", "tools": tools}).tools
+    with pytest.raises(InputError, match="'tools' must be a JSON list of schemas"):
+        read({"prompt": "Q", "tools": json.dumps([SCHEMA])[:-2]})

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import zipfile
 
 import pytest
 
@@ -104,9 +105,9 @@ def test_messages_in_a_cell_are_messages(read):
 
 def test_chosen_columns_find_the_header(read):
     [example] = read(
-        "a.csv", "Aufgaben, 2024\nFrage;Lösung\nQ;1,5", prompt="frage", answer="Lösung"
+        "a.csv", "Aufgaben, 2024\nFrage;Lösung\nQ;1.5", prompt="frage", answer="Lösung"
     )
-    assert (example.messages[0]["content"], example.answer) == ("Q", "1,5")
+    assert (example.messages[0]["content"], example.answer) == ("Q", "1.5")
 
 
 @pytest.mark.parametrize(
@@ -114,9 +115,6 @@ def test_chosen_columns_find_the_header(read):
     [
         ("Title\nprompt,answer\nQ,1\nR,2", "line 2 is the header; the 1 line(s) above"),
         ("prompt,answer\nQ,1\nprompt,answer\nR,2", "line 3: 1 row(s) from here on repeat"),
-        ("prompt;answer\nQ;1,000\nR;2,5", "line 3: the gold answer '2,5' looks like a decimal"),
-        ("prompt,answer\nQ,#N/A\nR,#DIV/0!", "a spreadsheet's error. 2 such"),
-        ("prompt,answer\nQ\nR", "line 2: 2 row(s) from here on have fewer cells"),
     ],
 )
 def test_whatever_is_forgiven_is_counted(read, caplog, content, warning):
@@ -138,6 +136,14 @@ def test_whatever_is_forgiven_is_counted(read, caplog, content, warning):
             "line 2: no column holds a prompt; the row has ['text', 'gold']",
         ),
         ("a.tsv", "prompt\n[{'role': 'user', 'content': 'Q'}]", "line 2: 'prompt' looks like a"),
+        ("a.csv", "prompt;answer\nQ;1,000\nR;2,5", "line 3: in 'answer', the gold answer '2,5'"),
+        ("a.csv", "prompt,answer\nQ,1\nR,#DIV/0!", "'#DIV/0!' is a spreadsheet's error"),
+        ("a.tsv", "prompt\tgold\nQ\t['a', 'b']", "could be one text, or a list"),
+        ("a.csv", "prompt,answer\nQ\nR,1", "line 2: the row ends before its 'answer' cell"),
+        ("a.tsv", 'prompt\tanswer\n"Q\t1\nR\t2\nS is 5"\t3', "line 2: a cell opens with a quote"),
+        ("a.tsv", 'prompt\tanswer\n"Q\t1\nR\t2\nS\t5"', "closes only on line 4"),
+        ("a.csv", 'prompt,answer\n"Q,1\nR,2\nS is 5",3', "closes only on line 4"),
+        ("a.xlsx", b"PK\x03\x04 cut off", "damaged workbook"),
         ("a.csv", "prompt,answer\n", "is empty"),
         ("a.json", "[]", "is empty"),
         ("a.json", '[{"prompt": "Q"},\n{"prompt":\nR}]', "line 3: not valid JSON"),
@@ -185,3 +191,62 @@ def test_a_gzip_bomb_is_refused_before_any_row_is_parsed(read, unit):
     member = gzip.compress(unit * (2**20 // len(unit)))
     with pytest.raises(InputError, match="unpacks to more than 250 times its size"):
         read("a.jsonl.gz", gzip.compress(b"{not JSON\n") + member * 1024)
+
+
+def test_commas_and_brackets_that_are_not_ambiguous_stay(read):
+    roots = 'prompt,answer\n"Hi, Ann\nSolve it","2,5"\nR,\\frac{1}{2}'
+    assert [example.answer for example in read("a.csv", roots)] == ["2,5", r"\frac{1}{2}"]
+    assert read("a.jsonl", '{"prompt": "Q", "answer": "[\'a\']"}')[0].answer == "['a']"
+
+
+def zstd(content):
+    return pytest.importorskip("pyarrow").compress(content, "zstd", asbytes=True)
+
+
+def xlsx(*sheets, formats=()):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for lines in sheets:
+        sheet = book.create_sheet()
+        for line in lines:
+            sheet.append(line)
+    for cell, number_format in formats:
+        sheet[cell].number_format = number_format
+    book.save(out := io.BytesIO())
+    return out.getvalue()
+
+
+def test_zstandard(read):
+    first, *rest = TEXTS["lines.jsonl"].encode().splitlines(keepends=True)
+    frames = zstd(first) + zstd(b"".join(rest))
+    assert [(e.id, e.columns) for e in read("a.jsonl.zst", frames)][-1] == ("a-3", ROWS[2])
+    assert [e.columns for e in read("a.parquet.zst", zstd(parquet(ROWS)))] == ROWS
+    with pytest.raises(InputError, match=r"cannot read .*a\.jsonl\.zst"):
+        read("a.jsonl.zst", frames[:-5])
+    with pytest.raises(InputError, match="unpacks to more than 250 times its size"):
+        read("a.jsonl.zst", zstd(b"x" * 2**20) * 1024)
+
+
+def test_a_workbook_reads_as_its_cells_show(read):
+    golds = [42.0, 0.1 + 0.2, "007", 7, 0.25, True, None]
+    lines = [["Spring term"], [], ["question", "answer"], *(["Q", gold] for gold in golds), []]
+    examples = read("a.xlsx", xlsx([["Notes"]], lines, formats=[("B7", "000"), ("B8", "0%")]))
+    assert [e.answer for e in examples] == ["42", "0.3", "007", "007", "25%", "true", None]
+    assert examples[0].source.endswith("a.xlsx, sheet 'Sheet2', row 4")
+    with pytest.raises(InputError, match="several sheets: 'Sheet1', 'Sheet2'"):
+        read("a.xlsx", xlsx(lines, lines))
+
+
+def test_a_workbook_bomb_is_refused(read):
+    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/workbook.xml", b" " * 2**25)
+    with pytest.raises(InputError, match="unpacks to more than 250 times its size"):
+        read("a.xlsx", out.getvalue())
+
+
+def test_a_folder_and_a_glob_take_zstandard_and_workbooks(tmp_path, caplog):
+    (tmp_path / "a.jsonl.zst").write_bytes(zstd(b'{"prompt": "Q"}'))
+    (tmp_path / "b.xlsx").write_bytes(xlsx([["prompt"], ["R"]]))
+    (tmp_path / "~$b.xlsx").write_bytes(b"Excel's lock")
+    for source in (tmp_path, f"{tmp_path}/*"):
+        assert [e.id for e in data.load(source, "data.train")] == ["a-1", "b-1"]
+    assert not caplog.messages

@@ -108,7 +108,7 @@ def test_a_bad_line_is_refused_with_file_line_and_cause(read, line, cause):
         (b"\xef\xbb\xbf\n\n", "is empty"),
         (gzip.compress(gzip.compress(b"{}")), "compressed twice"),
         (gzip.compress(TEXT.encode())[:-12], "damaged gzip"),
-        (b"PK\x03\x04", "a workbook"),
+        (b"PK\x03\x04", "damaged workbook"),
         (TEXT.encode("utf-16")[:-1], "damaged UTF-16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,3 +1,5 @@
+from hashlib import sha256
+
 import pytest
 
 from covey import data
@@ -17,7 +19,7 @@ def test_a_conflict_names_the_override_that_settles_it():
     with pytest.raises(
         InputError, match=r"data\.columns\.answer=answer or data\.columns\.answer=s"
     ):
-        read(MATH)
+        read(MATH | {"solution": "5"})
     [example] = read(MATH, columns={"answer": "answer", "response": "Solution"})
     assert (example.messages, example.answer, example.response) == ([USER], "4", "2+2=4")
     assert example.columns == MATH
@@ -108,18 +110,45 @@ def test_saved_runs_keep_their_fingerprint_and_order():
 
 
 @pytest.mark.parametrize(
-    ("row", "settings", "fix"),
+    ("row", "settings", "texts"),
     [
-        ({"instruction": "Add.", "Input": "2, 3"}, {}, r'"{prompt}\n\n{input}"'),
-        ({"instruction": "Add.", "input": "2, 3"}, {"template": "{prompt}!"}, "{input}"),
-        ({"instruction": "Add.", "input": "2, 3"}, {"template": "{prompt} {input}"}, None),
-        ({"instruction": "Add.", "input": "2, 3"}, {"columns": {"prompt": "input"}}, None),
-        ({"instruction": "Add.", "input": ""}, {}, None),
-        ({"prompt": "Write a program.", "input": "2, 3"}, {}, None),
-        ({"query": "Q", "system": "Be brief."}, {}, "data.system"),
-        ({"query": "Q", "system": "Be brief."}, {"system": "Be brief."}, None),
+        ({"instruction": "Add.", "Input": "2, 3"}, {}, ["Add.\n\n2, 3"]),
+        ({"instruction": "Add.", "input": "2"}, {"template": "{prompt}!"}, ["Add.\n\n2!"]),
+        ({"instruction": "Add.", "input": "2"}, {"template": "{input}: {prompt}"}, ["2: Add."]),
+        ({"instruction": "Add.", "input": "2"}, {"columns": {"prompt": "input"}}, ["2"]),
+        ({"instruction": "Add.", "input": "2"}, {"columns": {"ignore": "input"}}, ["Add."]),
+        ({"instruction": "Add.", "input": ""}, {}, ["Add."]),
+        ({"prompt": "Write a program.", "input": "2, 3"}, {}, ["Write a program."]),
+        ({"query": "Q", "System Prompt": "S"}, {}, ["S", "Q"]),
+        ({"query": "Q", "rules": "S"}, {"columns": {"system": "rules"}}, ["S", "Q"]),
+        ({"query": "Q", "system": "S", "history": [["a", "b"]]}, {}, ["S", "a", "b", "Q"]),
+        ({"query": "Q", "history": ["e4", "e5"]}, {}, ["Q"]),
+        ({"query": "Q", "system": "S"}, {"system": "{system}!"}, ["S!", "Q"]),
+        ({"query": "Q", "system": None}, {"system": "{system}"}, ["Q"]),
+        ({"query": "Q", "system": "S"}, {"template": "{system} {prompt}"}, ["S Q"]),
+        ({"query": "Q", "answer": 1}, {"system": r"\boxed{answer}"}, [r"\boxed{answer}", "Q"]),
+        ({"nums": [2, 5], "target": 7}, {"template": "{nums} to {target}"}, ["[2, 5] to 7"]),
+        ({"n": 2, "system": "S"}, {"template": "Halve {n}."}, ["S", "Halve 2."]),
+        (
+            {"prompt": [USER, {"role": "assistant", "content": "So"}]},
+            {"template": "{prompt}!", "system": "S"},
+            ["S", "Q!", "So"],
+        ),
     ],
 )
-def test_a_column_that_other_trainers_put_in_the_prompt_gets_a_warning(row, settings, fix, caplog):
-    read(row, row, **settings)
-    assert [fix in message for message in caplog.messages] == ([True] if fix else [])
+def test_other_columns_reach_the_prompt_once(row, settings, texts, caplog):
+    [example] = read(row, **settings)
+    assert [message["content"] for message in example.messages] == texts
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("settings", [{"system": "{target}"}, {"template": "{prompt} {target}"}])
+def test_a_target_beside_a_prompt_is_never_shown(settings):
+    with pytest.raises(InputError, match="would show the gold answer"):
+        read({"prompt": "Q", "target": 7}, **settings)
+
+
+def test_an_output_column_leaves_the_fingerprint_as_saved_runs_have_it():
+    row = {"instruction": "Q", "output": "R"}
+    saved = ascii([[{"content": "Q", "role": "user"}], None, None, row])
+    assert data.fingerprint(read(row)) == sha256(saved.encode()).hexdigest()[:16]

@@ -121,12 +121,22 @@ def test_a_folder_and_a_glob_read_their_files_in_order(caplog):
 
 def test_a_folder_never_trains_on_its_held_out_files(caplog):
     write({"set/train-0.jsonl": "a", "set/train-1.csv": "b", "set/my_test.jsonl": "t"})
-    write({"set/latest.xlsx": "x", "only/train.jsonl": "a"})
+    write({"set/stats.json": "x", "only/train.jsonl": "a"})
     assert prompts("set") == ["a", "b"]
     assert "left out 2 of the 4 files" in caplog.text
     assert prompts("set", "data.eval") == ["t"]
     with pytest.raises(InputError, match="named for another split"):
         data.load("only", "data.eval")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("more.jsonl", "marks no split"), ("train-2.jsonl.xz", "cannot read")]
+)
+def test_a_folder_does_not_lose_a_file_that_may_hold_training_rows(name, cause):
+    write({"set/train-1.jsonl": "a", "set/test.jsonl": "t", f"set/{name}": "b"})
+    with pytest.raises(InputError, match=cause):
+        prompts("set")
+    assert prompts("set", "data.eval") == ["t"]
 
 
 LOADER = """

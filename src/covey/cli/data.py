@@ -129,6 +129,8 @@ def _shown(example: Example) -> Iterator[Text]:
 
     yield labelled(f"\n{example.id}", f"  ({example.source})", "bold")
     entries = [(message["role"], message["content"]) for message in example.messages]
+    if example.tools:
+        entries.insert(0, ("tools", ", ".join(t["function"]["name"] for t in example.tools)))
     for name, text in [*entries, ("answer", example.answer), ("response", example.response)]:
         if text is not None:
             yield labelled(f"  {name:<10}", _shortened(text).replace("\n", "\n" + " " * 12))
@@ -140,5 +142,11 @@ def _shortened(text: str) -> str:
 
 
 def _json_line(example: Example) -> str:
-    line = {"id": example.id, "messages": example.messages, "answer": example.answer}
-    return json.dumps(line | {"response": example.response}, default=str) + "\n"
+    line: dict[str, object] = {
+        "id": example.id,
+        "messages": example.messages,
+        "answer": example.answer,
+    }
+    extras = {"tools": example.tools, "response_message": example.response_message}
+    line |= {"response": example.response} | {key: value for key, value in extras.items() if value}
+    return json.dumps(line, default=str) + "\n"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
 from covey.config.section import Section
 
@@ -19,21 +19,48 @@ class ColumnSettings(Section):
     """The column of the reference response."""
     id: str | None = None
     """The column of the row's id."""
+    system: str | None = None
+    """The column of the row's system message."""
+    tools: str | None = None
+    """The column of the row's tool schemas."""
+    context: list[str] = Field(default=[])
+    """Columns whose text goes before the question, such as a passage."""
+    choices: list[str] = Field(default=[])
+    """The column that lists the choices, or one column for each choice. The choices follow the
+    question under letters, and the gold answer becomes a letter."""
+    ignore: list[str] = Field(default=[])
+    """Columns that play no role, whatever their names. Rewards still receive them."""
+
+    @field_validator("context", "choices", "ignore", mode="before")
+    @classmethod
+    def _one_or_several(cls, names: Any) -> Any:
+        return [names] if isinstance(names, str) else names
+
+    def by_key(self) -> dict[str, str]:
+        """Each column that is named, by its key: `answer`, or `context[0]` in a list."""
+        named = {}
+        for role, value in self.model_dump(exclude_none=True).items():
+            if isinstance(value, list):
+                named |= {f"{role}[{index}]": name for index, name in enumerate(value)}
+            else:
+                named[role] = value
+        return named
 
 
 class DataSettings(Section):
     train: Any = None
     """A file, a folder, a glob, `owner/name:subset:split` on the hub, a built-in task, a function
-    that yields rows, or a list of these. From Python, also a list of dicts or a
-    `datasets.Dataset`."""
+    that yields rows, or a list of these. From Python, also a list of dicts, a
+    DataFrame, a `datasets.Dataset` or a finite `IterableDataset`."""
     eval: Any = None
     """Held-out data, in the same forms."""
     columns: ColumnSettings = ColumnSettings()
     """Columns that do not go by their usual names."""
     system: str | None = None
-    """A system message for every prompt that has none."""
+    """A system message for every prompt that has none. `{name}` is a column."""
     template: str | None = None
-    """Text to put the prompt in, at `{prompt}`. `{name}` is any other column."""
+    """Text to put the prompt in, at `{prompt}`. `{name}` is any other column. With no `{prompt}`,
+    rows need no prompt column."""
     limit: PositiveInt | None = None
     """Train on a seeded sample of this many rows, taken before balancing."""
     balance: dict[str, Shares] | None = None

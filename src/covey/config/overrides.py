@@ -18,6 +18,25 @@ from covey.errors import InputError
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'"""
 _FREE_TEXT = [("rollout", "stop")]
 """Lists in whose single item a comma is only a comma."""
+_PROMPT_TEXT = [("data", "template"), ("data", "system")]
+"""Settings in which a typed backslash and n are a line break."""
+_LATEX_N_COMMANDS = (
+    *(
+        "nabla",
+        "natural",
+        "ne",
+        "nearrow",
+        "neg",
+        "neq",
+        "newcommand",
+        "newline",
+        "nexists",
+        "ngeq",
+    ),
+    *("ngtr", "ni", "nleq", "nless", "nmid", "noindent", "nolimits", "nonumber", "norm", "not"),
+    *("notin", "nparallel", "nrightarrow", "nsim", "nsubseteq", "nsupseteq", "nu", "nwarrow"),
+)
+_TYPED_BREAK = re.compile(rf"(?<!\\)\\(?!(?:{'|'.join(_LATEX_N_COMMANDS)})(?![A-Za-z]))n")
 
 
 def read(overrides: Sequence[str]) -> Layer:
@@ -34,6 +53,8 @@ def read(overrides: Sequence[str]) -> Layer:
                 f"{override}: {error}. A list looks like [a,b] and a table like {{a=1,b=2}}; "
                 "quote the whole argument for the shell."
             ) from None
+        if key[-2:] in _PROMPT_TEXT and value == text:  # In quotes, the quotes' rules apply.
+            value = _TYPED_BREAK.sub("\n", value)
         values = laid_over(values, Layer(_entry(name, value), override).values)
         places.update(dict.fromkeys((key[:end] for end in range(1, len(key) + 1)), override))
     return Layer(values, "the command line", places)

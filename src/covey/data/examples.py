@@ -1,10 +1,9 @@
 """Turn rows into examples."""
 
-import json
 import logging
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from reprlib import repr as brief
 from typing import Any, TypeVar
 
@@ -14,29 +13,29 @@ from covey.data.columns import (
     Chosen,
     candidates,
     is_blank,
+    is_fallback,
     lookup,
     names,
     plain,
 )
+from covey.data.messages import as_messages, has_prompt, has_system, history_messages, tool_schemas
 from covey.data.row import BadRow, Row
-from covey.errors import InputError, suggest
+from covey.data.values import as_text, builtin, whole_numbers
+from covey.errors import InputError
 from covey.types import Example, Message
 
 T = TypeVar("T")
 
-_SPEAKERS = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_ROLES = {"answer": "gold answer", "response": "reference response"}
+_ROLES = {"answer": "gold answer", "response": "reference response", "system": "system message"}
 _LAST_MESSAGE = "the last assistant message"
-_DOUBTFUL_ANSWERS = {
-    re.compile(r"-?[\d.]+,\d\d?"): "a decimal comma, which rewards do not read as one",
-    re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)"): "a spreadsheet's error",
-    re.compile(r"""\[\s*["'].*["']\s*\]"""): "a list, but is one text",
-}
 
 
-def from_row(row: Row, default_id: str, chosen: Chosen, *, needs_prompt: bool = True) -> Example:
+def from_row(
+    row: Row, default_id: str, chosen: Chosen, fields: Collection[str], *, needs_prompt: bool
+) -> Example:
+    """`fields` are the columns that `data.template` and `data.system` place themselves."""
     try:
-        return _example(row, default_id, chosen, needs_prompt)
+        return _example(row, default_id, chosen, fields, needs_prompt)
     except BadRow as cause:
         raise InputError(f"{row.place}: {cause}") from None
 
@@ -47,7 +46,7 @@ def completion(example: Example) -> str:
     try:
         if value is ABSENT or value is None:
             raise BadRow(f"there is no 'completion'; the row has {_listed(example.columns)}.")
-        return _response(value)
+        return str(_reply(value)["content"])
     except BadRow as cause:
         raise InputError(f"{example.source}: {cause}") from None
 
@@ -63,31 +62,138 @@ def gold(example: Example) -> str | list[Any] | dict[Any, Any] | None:
     if example.answer is not None and example.answer.startswith(("[", "{")):
         for value in candidates(example.columns, "answer", example.chosen).values():
             if isinstance(value, list | tuple | dict):
-                return value if isinstance(value, dict) else list(value)
+                return whole_numbers(builtin(value))
     return example.answer
 
 
-def _example(row: Row, default_id: str, chosen: Chosen, needs_prompt: bool) -> Example:
+def has_fallback_response(example: Example) -> bool:
+    """Whether the reference response is from `completion` or `output`, with no setting."""
+    written = candidates(example.columns, "response", example.chosen)
+    if "response" in example.chosen or not any(is_fallback(n, "response") for n in written):
+        return False
+    return _conversation(example.columns, example.chosen)[1] is None
+
+
+def _example(
+    row: Row, default_id: str, chosen: Chosen, fields: Collection[str], needs_prompt: bool
+) -> Example:
     columns = named_columns(row)
-    messages = _agreed(candidates(columns, "prompt", chosen), "prompt", as_messages) or []
+    messages, last_reply = _conversation(columns, chosen)
     if needs_prompt and not messages:
-        raise BadRow(_no_prompt(columns, chosen))
-    responses = candidates(columns, "response", chosen)
-    if messages and messages[-1]["role"] == "assistant":
-        reply = messages.pop()["content"]
-        if not is_blank(reply) and "response" not in chosen:
-            responses[_LAST_MESSAGE] = reply
-        if needs_prompt and not messages:
-            raise BadRow("the messages hold only the assistant's. Put a user message before it.")
+        if last_reply is None:
+            raise BadRow(_no_prompt(columns, chosen))
+        raise BadRow("the messages hold only the assistant's. Put a user message before it.")
+    reply = _reference(columns, chosen, last_reply)
+    extras = [value for key, value in reply.items() if key not in ("role", "content")]
     return Example(
         id=_agreed(candidates(columns, "id", chosen), "id", as_text) or default_id,
-        messages=messages,
+        messages=_with_other_columns(messages, columns, chosen, fields),
         answer=_agreed(candidates(columns, "answer", chosen), "answer", as_text),
-        response=_agreed(responses, "response", _response),
+        response=reply.get("content"),
         columns=columns,
         source=row.place,
         chosen=chosen,
+        tools=_tools(columns, chosen),
+        response_message=reply if any(extras) else None,
     )
+
+
+def _conversation(
+    columns: Mapping[str, Any], chosen: Chosen
+) -> tuple[list[Message], Message | None]:
+    """The prompt's messages, and the assistant message that follows them in the same column.
+
+    In a column named `prompt` that message stays in the prompt, for the model to continue.
+    """
+    written = candidates(columns, "prompt", chosen)
+    prompts, reply = {}, None
+    for name, value in written.items():
+        messages = prompts[name] = _read(name, value, as_messages)
+        if messages[-1]["role"] != "assistant":
+            continue
+        if plain(name.rpartition(".")[2]) != "prompt" or not has_prompt(messages[:-1]):
+            reply = messages.pop()
+        elif messages[-1].get("tool_calls"):
+            raise BadRow(
+                f"{name!r} ends in a tool call, which the model cannot continue. Add the tool's "
+                "result, or name the column `messages` to make the call the reference response."
+            )
+        elif _is_empty(messages[-1]):
+            messages.pop()
+    return _same(prompts, written, "prompt") or [], reply
+
+
+def _reference(columns: Mapping[str, Any], chosen: Chosen, last_reply: Message | None) -> Message:
+    """The reference response as a message, which is empty if the row has none."""
+    written = candidates(columns, "response", chosen)
+    if last_reply and not _is_empty(last_reply) and "response" not in chosen:
+        written = {name: written[name] for name in written if not is_fallback(name, "response")}
+        written[_LAST_MESSAGE] = [last_reply]
+    replies = {name: _read(name, value, _reply) for name, value in written.items()}
+    texts = {name: reply["content"] for name, reply in replies.items()}
+    _same(texts, texts, "response")
+    return max(replies.values(), key=len, default={})
+
+
+def _reply(value: Any) -> Message:
+    turns = [value] if isinstance(value, Mapping) else value
+    if not (isinstance(turns, list) and turns and all(map(_is_message, turns))):
+        return {"role": "assistant", "content": as_text(value)}
+    first, *later = as_messages(turns)
+    if later:
+        raise BadRow(
+            f"a reference response is one message, not {len(later) + 1}. Put the whole "
+            "conversation in `messages`, or leave the column out with data.columns.ignore."
+        )
+    return first
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and ("role" in value or {"from", "value"} <= value.keys())
+
+
+def _is_empty(message: Message) -> bool:
+    return all(is_blank(value) or not value for key, value in message.items() if key != "role")
+
+
+def _with_other_columns(
+    messages: list[Message], columns: Mapping[str, Any], chosen: Chosen, fields: Collection[str]
+) -> list[Message]:
+    """The prompt with the row's system message, its `history`, and Alpaca's `input`."""
+    free = {plain(name): name for name in columns if plain(name) not in fields}
+    for name in chosen.values():
+        free.pop(plain(name), None)
+    if len(messages) == 1 and ("input" in free or "history" in free):
+        asked = candidates(columns, "prompt", chosen)
+        if "input" in free and [*map(plain, asked)] == ["instruction"]:
+            value = columns[free["input"]]
+            text = "" if is_blank(value) else _read(free["input"], value, as_text)
+            if text and f"\n{text}" not in messages[0]["content"]:
+                messages[0]["content"] += f"\n\n{text}"
+        if "history" in free and all(isinstance(value, str) for value in asked.values()):
+            messages = _read("history", columns[free["history"]], history_messages) + messages
+    systems = {
+        name: value
+        for name, value in candidates(columns, "system", chosen).items()
+        if isinstance(value, str) and plain(name) not in fields
+    }
+    if systems and not has_system(messages):
+        return [{"role": "system", "content": _agreed(systems, "system", as_text)}, *messages]
+    return messages
+
+
+def _tools(columns: Mapping[str, Any], chosen: Chosen) -> Sequence[dict[str, Any]]:
+    written = candidates(columns, "tools", chosen)
+    schemas = _agreed(written, "tools", tool_schemas)
+    for name, value in written.items():
+        # Skipping a damaged schema would ask the model to call tools that it was never shown.
+        meant = "tools" in chosen or re.search(r"""["']parameters["']""", str(value))
+        if not schemas and meant and value not in ([], "[]"):
+            raise BadRow(
+                f'{name!r} must be a JSON list of schemas like {{"name": "...", "parameters": '
+                f"{{...}}}}, not {brief(value)}. Mend it, or add data.columns.ignore={name}"
+            )
+    return schemas or ()
 
 
 def named_columns(row: Row) -> dict[str, Any]:
@@ -103,15 +209,25 @@ def named_columns(row: Row) -> dict[str, Any]:
 
 def _agreed(found: Mapping[str, Any], role: str, read: Callable[[Any], T]) -> T | None:
     """What the candidates all say, or None if there are none."""
-    readings = []
-    for name, value in found.items():
-        try:
-            readings.append(read(value))
-        except BadRow as cause:
-            raise BadRow(f"in {name!r}, {cause}") from None
-        if readings[-1] != readings[0]:
-            raise BadRow(_conflict(found, next(iter(found)), name, role))
-    return readings[0] if readings else None
+    if not found:
+        return None
+    return _same({name: _read(name, value, read) for name, value in found.items()}, found, role)
+
+
+def _read(name: str, value: Any, read: Callable[[Any], T]) -> T:
+    try:
+        return read(value)
+    except BadRow as cause:
+        raise BadRow(f"in {name!r}, {cause}") from None
+
+
+def _same(readings: Mapping[str, T], written: Mapping[str, Any], role: str) -> T | None:
+    """The one value that all the columns were read as. Refuses columns that differ."""
+    first = next(iter(readings), "")
+    for name, reading in readings.items():
+        if reading != readings[first]:
+            raise BadRow(_conflict(written, first, name, role))
+    return readings.get(first)
 
 
 def _conflict(found: Mapping[str, Any], first: str, second: str, role: str) -> str:
@@ -127,69 +243,13 @@ def _no_prompt(columns: Mapping[str, Any], chosen: Chosen) -> str:
         return f"the prompt in {empty[0]!r} is empty. Fill it in, or remove the row."
     return (
         f"no column holds a prompt; the row has {_listed(columns)}. Set data.columns.prompt to "
-        f"one of them, or name it {', '.join(USUAL_NAMES['prompt'][:-1])} or instruction."
+        f"one of them, or name it {', '.join(USUAL_NAMES['prompt'][:-1])} or instruction. "
+        "To make the prompt from several columns, set data.template."
     )
 
 
 def _listed(columns: Mapping[str, Any]) -> str:
     return str([name[:40] for name in columns][:30])
-
-
-def as_messages(value: Any) -> list[Message]:
-    if isinstance(value, str):
-        return [{"role": "user", "content": _whole(value)}]
-    if not isinstance(value, list | tuple) or not value:
-        raise BadRow(f"the prompt must be text or a list of chat messages, not {brief(value)}.")
-    return [_message(message, number) for number, message in enumerate(value, 1)]
-
-
-def _message(message: Any, number: int) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise BadRow(
-            f'message {number} must look like {{"role": "user", "content": "..."}}, '
-            f"not {brief(message)}."
-        )
-    role, content = plain(message["role"]), message.get("content")
-    if role not in _SPEAKERS:
-        hint = suggest(role, _SPEAKERS)
-        raise BadRow(f"message {number} has the unknown role {brief(message['role'])}. {hint}")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise BadRow(f'the "content" of message {number} must be text, not {brief(content)}.')
-    # Arrow gives each message every key that any message has, and templates test for keys.
-    extras = {key: value for key, value in message.items() if value is not None}
-    return {**extras, "role": role, "content": _whole(content)}
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-def _response(value: Any) -> str:
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], Mapping):
-        value = _message(value[0], 1)["content"]
-    return as_text(value)
-
-
-def as_text(value: Any) -> str:
-    if type(value) is str:
-        return _whole(value)
-    if isinstance(value, bool | list | tuple | dict):
-        return _whole(json.dumps(value, ensure_ascii=False, skipkeys=True, default=str))
-    return _whole(str(value))
-
-
-def _whole(text: str) -> str:
-    """JSON can spell half of an emoji, which no tokenizer accepts."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(text[error.start])
-        raise BadRow(f"{half} is half of a character. Complete it or remove it.") from None
-    return text
 
 
 def warn_of_shared_ids(examples: Sequence[Example]) -> None:
@@ -203,13 +263,3 @@ def warn_of_shared_ids(examples: Sequence[Example]) -> None:
                 *(example.source, example.id, first.source),
             )
             return
-
-
-def warn_of_doubtful_answers(examples: Sequence[Example]) -> None:
-    for pattern, doubt in _DOUBTFUL_ANSWERS.items():
-        alike = (e for e in examples if e.answer and pattern.fullmatch(e.answer))
-        if found := [e for e in alike if isinstance(gold(e), str)]:
-            logging.getLogger("covey").warning(
-                "%s: the gold answer %r looks like %s. %d such answer(s) stay as typed.",
-                *(found[0].source, found[0].answer, doubt, len(found)),
-            )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from covey import plugins
+from covey.data import memory
 from covey.data.row import Row, within_limits
 from covey.errors import InputError
 
@@ -46,7 +47,7 @@ def _call(function: Any, arguments: Mapping[str, Any], name: str) -> Iterable[An
         result = function(**arguments)
     if isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable):
         raise InputError(f"{name} must yield or return rows, not a {type(result).__name__}.")
-    return result
+    return memory.records(result)
 
 
 def _check_arguments(function: Any, arguments: Mapping[str, Any], name: str) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from covey.data import memory
 from covey.data.row import Row, within_limits
 from covey.errors import InputError
 
@@ -30,7 +31,7 @@ def rows(name: str, subset: str, split: str, key: str) -> Iterator[Row]:
     if isinstance(loaded, dict):
         split = _usual_split(list(loaded), f"{name}:{subset}", key)
         loaded = loaded[split]
-    for number, columns in enumerate(loaded, 1):
+    for number, columns in enumerate(memory.records(loaded), 1):
         yield within_limits(f"{name}:{subset}:{split}, row {number}", columns)
 
 

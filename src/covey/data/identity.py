@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
+from covey.data.examples import has_fallback_response
 from covey.types import Example
 
 _SCALARS = (str, int, float, type(None))
@@ -14,7 +15,10 @@ def fingerprint(examples: Sequence[Example]) -> str:
     """A digest of the examples in order. Their file's name, place and encoding play no part."""
     digest = sha256()
     for example in examples:
-        content = [example.messages, example.answer, example.response, example.columns]
+        # `columns` covers that response, and saved runs' digests have None in its place.
+        derived = example.response is not None and has_fallback_response(example)
+        response = None if derived else example.response
+        content = [example.messages, example.answer, response, example.columns]
         digest.update(ascii(_canonical(content)).encode())
     return digest.hexdigest()[:16]
 
@@ -28,6 +32,8 @@ def overlap(train: Sequence[Example], held_out: Sequence[Example]) -> int:
 
 def _question(example: Example) -> str:
     turns = [message["content"] for message in example.messages if message["role"] != "system"]
+    if turns and example.messages[-1]["role"] == "assistant":  # The start of the reply.
+        turns.pop()
     if not turns:  # An environment writes the prompt, from the other columns.
         return ascii(_canonical(example.columns))
     return " ".join(" ".join(turns).casefold().split())

@@ -172,7 +172,8 @@ class _TypedFloat(float):
 
 
 def _float(typed: str) -> float:
-    if repr(plain := float(typed)) == typed:
+    plain = float(typed)
+    if repr(plain) == typed and not plain.is_integer():  # A plain 42.0 would read as 42.
         return plain
     number = _TypedFloat(plain)
     number.typed = typed

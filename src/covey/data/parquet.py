@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
+from covey.data.memory import with_decimals
 from covey.data.row import MAX_CHARACTERS, Row, too_large, within_limits
-from covey.errors import InputError
+from covey.errors import InputError, missing_extra
 
 _ROWS_AT_ONCE = 256
 
@@ -15,15 +16,13 @@ def rows(stream: IO[bytes], name: str) -> Iterator[Row]:
         import pyarrow
         from pyarrow.parquet import ParquetFile
     except ImportError:
-        raise InputError(
-            f'{name} needs the data extra: run pip install ".[data]" in covey\'s folder.'
-        ) from None
+        raise missing_extra(name, "data") from None
     try:
         file = ParquetFile(stream)
         _check(file, name)
         batches = file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
         values = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-        for number, columns in enumerate(values, 1):
+        for number, columns in enumerate(with_decimals(values, file.schema_arrow), 1):
             yield within_limits(f"{name}, row {number}", columns)
     except InputError:
         raise

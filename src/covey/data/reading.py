@@ -2,18 +2,17 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from random import Random
 from typing import Any
 
 from covey.config.data import ColumnSettings, DataSettings
-from covey.data import examples, sources
+from covey.data import choices, examples, golds, question, sources, wrapping
 from covey.data.columns import ABSENT, Chosen, lookup
 from covey.data.row import Row
 from covey.data.sources import Part
-from covey.data.wrapping import wrapped
 from covey.errors import InputError, suggest
 from covey.seeds import derive
 from covey.types import Example
@@ -23,11 +22,11 @@ def training_rows(
     settings: DataSettings, seed: int, key: str = "data.train", *, needs_prompt: bool = True
 ) -> list[Example]:
     """`data.limit` takes a seeded sample, which keeps the rows' order."""
-    found = load(settings.train, key, settings.columns, needs_prompt=needs_prompt)
+    found = _load(settings.train, key, settings, strict=True, needs_prompt=needs_prompt)
     if settings.limit is not None and settings.limit < len(found):
         sample = Random(derive(seed, "limit")).sample(range(len(found)), settings.limit)
         found = [found[index] for index in sorted(sample)]
-    return wrapped(found, settings)
+    return _finished(found, key, settings, needs_prompt)
 
 
 def held_out_rows(settings: DataSettings, *, needs_prompt: bool = True) -> list[Example]:
@@ -35,29 +34,17 @@ def held_out_rows(settings: DataSettings, *, needs_prompt: bool = True) -> list[
         return []
     # `data.columns` may be meant for the training data alone.
     strict = settings.train is None
-    found = load(
-        settings.eval, "data.eval", settings.columns, strict=strict, needs_prompt=needs_prompt
-    )
-    return wrapped(found, settings)
+    found = _load(settings.eval, "data.eval", settings, strict=strict, needs_prompt=needs_prompt)
+    return _finished(found, "data.eval", settings, needs_prompt)
 
 
 def load(
-    source: Any,
-    key: str,
-    columns: ColumnSettings | None = None,
-    *,
-    strict: bool = True,
-    needs_prompt: bool = True,
+    source: Any, key: str, columns: ColumnSettings | None = None, *, needs_prompt: bool = True
 ) -> list[Example]:
-    """Every example of a source, or of a list of them. `key` is its setting, as `data.train`.
-
-    A chosen column that no row has is an error if `strict`, and else a warning.
-    """
-    with _under(key):
-        found = _read(source, key, columns, strict=strict, needs_prompt=needs_prompt)
-    examples.warn_of_shared_ids(found)
-    examples.warn_of_doubtful_answers(found)
-    return found
+    """Every example of a source, or of a list of them. `key` is its setting, as `data.train`."""
+    settings = DataSettings(columns=columns or ColumnSettings())
+    found = _load(source, key, settings, strict=True, needs_prompt=needs_prompt)
+    return _finished(found, key, settings, needs_prompt)
 
 
 def rows(source: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -70,22 +57,55 @@ def rows(source: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def scorable(source: Any, columns: ColumnSettings | None = None) -> list[tuple[Example, str]]:
     """Each row as an example, and its `completion`. With no prompt, `messages` is empty."""
-    found = _read(source, "FILE", columns, strict=True, needs_prompt=False)
+    settings = DataSettings(columns=columns or ColumnSettings())
+    found = _read(source, "FILE", settings, strict=True, needs_prompt=False)
     return [(example, examples.completion(example)) for example in found]
 
 
-def _read(
-    source: Any, key: str, columns: ColumnSettings | None, *, strict: bool, needs_prompt: bool
+def _load(
+    source: Any, key: str, settings: DataSettings, *, strict: bool, needs_prompt: bool
 ) -> list[Example]:
-    chosen = columns.model_dump(exclude_none=True) if columns else {}
+    wrapping.check_template(settings)
+    needs_prompt = needs_prompt and not wrapping.writes_prompt(settings)
+    with _under(key):
+        found = _read(source, key, settings, strict=strict, needs_prompt=needs_prompt)
+    examples.warn_of_shared_ids(found)
+    return found
+
+
+def _finished(
+    found: list[Example], key: str, settings: DataSettings, needs_prompt: bool
+) -> list[Example]:
+    """The examples as the model will see them. Refuses those that lack a part of the question."""
+    fields = wrapping.fields(settings)
+    if wrapping.writes_prompt(settings):
+        question.add_context_and_choices(wrapping.wrapped(found, settings), fields)
+    else:
+        question.add_context_and_choices(found, fields)
+        wrapping.wrapped(found, settings)
+    with _under(key):
+        question.refuse_media(found)
+        if needs_prompt:  # Otherwise an environment decides what the model sees.
+            question.refuse_unseen(found, settings.columns, fields)
+    return found
+
+
+def _read(
+    source: Any, key: str, settings: DataSettings, *, strict: bool, needs_prompt: bool
+) -> list[Example]:
+    """A chosen column that no row has is an error if `strict`, and else a warning."""
+    chosen, fields = settings.columns.by_key(), wrapping.fields(settings)
     found: list[Example] = []
-    unused = dict(chosen)
+    # A context or choices may be in only one of the training and the held-out data.
+    both = settings.train is not None and settings.eval is not None
+    optional = ("ignore", "context", "choices") if both else ("ignore",)
+    unused = {role: name for role, name in chosen.items() if not role.startswith(optional)}
     alone = len(sources.mixed(source, chosen.values())) == 1
     for part in _parts(source, key, chosen):
         rows, present = _present(part, chosen)
         unused = {role: name for role, name in unused.items() if role not in present}
         try:
-            found += _examples(part.name, rows, present, needs_prompt)
+            found += _examples(part.name, rows, present, fields, needs_prompt)
         except InputError:
             if unused and strict and alone:  # A misspelt name is then the likelier cause.
                 _report_unused(unused, next(iter(rows)).columns, key, strict)
@@ -123,7 +143,7 @@ def _present(part: Part, chosen: Chosen) -> tuple[Iterable[Row], Chosen]:
     """The chosen columns that a part has. In a mix, the others may go by the usual names."""
     if not chosen:
         return part.rows, chosen
-    rows = [Row(row.place, examples.named_columns(row)) for row in part.rows]
+    rows = [row._replace(columns=examples.named_columns(row)) for row in part.rows]
     return rows, {
         role: name
         for role, name in chosen.items()
@@ -131,11 +151,16 @@ def _present(part: Part, chosen: Chosen) -> tuple[Iterable[Row], Chosen]:
     }
 
 
-def _examples(name: str, rows: Iterable[Row], chosen: Chosen, needs_prompt: bool) -> list[Example]:
-    return [
-        examples.from_row(row, f"{name}-{number}", chosen, needs_prompt=needs_prompt)
-        for number, row in enumerate(rows, 1)
-    ]
+def _examples(
+    name: str, rows: Iterable[Row], chosen: Chosen, fields: Collection[str], needs_prompt: bool
+) -> list[Example]:
+    found = []
+    for number, row in enumerate(rows, 1):
+        default_id = f"{name}-{number}"
+        found.append(examples.from_row(row, default_id, chosen, fields, needs_prompt=needs_prompt))
+    found = choices.with_letter_answers(found)
+    golds.refuse_ambiguous(found, from_table=row.from_table)
+    return found
 
 
 def _report_unused(unused: Chosen, columns: Iterable[str], key: str, strict: bool) -> None:

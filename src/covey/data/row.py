@@ -13,6 +13,8 @@ class Row(NamedTuple):
     place: str
     """For messages: `train.jsonl, line 12`."""
     columns: Any
+    from_table: bool = False
+    """Whether the row is from CSV, TSV or a workbook, where every cell is text."""
 
 
 class BadRow(Exception):

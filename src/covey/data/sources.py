@@ -2,13 +2,12 @@
 
 import os
 import re
-import sys
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from covey.data import arithmetic, calculator, files, folders, functions, guessing, hub
+from covey.data import arithmetic, calculator, files, folders, functions, guessing, hub, memory
 from covey.data.columns import USUAL_NAMES, plain
 from covey.data.row import Row, within_limits
 from covey.errors import InputError, suggest
@@ -47,8 +46,9 @@ def parts(source: Any, key: str, chosen: Collection[str]) -> list[Part]:
         return _open_path(Path(source), key, chosen)
     if isinstance(source, str) and source.strip():
         return _open_text(source, key, chosen)
-    if _in_memory(source):
-        rows = (within_limits(f"row {n}", columns) for n, columns in enumerate(source, 1))
+    if memory.is_rows(source):
+        records = enumerate(memory.records(source), 1)
+        rows = (within_limits(f"row {number}", columns) for number, columns in records)
         return [Part(key.rpartition(".")[2], rows)]
     if isinstance(source, Mapping) and "name" in source:
         return _open_table(source, key, chosen)
@@ -58,7 +58,8 @@ def parts(source: Any, key: str, chosen: Collection[str]) -> list[Part]:
         raise InputError(f"no data is set. Set {key} to {_FORMS}.")
     raise InputError(
         f"cannot read {describe(source)}. Give {_FORMS}; a table with a function's `name` and its "
-        "arguments; or from Python a list of dicts, or one split as a datasets.Dataset."
+        "arguments; or from Python a list of dicts, a DataFrame, or one split as a "
+        "datasets.Dataset."
     )
 
 
@@ -68,8 +69,8 @@ def describe(source: Any) -> str:
         return " + ".join(map(describe, sources))
     if isinstance(source, str | os.PathLike):
         return str(os.fspath(source))
-    if _in_memory(source):
-        return f"a {type(source).__name__} of {len(source):,} row{'s' * (len(source) != 1)}"
+    if memory.is_rows(source):
+        return memory.describe(source)
     if isinstance(source, Mapping) and "name" in source:
         arguments = ", ".join(f"{name}={value}" for name, value in _arguments(source).items())
         return describe(source["name"]) + (f"({arguments})" if arguments else "")
@@ -108,13 +109,7 @@ def _is_source(item: Any, chosen: Collection[str]) -> bool:
         return set(item) == {"name"} or (code and prompts.isdisjoint(plain(str(n)) for n in item))
     if isinstance(item, list | tuple):
         return bool(item) and isinstance(item[0], Mapping) and "role" not in item[0]
-    return isinstance(item, str | os.PathLike) or callable(item) or _in_memory(item)
-
-
-def _in_memory(source: Any) -> bool:
-    # Whoever holds a Dataset has imported its library, so covey need not.
-    datasets = sys.modules.get("datasets")
-    return isinstance(source, (list, tuple, getattr(datasets, "Dataset", list)))
+    return isinstance(item, str | os.PathLike) or callable(item) or memory.is_rows(item)
 
 
 def _arguments(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,7 +182,7 @@ def _open_path(path: Path, key: str, chosen: Collection[str]) -> list[Part]:
 
 
 def _open_file(path: Path, chosen: Collection[str]) -> Part:
-    return Part(files.without_gzip(path).stem, files.rows(path, chosen))
+    return Part(files.unpacked_name(path).stem, files.rows(path, chosen))
 
 
 def _exists(path: str | Path) -> bool:

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from covey.data import jsonl
-from covey.data.columns import USUAL_NAMES, plain
+from covey.data.columns import FALLBACK_NAMES, USUAL_NAMES, plain
 from covey.data.row import MAX_CHARACTERS, Row, too_large
 from covey.data.text import PADDING, Text
 from covey.errors import InputError
@@ -19,7 +19,7 @@ from covey.errors import InputError
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 50
 """Lines from the top."""
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 _logger = logging.getLogger("covey")
 
@@ -35,45 +35,60 @@ def rows(text: Text, usual_delimiter: str, chosen: Collection[str]) -> Iterator[
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     lines = text.lines()
     top = list(islice(lines, _HEADER_WITHIN))
-    header = _find_header(top, usual_delimiter, chosen)
+    header = _best_header(list(_splits(top, usual_delimiter + _DELIMITERS)), chosen)
     if header is None:
         return
-    _warn_of_title(top[: header.line - 1], text.place(header.line))
-    records = _records(chain(top[header.line - 1 :], lines), header, text)
+    warn_of_title(top[: header.line - 1], text.place(header.line))
+    yield from named_rows(_records(chain(top[header.line - 1 :], lines), header, text))
+
+
+def named_rows(records: Iterator[tuple[str, list[str]]]) -> Iterator[Row]:
+    """The rows of a table, from the place and cells of its header and of each later record."""
     place, cells = next(records)
     names = _names(cells, place)
-    repeats, short = [], []
+    repeats = []
     for place, cells in records:
         if cells[0].strip(PADDING) == names[0] and _stripped(cells) == names:
             repeats.append(place)
             continue
         if len(cells) < len(names) and names[len(cells)]:
-            short.append(place)
-        yield Row(place, _columns(names, cells, place))
+            raise InputError(
+                f"{place}: the row ends before its {names[len(cells)][:40]!r} cell. If a cell "
+                "holds a line break, put it in quotes. If the cell is empty, add its separator."
+            )
+        yield Row(place, _columns(names, cells, place), from_table=True)
     if _TOTAL.fullmatch(cells[0]):
         raise InputError(f"{place}: the last row is a spreadsheet's totals. Remove it.")
-    _warn_of(repeats, "repeat the header, and were left out")
-    _warn_of(short, "have fewer cells than the header, and the rest were taken as empty")
+    if repeats:
+        _logger.warning(
+            "%s: %d row(s) from here on repeat the header, and were left out.",
+            *(repeats[0], len(repeats)),
+        )
 
 
-def _warn_of(places: list[str], what: str) -> None:
-    if places:
-        _logger.warning("%s: %d row(s) from here on %s.", places[0], len(places), what)
+def header_among(lines: list[list[str]], chosen: Collection[str]) -> _Header | None:
+    """The header of a sheet, whose lines are already split into cells."""
+    top = enumerate(map(_stripped, lines[:_HEADER_WITHIN]), 1)
+    return _best_header([_Header(line, "", cells) for line, cells in top if any(cells)], chosen)
 
 
-def _find_header(top: list[str], usual: str, chosen: Collection[str]) -> _Header | None:
+def names_prompt(cells: list[str], chosen: Collection[str]) -> bool:
+    """Whether a cell is the name of a prompt column, or of a chosen one."""
+    leading = {*USUAL_NAMES["prompt"], *FALLBACK_NAMES["prompt"], "completion", *map(plain, chosen)}
+    return any(plain(cell[:100]) in leading for cell in cells)
+
+
+def _best_header(options: list[_Header], chosen: Collection[str]) -> _Header | None:
     """The first line that names a known column, as split by the delimiter that finds the most."""
     known = {*chain(*USUAL_NAMES.values()), *map(plain, chosen)}
-    leading = {*USUAL_NAMES["prompt"], "completion", *map(plain, chosen)}
 
     def merit(header: _Header) -> tuple[bool, bool, int, int, int]:
         names = [plain(cell[:100]) for cell in header.cells if cell]
         # A title may be the one word "Questions", and a cell below the header may be "answer".
         titled = len(names) > 1 and (header.line == first or not known.isdisjoint(names))
-        found = not leading.isdisjoint(names)
+        found = names_prompt(header.cells, chosen)
         return found, titled, -header.line, len(known.intersection(names)), len(names)
 
-    options = list(_splits(top, usual + _DELIMITERS))
     first = options[0].line if options else 0
     return max(options, key=merit, default=None)
 
@@ -92,7 +107,7 @@ def _has_content(line: str) -> bool:
     return bool(content) and content.lower() not in ("sep=", "```", "```csv", "```tsv")
 
 
-def _warn_of_title(above: list[str], place: str) -> None:
+def warn_of_title(above: list[str], place: str) -> None:
     if count := sum(map(_has_content, above)):
         _logger.warning("%s is the header; the %d line(s) above it were left out.", place, count)
 
@@ -110,6 +125,13 @@ def _records(lines: Iterable[str], header: _Header, text: Text) -> Iterator[tupl
         for cells in reader:
             if len(joined := "".join(cells)) > MAX_CHARACTERS:
                 raise too_large(place)
+            if "\n" in joined and _swallowed_rows(cells, header):
+                raise InputError(
+                    f"{place}: a cell opens with a quote that closes only on line "
+                    f"{header.line + reader.line_num - 1}, and the lines between look like rows. "
+                    'Put a cell that has a quote in quotes, and double that quote: """Hi". If it '
+                    "is one cell, save the rows as JSON Lines."
+                )
             if joined.strip(PADDING) not in ("", "```"):
                 yield place, cells
             place = text.place(header.line + reader.line_num)
@@ -120,6 +142,17 @@ def _records(lines: Iterable[str], header: _Header, text: Text) -> Iterator[tupl
             f"{place}: a cell opens with a quote that does not close at its end. Put the whole "
             'cell in quotes, and write each quote inside it twice: "He said ""yes"" to me".'
         ) from None
+
+
+def _swallowed_rows(cells: list[str], header: _Header) -> bool:
+    """Whether each line of a record would be a whole row, had its quotes been plain text."""
+    delimiter = header.delimiter
+    lines = [line for line in delimiter.join(cells).split("\n") if line]
+    widths = {line.count(delimiter) + 1 for line in lines}
+    if len(header.cells) < 2 or len(lines) < 2 or widths != {len(header.cells)}:
+        return False
+    # Prose has commas and semicolons of its own, with a space after each.
+    return delimiter == "\t" or not any(f"{delimiter} " in line for line in lines)
 
 
 def _stripped(cells: list[str]) -> list[str]:

@@ -2,120 +2,117 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 
 from covey.config.data import DataSettings
-from covey.data.columns import ABSENT, Chosen, is_blank, lookup, names, plain
-from covey.data.examples import as_text
+from covey.data import choices
+from covey.data.columns import ABSENT, candidates, is_blank, listed, lookup, names, plain
+from covey.data.messages import has_prompt, has_system, last_question
 from covey.data.row import BadRow
+from covey.data.values import as_text
 from covey.errors import InputError, suggest
 from covey.types import Example, Message
 
 # Not `str.format`: templates are full of LaTeX and JSON, and it would reach into attributes.
 _FIELD = re.compile(r"\{\{(?P<escaped>\w*)\}\}|\{(?P<name>[^\W\d]\w*)\}")
-_SYSTEM_ROLES = ("system", "developer")
-_UNSEEN_FIXES = {
-    "input": r'data.template = "{prompt}\n\n{input}"',
-    "context": r'data.template = "{context}\n\n{prompt}"',
-    "system": r'data.system to its text, or data.template = "{system}\n\n{prompt}"',
-}
+_LATEX_COMMAND = re.compile(r"\\[A-Za-z]{2,}(\{\w*\})+")
 
 
 def wrapped(examples: list[Example], settings: DataSettings) -> list[Example]:
-    """Changes the list in place, so that a million rows are never held twice."""
+    """Apply both settings to the list in place, so that a million rows are never held twice."""
     if settings.template is not None:
-        _check(settings.template)
-        chosen = settings.columns.model_dump(exclude_none=True)
+        check_template(settings)
         for index, example in enumerate(examples):
-            examples[index] = replace(example, messages=_filled(example, settings.template, chosen))
+            examples[index] = replace(example, messages=_in_template(example, settings.template))
     if settings.system:
-        _add_system(examples, {"role": "system", "content": settings.system})
-    _warn_of_unseen_columns(examples, settings.template or "")
+        _add_system(examples, settings.system)
     return examples
 
 
-def last_question(messages: Sequence[Message]) -> int:
-    """The index of the last user message, or else of the last one."""
-    last = len(messages) - 1
-    return next((i for i in range(last, -1, -1) if messages[i]["role"] == "user"), last)
+def fields(settings: DataSettings) -> set[str]:
+    """The names in the braces of `data.template` and `data.system`."""
+    return _names(settings.template or "") | _names(_latex_escaped(settings.system or ""))
 
 
-def has_prompt(messages: Sequence[Message]) -> bool:
-    """In an environment a row may have none, and then `reset` writes it."""
-    return any(message["role"] not in _SYSTEM_ROLES for message in messages)
+def writes_prompt(settings: DataSettings) -> bool:
+    """Whether `data.template` makes the question from other columns, so that rows need none."""
+    return settings.template is not None and "prompt" not in _names(settings.template)
 
 
-def has_system(messages: Sequence[Message]) -> bool:
-    return bool(messages) and messages[0]["role"] in _SYSTEM_ROLES
-
-
-def _check(template: str) -> None:
-    if not any(field["name"] for field in _FIELD.finditer(template)):
+def check_template(settings: DataSettings) -> None:
+    if settings.template is not None and not _names(settings.template):
         raise InputError(
             "data.template has no {prompt}, so every prompt would be the same. Write it as in "
             "'{prompt} Answer with a number.'"
         )
 
 
-def _filled(example: Example, template: str, chosen: Chosen) -> list[Message]:
-    messages = list(example.messages) or [{"role": "user", "content": ""}]
+def system_text(example: Example, system: str) -> str:
+    """`data.system` with the row's columns in its fields."""
+    return _filled(example, _latex_escaped(system), "data.system")
+
+
+def _names(text: str) -> set[str]:
+    return {plain(field["name"]) for field in _FIELD.finditer(text) if field["name"]}
+
+
+def _latex_escaped(system: str) -> str:
+    r"""The text with the braces of `\boxed{answer}` doubled: system messages are full of those."""
+    return _LATEX_COMMAND.sub(lambda found: found[0].replace("{", "{{").replace("}", "}}"), system)
+
+
+def _in_template(example: Example, template: str) -> list[Message]:
+    messages = list(example.messages)
+    if not has_prompt(messages):
+        messages.append({"role": "user", "content": ""})
     index = last_question(messages)
-
-    def fill(field: re.Match[str]) -> str:
-        if field["name"] is None:
-            return f"{{{field['escaped']}}}"
-        if field["name"] == "prompt":
-            return str(messages[index]["content"])
-        return _column(example, field["name"], chosen)
-
-    try:
-        messages[index] = messages[index] | {"content": _FIELD.sub(fill, template)}
-    except BadRow as cause:
-        raise InputError(f"data.template: {example.source}: {cause}") from None
+    messages[index] = messages[index] | {"content": _filled(example, template, "data.template")}
     return messages
 
 
-def _column(example: Example, name: str, chosen: Chosen) -> str:
+def _filled(example: Example, text: str, key: str) -> str:
+    def fill(field: re.Match[str]) -> str:
+        name = field["name"]
+        if name is None:
+            return f"{{{field['escaped']}}}"
+        if name == "prompt":
+            messages = example.messages
+            return str(messages[last_question(messages)]["content"]) if has_prompt(messages) else ""
+        return _column(example, name)
+
+    try:
+        return _FIELD.sub(fill, text)
+    except BadRow as cause:
+        raise InputError(f"{key}: {example.source}: {cause}") from None
+
+
+def _column(example: Example, name: str) -> str:
     literal = f"For the braces themselves, write {{{{{name}}}}}."
-    if plain(name) in map(plain, names(example.columns, "answer", chosen)):
-        raise BadRow(f"{{{name}}} would show the gold answer to the model. {literal}")
+    golds = map(plain, names(example.columns, "answer", example.chosen))
+    # In a puzzle with no prompt of its own, as in Countdown, the target is what is asked for.
+    puzzle = plain(name) == "target" and not candidates(example.columns, "prompt", example.chosen)
+    if plain(name) in golds and not puzzle:
+        raise BadRow(
+            f"{{{name}}} would show the gold answer to the model. {literal} If that column is no "
+            f"gold answer, add data.columns.ignore={name}"
+        )
     if (value := lookup(example.columns, name)) is ABSENT:
         hint = suggest(name, {"prompt", *example.columns})
         raise BadRow(f"there is no column {name!r}. {hint} {literal}")
-    return "" if value is None else as_text(value)
+    if [*map(plain, listed(example.chosen, "choices"))] == [plain(name)]:
+        return choices.shown(example)
+    return "" if is_blank(value) and not isinstance(value, str) else as_text(value)
 
 
-def _warn_of_unseen_columns(examples: Sequence[Example], template: str) -> None:
-    """Other trainers put these in the prompt: Alpaca's `input`, and ms-swift's `system`."""
-    used = {plain(field["name"]) for field in _FIELD.finditer(template) if field["name"]}
-    present = {plain(name) for name in set(chain.from_iterable(e.columns for e in examples))}
-    for column, fix in _UNSEEN_FIXES.items():
-        if column in present - used and (found := [e for e in examples if _is_unseen(e, column)]):
-            logging.getLogger("covey").warning(
-                "%s: the model does not see the column %r, in %s row(s). To show it, set %s.",
-                *(found[0].source, column, f"{len(found):,}", fix),
-            )
-
-
-def _is_unseen(example: Example, column: str) -> bool:
-    if is_blank(lookup(example.columns, column)) or column in map(plain, example.chosen.values()):
-        return False
-    if column == "system":
-        return has_prompt(example.messages) and not has_system(example.messages)
-    return [*map(plain, names(example.columns, "prompt", example.chosen))] == ["instruction"]
-
-
-def _add_system(examples: list[Example], system: Message) -> None:
-    own = 0
+def _add_system(examples: list[Example], system: str) -> None:
+    kept = 0
     for example in examples:
         if has_system(example.messages):
-            own += 1
-        else:
-            example.messages.insert(0, dict(system))
-    if own:
+            kept += 1
+        elif not is_blank(text := system_text(example, system)):
+            example.messages.insert(0, {"role": "system", "content": text})
+    if kept:
         logging.getLogger("covey").warning(
             "data.system: %s of %s rows keep the system message that they have.",
-            *(f"{own:,}", f"{len(examples):,}"),
+            *(f"{kept:,}", f"{len(examples):,}"),
         )

@@ -13,6 +13,7 @@ from covey.run.record import Record
 _MAY_CHANGE = (
     *("out", "epochs", "eval", "checkpoint", "log", "trust_remote_code", r"data\.eval"),
     r"data\.train",  # The rows decide whether it is the same, whatever their file is called.
+    r"data\.columns\.ignore",  # The rows' fingerprint covers its effect too.
     *("device", "dtype", "sampler", "learner", r"teachers\[\d+\]\.(url|timeout)"),
     *("reward_timeout", "env_timeout", r"env\.concurrency"),
     r"rewards\[\d+\]\.(timeout|concurrency|in_process)",
