@@ -28,7 +28,7 @@ class Graded:
             step = trainer_state.global_step + 1
             self.steps[step].set()
             if step == fails_at:
-                raise ValueError("the judge is down")
+                return "the judge is down"
             return [runs.checksum(str(completion)) for completion in completions]
 
         self.rewards = [{"name": reward, "in_process": True}]

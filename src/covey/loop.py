@@ -69,7 +69,7 @@ class Stage:
                     self.collector.generate(sampler, examples, step, quota.round, version=version)
                 )
             with batch.timing("reward"):
-                wait(self.collector.grade(groups, step))
+                wait(self.collector.grade(groups, step, earlier=quota.sampled))
             quota.add(groups)
         self.fill(batch, quota, version)
 

@@ -128,8 +128,8 @@ class ReplyParts:
     content: str
     """What the model says to the user. Empty if its reasoning never closed."""
     reasoning: str = ""
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    """As chat templates take them: `{"type": "function", "function": {"name", "arguments"}}`."""
+    tool_calls: list[Any] = field(default_factory=list)
+    """Each as the model wrote it, usually `{"name", "arguments"}`. None for one that is no JSON."""
     reasoned_first: bool = False
     """Whether the reply began with reasoning, closed it, and opened no more."""
 
@@ -188,9 +188,22 @@ class Episode:
     """The schemas of those that were offered."""
     env_info: dict[str, Any] = field(default_factory=dict)
     failure: str | None = None
-    """Why the environment broke off. The episode is then unscored, and may have no tokens."""
+    """Why the environment or a tool broke off. The episode may then have no tokens."""
+    errors: dict[str, str] = field(default_factory=dict)
+    """By reward, why its call raised, crashed or ran out of time."""
+    skipped: bool = False
+    """The episode failed, and `on_error = "skip"` leaves it unscored."""
     parts: ReplyParts | None = None
     """Of the last reply. None where no tokenizer has read it, as in `covey score`."""
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.failure or self.errors)
+
+    @property
+    def trainable(self) -> bool:
+        """False if the environment failed before any reply, on a reference, or under "skip"."""
+        return not self.failure or (any(self.mask) and not self.injected and not self.skipped)
 
     @property
     def has_gradient(self) -> bool:
@@ -243,12 +256,18 @@ class Evaluation:
         episodes = (episode for group in self.groups for episode in group.episodes)
         return sum(episode.reward is None for episode in episodes) if self.rewards else 0
 
+    @property
+    def failed(self) -> int:
+        """Completions for which a reward, the environment or a tool failed."""
+        return sum(episode.failed for group in self.groups for episode in group.episodes)
+
     def figures(self) -> dict[str, Any]:
         """As plain JSON."""
         figures = {
             "reward": self.reward,
             "examples": len(self.groups),
             "unscored": self.unscored,
+            "failed": self.failed,
             "rewards": self.rewards,
             "interval": self.interval and list(self.interval),
         }

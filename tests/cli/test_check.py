@@ -55,6 +55,15 @@ def test_what_would_go_wrong_is_said(covey, project):
     assert r'"\x1b[J it is 50"' in diagnosis
 
 
+def test_a_reward_that_every_reply_breaks_is_shown_with_a_reply(covey, project):
+    Path("sql.py").write_text("def judge(completion):\n    raise ValueError('bad query')\n")
+    result = covey("check", "sums.toml", "rewards=[{name='sql.py:judge',in_process=true}]")
+    assert result.status == 0, result.err
+    diagnosis = result.out.partition("Diagnosis\n")[2]
+    assert re.search(r'every episode.\n.*On the reply ".*": ValueError: bad query', diagnosis)
+    assert "on_error" in diagnosis and "too hard" not in diagnosis
+
+
 def test_a_reward_that_raises_only_for_the_references_is_a_finding(covey, project):
     rows = [{"prompt": f"{n}+1=", "response": "it is so"} for n in range(6)]
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -62,7 +71,7 @@ def test_a_reward_that_raises_only_for_the_references_is_a_finding(covey, projec
     Path("file").touch()
     result = covey("check", "sums.toml", "rewards={name=odd.py:f,in_process=true}", "out=file")
     assert result.status == 0, result.err
-    assert "ZeroDivisionError" in result.err and "6 graded: none scored" in result.out
+    assert "ZeroDivisionError" in result.err and "6 graded: f 0.000 (6 failed)" in result.out
     assert "gives nothing to the data's own responses" in result.out
     assert "file is not a folder" in result.out
 

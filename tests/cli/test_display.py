@@ -48,6 +48,19 @@ def test_a_terminal_gets_a_live_display_and_its_cursor_back(width):
     assert shown.rfind("\x1b[?25h") > shown.rfind("\x1b[?25l")
 
 
+@pytest.mark.parametrize("kind", [Lines, Dashboard])
+def test_failures_are_on_the_lines_of_steps_and_evaluations(kind):
+    console = Console(file=StringIO(), width=200)
+    progress, held_out = kind(console), evaluation([1.0, 0.0, 0.0])
+    held_out.groups[0].episodes[1].errors = {"number": "ValueError"}
+    progress.started({}, 0, 2)
+    progress.evaluated(held_out)
+    progress.stepped({"step": 1, "reward": 0.25, "failed": 7})
+    progress.finished(None)
+    shown = console.file.getvalue()
+    assert "accuracy 0.500 (1 failed)" in shown and "0.250  7 failed" in shown
+
+
 def test_a_long_series_is_averaged_into_the_sparkline():
     assert sparkline([0, 0, 0, 2, 7, 7], 3) == "▁▂█"
     assert sparkline([0.5, 0.5], 30) == "▁▁"

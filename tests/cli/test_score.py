@@ -78,7 +78,7 @@ def test_a_noisy_failing_reward_leaves_the_json_clean_and_torch_is_never_importe
     result = subprocess.run(
         [sys.executable, "-c", code, *arguments], capture_output=True, text=True
     )
-    assert [line["reward"] for line in lines(result.stdout)] == [None, 5]
+    assert [line["reward"] for line in lines(result.stdout)] == [0, 5]
     assert "ValueError" in result.stderr
 
 

@@ -137,6 +137,24 @@ def test_returning_the_wrong_thing_is_named(method, returned, cause):
     assert cause in bad.failure and good.failure is None
 
 
+@pytest.mark.parametrize("tools", [{"size": len}, [len, "x"], [{"function": {"name": "size"}}]])
+def test_tools_that_the_policy_would_never_see_are_refused(tools):
+    env = type("Env", (plain("", None, []),), {"tools": tools})
+    assert "no list of functions" in play("a", GOOD, env=env)[0].failure
+
+
+def test_a_slow_call_is_named_while_it_runs(monkeypatch, caplog):
+    monkeypatch.setattr("covey.slow_calls._EARLIEST_NOTICE", 0.01)
+
+    def linger():
+        while not caplog.messages:
+            time.sleep(0.01)
+        return Step(done=True)
+
+    assert play("a", BAD, env=plain("step", linger, []), env_timeout=20)[0].failure is None
+    assert "Waiting for the environment (step): 1 call" in caplog.text
+
+
 def test_a_slow_episode_holds_up_no_other():
     finished = threading.Semaphore(0)
 

@@ -107,7 +107,7 @@ def test_a_step_computes_each_token_of_five_turns_once_on_each_side(
     assert 0.95 * length < learnt <= length + max(map(len, openings))
 
 
-def test_failed_episodes_are_counted_and_stay_out_of_rewards_and_loss(tiny_model, tmp_path, caplog):
+def test_failed_episodes_are_counted_and_their_tokens_are_trained_on(tiny_model, tmp_path, caplog):
     def whole(completions, env_info, **_):
         return [float(info["turn"] == 3) for info in env_info]
 
@@ -118,10 +118,12 @@ def test_failed_episodes_are_counted_and_stay_out_of_rewards_and_loss(tiny_model
         data={"eval": runs.ROWS[:3]},
     )
     [metrics], lines = run.metrics, runs.rollouts(run, 1)
-    assert (metrics["env/failures"], metrics["env/timeouts"], metrics["unscored"]) == (8, 0, 8)
-    assert metrics["rewards/whole/mean"] == 1 and caplog.text.count("Traceback") == 2
-    assert all((line["reward"] is None) == bool(line.get("failure")) for line in lines)
-    scored = [line for line in lines if line["reward"] is not None]
+    assert (metrics["env/failures"], metrics["env/timeouts"], metrics["unscored"]) == (8, 0, 0)
+    assert metrics["rewards/whole/mean"] == pytest.approx(1 - 8 / len(lines))
+    assert metrics["failed"] == 8 and caplog.text.count("Traceback") == 2
+    assert {line["reward"] for line in lines if line.get("failure")} == {0}
+    assert all((line["advantage"] is None) == (not line["mask"]) for line in lines)
+    scored = [line for line in lines if line["mask"]]
     weights = centred(scored, [line["reward"] for line in scored])
     assert_one_step_of_autograd(tiny_model(), run, scored, weights)
 
@@ -133,12 +135,31 @@ def test_a_time_out_is_counted_apart_from_a_failure():
     assert (metrics["env/timeouts"], metrics["env/failures"], metrics["turns/mean"]) == (1, 1, 3)
 
 
-def test_the_run_stops_when_every_episode_fails(tiny_model, tmp_path):
-    settings = {"env": Fragile, "rollout": {"prompts": 1}}
+def test_a_step_that_breaks_on_some_replies_pushes_those_down(tiny_model, tmp_path):
+    class Touchy(Echo):
+        def step(self, reply):
+            if self.turn == 1 and len(reply) % 2:
+                raise ValueError("bad move")
+            return replace(super().step(reply), reward=-1)
+
+    run = runs.train(tiny_model(), tmp_path, steps=1, env=Touchy, **SGD)
+    lines = runs.rollouts(run, 1)
+    failed = [line for line in lines if line.get("failure")]
+    assert {line["rewards"]["env"] for line in failed} == {-3}
+    assert min(line["advantage"] for line in failed) < 0
+    weights = centred(lines, [line["reward"] for line in lines])
+    assert_one_step_of_autograd(tiny_model(), run, lines, weights)
+
+
+def test_only_a_first_step_in_which_every_episode_fails_stops_the_run(tiny_model, tmp_path):
+    settings = {"env": Fragile, "rollout": {"prompts": 1}, "steps": 2}
     rows = {"train": [runs.ROWS[2], runs.ROWS[0]], "eval": None, "shuffle": False}
+    run = runs.train(tiny_model(), tmp_path / "later", data=rows, **settings)
+    assert [line["failed"] for line in run.metrics] == [0, 4]
     with pytest.raises(covey.InputError, match=r"every episode \(4 of them\).*not this row"):
-        runs.train(tiny_model(), tmp_path, data=rows, **settings)
-    assert len(runs.lines(tmp_path / "metrics.jsonl")) == 1
+        runs.train(
+            tiny_model(), tmp_path / "first", data=rows | {"train": runs.ROWS[:1]}, **settings
+        )
     with pytest.raises(covey.InputError, match="every episode"):
         covey.evaluate(model=tiny_model(), data={"eval": runs.ROWS[:1]}, **settings)
 

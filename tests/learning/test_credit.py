@@ -139,6 +139,13 @@ def test_a_turn_is_credited_with_its_reward_to_go_less_that_of_those_who_reach_i
     assert [member.advantage for member in members] == [4, -1, -3]
 
 
+def test_breaking_off_dodges_no_penalty_that_is_still_to_come():
+    honest, broken = played(0, -1, -1), played(-2, 0)
+    broken.failure = "step raised"
+    # Both total -2. From the second turn the honest one has -2 to come, and the other gets no more.
+    assert by_turn([honest, broken]) == [[0, 0, 0], [0, 0]]
+
+
 def test_each_turn_is_scaled_by_its_own_spread_even_in_a_flat_group():
     size = 0.5 / (stdev([0, 1]) + 1e-4)
     found = by_turn([played(1, 0), played(0, 1)], scale="group")
@@ -175,6 +182,6 @@ def test_a_teacher_adds_to_each_turns_credit_and_a_masked_episode_has_none():
 
 
 @pytest.mark.parametrize(("preset", "expected"), [("covey", [0.5, -0.5]), ("sft", [1, 1])])
-def test_an_episode_whose_environment_failed_is_in_nothing(preset, expected):
+def test_an_episode_that_failed_before_any_reply_is_in_nothing(preset, expected):
     broken = episode(5, failure="it raised", tokens=[], mask=[], logprobs=torch.empty(0))
     assert credit([1, 0, broken], preset=preset) == [[*expected, None]]

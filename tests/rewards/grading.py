@@ -5,6 +5,7 @@ import asyncio
 from covey import data
 from covey.config.rewards import RewardSettings
 from covey.rewards import Grader
+from covey.rewards.scores import count_failures
 from covey.types import Episode, Group
 
 
@@ -24,6 +25,11 @@ def grade(grader, groups, **progress):
     grader.check([group.example for group in groups])
     asyncio.run(grader.grade(groups, **progress))
     return [episode.reward for group in groups for episode in group.episodes]
+
+
+def failures(groups, name):
+    """For how many episodes the reward raised, and for how many it timed out."""
+    return count_failures([episode for group in groups for episode in group.episodes], name)
 
 
 def grade_texts(grader, *texts):

@@ -15,7 +15,7 @@ from covey.config.data import DataSettings
 from covey.config.settings import RewardSettings
 from covey.errors import InputError
 from covey.rewards import Grader
-from tests.rewards.grading import grade, groups_of
+from tests.rewards.grading import failures, grade, groups_of
 
 USER = {"role": "user", "content": "Q"}
 CHAT = [{"role": "system", "content": "Be brief."}, USER]
@@ -188,7 +188,7 @@ def test_a_batch_gets_a_column_that_only_other_rows_have():
     groups = groups_of([{"prompt": "Q", "level": 3}, {"prompt": "Q"}], "a", "b")
     assert grade(graded, groups) == [3, None]
     asyncio.run(graded.grade(groups[1:]))
-    assert graded.failures == {"lambda": 0}
+    assert failures(groups, "lambda") == (0, 0)
 
 
 def test_async_functions_run_together():
@@ -238,35 +238,28 @@ def as_ints(completions, **kwargs):
     return [int(text) for text in completions]
 
 
-def test_an_episode_whose_reward_raises_is_unscored_counted_and_shown_once(caplog):
+def test_an_episode_whose_reward_raises_is_counted_and_shown_once(caplog):
     graded = grader(as_int, lambda completion: 1)
     for _ in range(2):
         groups = groups_of([{"prompt": "Q"}], "1xy")
-        assert grade(graded, groups) == [2, None, None]
-        assert graded.failures == {"as_int": 2, "lambda": 0}
-    assert groups[0].episodes[1].rewards == {"as_int": None, "lambda": 1}
+        assert grade(graded, groups) == [2, 1, 1]
+        assert failures(groups, "as_int") == (2, 0)
+    failed = groups[0].episodes[1]
+    assert failed.rewards == {"as_int": 0, "lambda": 1}
+    assert failed.errors == {"as_int": "ValueError: invalid literal for int() with base 10: 'x'"}
     [warning] = caplog.messages
     assert "return int(completion)" in warning
-    grade(graded, groups_of([{"prompt": "Q"}], "1"))
-    assert graded.failures["as_int"] == 0
 
 
 def test_a_failure_of_a_reward_that_is_only_logged_costs_no_score():
     assert scores((as_int, 0), lambda completion: 1, texts="1x") == [1, 1]
 
 
-def test_a_batch_that_raises_loses_only_the_group_at_fault():
-    graded = grader(as_ints)
-    assert grade(graded, groups_of([{"prompt": "Q"}] * 2, "1x", "34")) == [None, None, 3, 4]
-    assert graded.failures == {"as_ints": 2}
-
-
 @pytest.mark.parametrize("function", [as_int, as_ints])
-def test_a_reward_that_always_raises_stops_the_run(function):
-    with pytest.raises(InputError, match=f"'{function.__name__}' failed for every") as caught:
-        grade(grader(function), groups_of([{"prompt": "Q"}] * 2, "xy", "z"))
-    assert __file__ in str(caught.value)
-    assert str(Path(covey.__file__).parent) not in str(caught.value)
+def test_a_reward_that_always_raises_is_shown_without_coveys_frames(function):
+    grade(graded := grader(function), groups_of([{"prompt": "Q"}] * 2, "xy", "z"))
+    message = graded.total_failure(function.__name__)
+    assert __file__ in message and str(Path(covey.__file__).parent) not in message
 
 
 def test_no_groups_call_no_function():
@@ -357,7 +350,6 @@ def test_on_error_scores_a_failure_even_if_all_fail():
     graded = Grader([RewardSettings(name=as_int, weight=2, on_error=-1, in_process=True)])
     assert grade(graded, groups_of([{"prompt": "Q"}], "3x")) == [6, -2]
     assert grade(graded, groups_of([{"prompt": "Q"}], "xy")) == [-2, -2]
-    assert graded.failures == {"as_int": 2}
 
 
 def test_an_async_function_in_process_keeps_its_time_limit_and_its_concurrency():
@@ -371,9 +363,9 @@ def test_an_async_function_in_process_keeps_its_time_limit_and_its_concurrency()
         return crowd
 
     graded = Grader([RewardSettings(name=judge, timeout=0.1, concurrency=2, in_process=True)])
-    *crowds, stopped = grade(graded, groups_of([{"prompt": "Q"}], "abcdex"))
-    assert (max(crowds), stopped) == (2, None)
-    assert (graded.timeouts, graded.failures) == ({"judge": 1}, {"judge": 0})
+    *crowds, stopped = grade(graded, groups := groups_of([{"prompt": "Q"}], "abcdex"))
+    assert (max(crowds), stopped) == (2, 0)
+    assert failures(groups, "judge") == (0, 1)
 
 
 @pytest.mark.parametrize("column", ["prompt", "task"])
@@ -431,7 +423,7 @@ def test_splitting_a_batch_is_reported_once_with_its_cause(caplog):
     for _ in range(2):
         assert grade(graded, groups_of([{"prompt": "Q"}] * 2, "ab", "cd")) == [1] * 4
     [warning] = caplog.messages
-    assert "again for each group" in warning and "ZeroDivisionError" in warning
+    assert "again on its groups" in warning and "ZeroDivisionError" in warning
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from covey.errors import InputError
-from tests.rewards.grading import grade, grade_texts, grader_of, groups_of
+from tests.rewards.grading import failures, grade, grade_texts, grader_of, groups_of
 
 
 def moody(completion):
@@ -62,31 +62,42 @@ def script(folder, code):
 def test_a_call_that_hangs_spins_crashes_or_raises_costs_only_its_episode(caplog):
     with grader_of(moody, timeout=1, concurrency=2) as grader:
         texts = ["1", "sleep", "spin", "2", "exit", "segfault", "x", "3"]
-        assert grade_texts(grader, texts) == [1, None, None, 2, None, None, None, 3]
-        assert (grader.timeouts, grader.failures) == ({"moody": 2}, {"moody": 3})
+        groups = groups_of([{"prompt": "Q"}], texts)
+        assert grade(grader, groups) == [1, 0, 0, 2, 0, 0, 0, 3]
+        assert failures(groups, "moody") == (3, 2)
         assert grade_texts(grader, "45") == [4, 5]
-        assert (grader.timeouts, grader.failures) == ({"moody": 0}, {"moody": 0})
-    assert len(caplog.messages) == 3
+    assert caplog.text.count("only counted") == 3
     for part in ("stopped after 1 s", "exit status 3", "return int(completion)"):
         assert part in caplog.text
 
 
-def test_a_batch_that_hangs_loses_only_the_group_at_fault():
+def test_a_batch_that_hangs_loses_only_the_episode_at_fault():
     def judge(completions, trainer_state, log_metric, **kwargs):
         log_metric("step", trainer_state.global_step)
         return list(map(moody, completions))
 
     with grader_of(judge, timeout=0.5) as grader:
         groups = groups_of([{"prompt": "Q"}] * 2, ["1", "spin"], "23")
-        assert grade(grader, groups, step=7) == [None, None, 2, 3]
-        assert (grader.timeouts, grader.metrics) == ({"judge": 2}, {"step": 7})
+        assert grade(grader, groups, step=7) == [1, 0, 2, 3]
+        assert (failures(groups, "judge"), grader.metrics) == ((0, 1), {"step": 7})
 
 
-def test_all_running_out_of_time_is_no_reason_to_stop_but_all_raising_is():
-    with grader_of(moody, timeout=0.5, concurrency=1) as grader:
-        assert grade_texts(grader, ["sleep"]) == [None]
-        with pytest.raises(InputError, match=r"(?s)failed for every episode.*ValueError"):
-            grade_texts(grader, "xy")
+def test_calls_that_hang_make_way_for_others_unless_the_concurrency_is_set(tmp_path, monkeypatch):
+    monkeypatch.setattr("covey.rewards.pool._NEVER_SLOW", 0.05)
+    monkeypatch.setattr("covey.rewards.runner.usual_workers", lambda: 1)
+
+    def judge(completion):
+        if completion == "open":
+            (tmp_path / "gate").touch()
+        while not (tmp_path / "gate").exists():
+            time.sleep(0.05)
+        return 1
+
+    with grader_of(judge, concurrency=1, timeout=0.6) as grader:
+        assert grade_texts(grader, ["wait", "open"]) == [0, 1]
+    (tmp_path / "gate").unlink()
+    with grader_of(judge, timeout=30) as grader:
+        assert grade_texts(grader, ["wait", "wait", "open"]) == [1, 1, 1]
 
 
 def test_a_wrong_result_in_a_worker_names_the_function():
@@ -139,8 +150,7 @@ def test_async_calls_run_together_and_one_that_never_returns_is_only_cancelled()
         return len(arrived)
 
     with grader_of(judge, timeout=1) as grader:
-        assert grade_texts(grader, "a" * 19 + "x") == [20] * 19 + [None]
-        assert grader.timeouts == {"judge": 1}
+        assert grade_texts(grader, "a" * 19 + "x") == [20] * 19 + [0]
         assert grade_texts(grader, "a") == [21]
 
 
@@ -151,7 +161,7 @@ def test_an_async_call_that_takes_its_worker_down_costs_the_others_nothing(fault
         return moody(completion)
 
     with grader_of(judge, timeout=0.5) as grader:
-        assert grade_texts(grader, ["1", fault, "2", "3"]) == [1, None, 2, 3]
+        assert grade_texts(grader, ["1", fault, "2", "3"]) == [1, 0, 2, 3]
 
 
 def test_a_worker_offers_a_main_thread_with_no_loop_and_prints_to_standard_error(capfd):

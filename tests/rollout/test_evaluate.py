@@ -1,7 +1,7 @@
 import inspect
 import json
 from itertools import combinations
-from statistics import fmean
+from statistics import fmean, stdev
 
 import pytest
 
@@ -29,9 +29,16 @@ def test_wilsons_interval_for_right_or_wrong():
 
 def test_samples_of_one_example_do_not_narrow_the_interval():
     reward, interval = estimate(groups([0.2] * 9, [0.4] * 9, [0.6, None], [None]))
-    half = 1.96 * 0.2 / 3**0.5
+    half = 4.3027 * 0.2 / 3**0.5
     assert (reward, *interval) == pytest.approx((0.4, 0.4 - half, 0.4 + half), abs=1e-4)
     assert estimate(groups([None])) == (None, None)
+
+
+@pytest.mark.parametrize(("count", "t"), [(2, 12.7062), (6, 2.5706), (11, 2.2281), (1001, 1.9623)])
+def test_the_interval_of_graded_rewards_is_students(count, t):
+    values = [n + 0.5 for n in range(count)]
+    reward, (_, high) = estimate(groups(*([value] for value in values)))
+    assert (high - reward) / (stdev(values) / count**0.5) == pytest.approx(t, abs=1e-4)
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_right_one():

@@ -203,15 +203,13 @@ def test_three_turns_with_a_teacher_prompt_and_an_environment_that_fails(tiny_mo
     step = Step(tiny_model(), tmp_path, HINTED, teachers=teachers, env=Quiz, rollout=rollout)
     model = load(tiny_model("qwen3"))
     assert sorted(len(line["turns"]) for line in step.lines if line["example_id"] != "3") == [3] * 6
-    step.assert_gradient(
-        lambda line: None if line["example_id"] == "3" else own_logprobs(model, *hinted(line), 1.0)
-    )
+    step.assert_gradient(lambda line: own_logprobs(model, *hinted(line), 1.0))
 
 
-def test_an_evaluation_by_a_teacher_alone_stops_if_every_episode_fails(tiny_model):
+def test_an_evaluation_by_a_teacher_alone_measures_the_replies_of_failed_episodes(tiny_model):
     given = {"teachers": [{"base": True}], "env": Quiz, "rewards": [{"name": "env", "weight": 0}]}
-    with pytest.raises(InputError, match=r"every episode.*broken"):
-        covey.evaluate(model=tiny_model(), data={"eval": ROWS[3:]}, **given)
+    result = covey.evaluate(model=tiny_model(), data={"eval": ROWS[3:]}, **given)
+    assert (result["failed"], result["teacher_kl"]) == (1, pytest.approx(0, abs=1e-6))
 
 
 @pytest.mark.parametrize("kind", ["model", "url"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from covey.run import episode_files
-from covey.types import Episode, Head, Turn
+from covey.types import Episode, Head, ReplyParts, Turn
 
 
 def full_episode(**changes):
@@ -37,6 +37,9 @@ def full_episode(**changes):
         "env_info": {"at": (1, 2), "seen": {3}, 4: [b"\xff", math.inf], "tensor": {"dict": []}},
         "tools": [{"type": "function", "function": {"name": "add"}}],
         "failure": "it fell over",
+        "errors": {"b": "time-out"},
+        "skipped": True,
+        "parts": ReplyParts("4", "2 + 2", reasoned_first=True),
     }
     return Episode(**values | changes)
 

@@ -14,7 +14,7 @@ from covey.errors import InputError
 if TYPE_CHECKING:
     from covey.config.settings import Settings
     from covey.rewards import Grader
-    from covey.types import Episode, Example
+    from covey.types import Episode, Example, Finish
 
 _OVERRIDE = re.compile(r"[\w.]+=(?!.*\.py:)")
 
@@ -43,12 +43,9 @@ def score(
 
     After FILE, settings such as data.columns.answer=gold name its columns.
     """
-    import asyncio
-
     from covey import data
     from covey.cli.failures import explained
     from covey.rewards import Grader
-    from covey.types import Group
 
     with explained():
         settings = _settings([*reward, *(more or [])])
@@ -60,13 +57,12 @@ def score(
         ):
             grader.check([example for example, _ in rows])
             counting = grader.asking_for("completion_ids") + grader.asking_for("response_token_ids")
-            groups = [Group(row[0], [_episode(*row, counting)]) for row in rows]
-            # These groups are single rows, and a batch function may score one against the rest.
-            asyncio.run(grader.grade(groups, split=False))
-        episodes = [group.episodes[0] for group in groups]
+            episodes = [_episode(*row, counting) for row in rows]
+            _grade(grader, [example for example, _ in rows], episodes)
         if as_json:
             for episode in episodes:
-                print(json.dumps({"reward": episode.reward, "rewards": episode.rewards}))
+                line = {"reward": episode.reward, "rewards": episode.rewards}
+                print(json.dumps(line | ({"errors": episode.errors} if episode.errors else {})))
         else:
             _print_means(episodes, grader)
 
@@ -94,6 +90,7 @@ def _settings(arguments: Sequence[str]) -> "Settings":
 
 def _episode(example: "Example", text: str, counting: Sequence[str]) -> "Episode":
     """`counting` names the rewards that need the completion's token ids."""
+    from covey.replies import saved_parts
     from covey.types import Episode
 
     ids = example.columns.get("completion_ids")
@@ -105,24 +102,43 @@ def _episode(example: "Example", text: str, counting: Sequence[str]) -> "Episode
             )
         ids = []
     cut_off = example.columns.get("finish") == "length"
-    return Episode(ids, [1] * len(ids), None, None, None, text, "length" if cut_off else "stop", 0)
+    finish: Finish = "length" if cut_off else "stop"
+    episode = Episode(ids, [1] * len(ids), None, None, None, text, finish, 0)
+    episode.parts = saved_parts(example.columns, text)
+    return episode
+
+
+def _grade(grader: "Grader", examples: Sequence["Example"], episodes: Sequence["Episode"]) -> None:
+    """Grade the rows as one batch, and refuse a reward that raises for every one of them."""
+    import asyncio
+
+    from covey.rewards.scores import advice, count_failures
+    from covey.types import Group
+
+    groups = [Group(e, [episode]) for e, episode in zip(examples, episodes, strict=True)]
+    asyncio.run(grader.grade(groups))
+    for name in grader.weights:
+        raised, _ = count_failures(episodes, name)
+        if raised == len(episodes) and not grader.has_error_score(name):
+            raise InputError(f"{grader.total_failure(name)}\n{advice(name)}")
 
 
 def _print_means(episodes: Sequence["Episode"], grader: "Grader") -> None:
     from statistics import fmean
 
-    from covey.display.terminal import figure, visible
+    from covey.display.terminal import figure, shortfall, visible
+    from covey.rewards.scores import count_failures
 
-    def summary(scores: Sequence[float | None]) -> str:
+    def summary(scores: Sequence[float | None], failed: int = 0) -> str:
         known = [score for score in scores if score is not None]
-        unscored = f" ({len(scores) - len(known):,} unscored)" if len(known) < len(scores) else ""
-        return figure(fmean(known) if known else None) + unscored
+        return figure(fmean(known) if known else None) + shortfall(failed, len(scores) - len(known))
 
     rows = "1 row" if len(episodes) == 1 else f"{len(episodes):,} rows"
-    print(f"Mean reward of {rows}: {summary([episode.reward for episode in episodes])}")
+    failed = sum(episode.failed for episode in episodes)
+    print(f"Mean reward of {rows}: {summary([episode.reward for episode in episodes], failed)}")
     width = max(map(len, grader.weights), default=0)
     for name in grader.weights:
-        counts = {"failed": grader.failures[name], "timed out": grader.timeouts[name]}
-        notes = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
+        counts = zip(count_failures(episodes, name), ("failed", "timed out"), strict=True)
+        notes = "".join(f", {count:,} {what}" for count, what in counts if count)
         mean = summary([episode.rewards[name] for episode in episodes])
         print(f"  {visible(name):<{width}}  {mean}{notes}")

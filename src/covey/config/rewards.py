@@ -1,9 +1,9 @@
 """The settings of one reward."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
 
 from covey.config.section import Section
 
@@ -22,11 +22,13 @@ class RewardSettings(Section):
     """Keywords for the function, or for a class's constructor."""
     timeout: PositiveFloat | None = None
     """Seconds for one call. By default `reward_timeout`."""
-    on_error: float | None = None
-    """The score for a call that fails or runs out of time. By default the episode is unscored."""
+    on_error: FiniteFloat | Literal["skip"] | None = None
+    """The score for a call that raises, crashes or runs out of time. By default the lowest of 0
+    and the reward's scores in that step. "skip" leaves the episode out."""
     concurrency: PositiveInt | None = None
     """The most calls at once. By default one for each core, from 2 to 8; 64 for an async
-    function; 1 for a class or a batch function."""
+    function; 1 for a class or a batch function. A call that hangs does not count against these
+    defaults."""
     in_process: bool | None = None
     """Run it in the training process, where only an async call can be stopped. By default only
     reward models and the cheap built-in rewards run there."""

@@ -54,7 +54,8 @@ def _facts(trial: Trial) -> Iterator[tuple[str, str]]:
             f"{name} {figure(mean(episode.rewards.get(name) for episode in episodes))}"
             for name in dict.fromkeys(name for episode in episodes for name in episode.rewards)
         )
-        yield "references", f"{len(episodes)} graded: {', '.join(means) or 'none scored'}"
+        failures = terminal.shortfall(sum(episode.failed for episode in episodes), 0)
+        yield "references", f"{len(episodes)} graded: {', '.join(means)}{failures}"
     if (length := metrics.get("length/mean")) is not None:
         each = f"{length:.0f} tokens a completion, {metrics['truncated']:.0%} cut off"
         yield "sampled", f"{groups} group{'s' * (groups > 1)}, {each}"
@@ -64,6 +65,8 @@ def _facts(trial: Trial) -> Iterator[tuple[str, str]]:
             for kind in ("mixed", "all_right", "all_wrong")
         )
         yield "reward", f"{figure(metrics['reward'])}; groups: {', '.join(kinds)}"
+    if failed := metrics.get("failed"):
+        yield "failed", f"{failed:,} of {sum(len(g.episodes) for g in trial.groups):,} episodes"
     names = {"grad_norm": "gradient norm", "gap/abs_mean": "gap", "teacher_kl": "KL to the teacher"}
     figures = [f"{n} {metrics[k]:.3g}" for k, n in names.items() if metrics.get(k) is not None]
     yield "update", ", ".join([f"{metrics['tokens/trained']:,} tokens trained", *figures])

@@ -31,7 +31,7 @@ class Lines(Progress):
         self.last: Evaluation | None = None
         self._console = console
         self._report_evaluations = report_evaluations
-        self._step = self._steps = 0
+        self._step = self._steps = self._failed = 0
         self._recent_seconds: deque[float] = deque(maxlen=10)
 
     def started(self, summary: Mapping[str, str], done: int, steps: int) -> None:
@@ -47,6 +47,7 @@ class Lines(Progress):
 
     def stepped(self, metrics: Metrics) -> None:
         self._step = metrics["step"]
+        self._failed += metrics.get("failed", 0)
         if (seconds := metrics.get("time/step")) is not None:
             self._recent_seconds.append(seconds)
         self._show_step(metrics)
@@ -64,7 +65,15 @@ class Lines(Progress):
     def _show_step(self, metrics: Metrics) -> None:
         name, value = _main_figure(metrics)
         parts = [self._position(self._step), f"{name} {figure(value)}"]
-        self._console.print("  ".join([*parts, *_details(metrics), self._time_left()]).rstrip())
+        self._console.print(
+            "  ".join(
+                [*parts, *self._failures(metrics), *_details(metrics), self._time_left()]
+            ).rstrip()
+        )
+
+    def _failures(self, metrics: Metrics) -> list[str]:
+        """The step's count, on every line from the first failure on."""
+        return [f"{metrics.get('failed', 0):,} failed"] if self._failed else []
 
     def _position(self, step: int) -> str:
         return f"step {step:>{len(str(self._steps))}}/{self._steps}"
@@ -98,7 +107,15 @@ class Dashboard(Lines):
             self._values[name].append(value)
         width = 0 if self._console.options.ascii_only else self._bar_width
         trend = Text(sparkline(self._values[name], width), "green")
-        self._figure_row = name, trend, "  ".join([figure(value), *_details(metrics)])
+        self._figure_row = (
+            name,
+            trend,
+            "  ".join([figure(value), *self._failures(metrics), *_details(metrics)]),
+        )
+
+    def _failures(self, metrics: Metrics) -> list[str]:
+        """With the total, since each step overwrites the one before."""
+        return [f"{count} ({self._failed:,} in all)" for count in super()._failures(metrics)]
 
     def __rich__(self) -> RenderableType:
         return Group(self._table(), self._spinner) if self._steps else self._spinner

@@ -21,11 +21,10 @@ _TEACHER = "KL to the teacher"
 
 
 def headline(evaluation: Evaluation) -> str:
-    left_out = f" (without {evaluation.unscored:,} unscored)" if evaluation.unscored else ""
-    parts = [f"{_measure(evaluation)} {figure(evaluation.reward)}{left_out}"]
+    parts = [f"{_measure(evaluation)} {figure(evaluation.reward)}"]
     if evaluation.teacher_kl is not None:
         parts = parts * bool(evaluation.rewards) + [f"{_TEACHER} {figure(evaluation.teacher_kl)}"]
-    return ", ".join(parts)
+    return ", ".join(parts) + terminal.shortfall(evaluation.failed, evaluation.unscored)
 
 
 def print_training(out: str, first: Evaluation | None, last: Evaluation | None) -> None:
@@ -103,10 +102,14 @@ def _gain(history: list[dict[str, Any]], key: str, measure: str) -> Iterator[Tex
         return
     start, end = history[0], history[-1]
     comparable = yardstick(start) == yardstick(end)
-    change = f"{figure(end[key])} after step {end['step']}"
+    change = f"{figure(end[key])}{_failed(end)} after step {end['step']}"
     if start["step"] == 0 and start is not end and comparable:
-        change = f"{figure(start.get(key))} before, {change}"
+        change = f"{figure(start.get(key))}{_failed(start)} before, {change}"
     yield Text(f"Held-out {measure} on {_examples(end['examples'])}: {change}", "bold")
+
+
+def _failed(evaluation: dict[str, Any]) -> str:
+    return terminal.shortfall(evaluation.get("failed", 0), 0)
 
 
 def _answers(evaluations: dict[str, Evaluation]) -> Iterator[Text]:
@@ -128,9 +131,11 @@ def _reply(label: str, group: Group) -> Text:
     episode = group.episodes[0]
     score = "none" if episode.reward is None else f"{episode.reward:.2f}"
     colour = "dim" if episode.reward is None else "green" if episode.reward > 0 else "red"
-    cut = " (cut off)" if episode.finish == "length" else ""
+    notes = " (cut off)" if episode.finish == "length" else ""
+    if error := episode.failure or next(iter(episode.errors.values()), None):
+        notes += f" (failed: {one_line(error, _LONGEST)})"
     text = one_line(episode.text, _LONGEST)
-    return Text.assemble((f"  {label:<7}", "dim"), (f"{score:>5}  ", colour), text, (cut, "dim"))
+    return Text.assemble((f"  {label:<7}", "dim"), (f"{score:>5}  ", colour), text, (notes, "dim"))
 
 
 def _interval(interval: Sequence[float] | None) -> str:

@@ -36,6 +36,12 @@ def figure(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"
 
 
+def shortfall(failed: int, unscored: int) -> str:
+    """What to put after a mean score, such as " (3 failed, without 2 unscored)"."""
+    notes = {f"{failed:,} failed": failed, f"without {unscored:,} unscored": unscored}
+    return f" ({', '.join(note for note in notes if notes[note])})" if failed or unscored else ""
+
+
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

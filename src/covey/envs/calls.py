@@ -12,6 +12,7 @@ from typing import Any
 from covey import plugins
 from covey.envs.threads import Call, new_thread
 from covey.rewards.function import finishes
+from covey.slow_calls import CallMonitor
 
 TIMED_OUT = "timed out"
 
@@ -22,7 +23,7 @@ _PARTING = 5.0
 
 
 class Fault(Exception):
-    """Costs one episode. Faults of one `kind` have their `details` shown once."""
+    """Fails one episode. Faults of one `kind` have their `details` shown once."""
 
     def __init__(self, kind: str, cause: str, details: str = "") -> None:
         super().__init__(f"{kind}: {cause}")
@@ -57,7 +58,11 @@ class Patience:
 class Caller:
     """Makes one episode's calls, in turn and from one thread, as a database connection needs."""
 
-    def __init__(self, patience: Patience, timeout: float) -> None:
+    def __init__(
+        self, patience: Patience, timeout: float, monitors: dict[str, CallMonitor] | None = None
+    ) -> None:
+        """`monitors` has one for each method or tool, and is shared between episodes."""
+        self._monitors = {} if monitors is None else monitors
         self._patience = patience
         self._timeout = timeout
         self._calls: SimpleQueue[Call | None] | None = None
@@ -107,16 +112,20 @@ class Caller:
         return call
 
     async def _wait(self, what: str, call: Call, seconds: float) -> None:
-        spent = self._patience.wait(call)
+        if what not in self._monitors:
+            self._monitors[what] = CallMonitor(f"the environment ({what})", self._timeout)
+        monitor, spent = self._monitors[what], self._patience.wait(call)
         if not call.outcome.done():
             outcome = asyncio.wrap_future(call.outcome)
             try:
-                while not await finishes(outcome, seconds):
-                    if not call.rescue():
-                        cause = f"no answer in {seconds:g} s. If it needs longer, raise env_timeout"
-                        raise Fault(f"{what} {TIMED_OUT}", cause)
+                with monitor.watching():
+                    while not await finishes(outcome, seconds):
+                        if not call.rescue():
+                            cause = f"no answer in {seconds:g} s. If it needs longer, raise"
+                            raise Fault(f"{what} {TIMED_OUT}", f"{cause} env_timeout")
             finally:
                 outcome.cancel()  # A late answer must not reach an event loop that has closed.
+        monitor.record(call.seconds)
         self._patience.settle(call, spent)
 
 

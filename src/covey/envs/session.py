@@ -1,6 +1,7 @@
 """One episode's instance of an environment, with its tools, from `reset` to `close`."""
 
 import asyncio
+import inspect
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -13,11 +14,12 @@ from covey.envs import gym
 from covey.envs.calls import Caller, Fault, Patience, then
 from covey.envs.notices import warn
 from covey.envs.returns import checked_messages, checked_step
-from covey.envs.tools import Tool, ToolCall, read_calls, toolbox
+from covey.envs.tools import Tool, ToolCall, checked_call, toolbox
 from covey.errors import InputError, suggest
 from covey.rewards.arguments import row_values
 from covey.rewards.function import copied
-from covey.types import Example, Message, Step
+from covey.slow_calls import CallMonitor
+from covey.types import Example, Message, ReplyParts, Step
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Environment:
     needs: Sequence[str] = ()
     """What every row must have: `prompt`, `answer`, or a column."""
     _patience: Patience = field(default_factory=Patience)
+    _monitors: dict[str, CallMonitor] = field(default_factory=dict)
 
     def check(self, examples: Sequence[Example]) -> None:
         for example in examples if self.needs else ():
@@ -47,12 +50,12 @@ class Environment:
     async def session(self, example: Example) -> AsyncIterator["Session"]:
         """A `Fault` inside the block ends it, and becomes the session's `failure`."""
         async with self._room:
-            session = Session(self, example, Caller(self._patience, self.timeout))
+            session = Session(self, example, Caller(self._patience, self.timeout, self._monitors))
             try:
                 yield session
             except Fault as fault:
                 session.failure = str(fault)
-                _report(fault, example, "so the episode is unscored")
+                _report(fault, example, "so the episode counts as a failure")
             finally:
                 try:
                     await session.close()
@@ -93,11 +96,12 @@ class Session:
             opening.insert(0, {"role": "system", "content": system})
         return opening
 
-    async def step(self, reply: str, *, only_thought: bool = False) -> Step:
+    async def step(self, reply: str, parts: ReplyParts) -> Step:
         """Tools answer a reply that calls them. The environment answers any other."""
-        if not only_thought and (calls := read_calls(reply, self._tools)):
+        if self._tools and parts.tool_calls:
+            calls = [checked_call(call, self._tools) for call in parts.tool_calls]
             return Step([await self._answer(call) for call in calls])
-        step: Step = await self._call("step", lambda: then(self._env.step(reply), checked_step))
+        step: Step = await self._call("step", partial(self._step, reply, parts))
         return step
 
     async def close(self) -> None:
@@ -112,10 +116,20 @@ class Session:
             self._env = gym.Adapter(self._env)
         return then(self._env.reset(self._example), partial(checked_messages, method="reset"))
 
+    def _step(self, reply: str, parts: ReplyParts) -> Any:
+        """Call the environment's `step` with the reply, or with the parts that it names."""
+        names = list(inspect.signature(self._env.step).parameters)
+        offered = {"completion_content": parts.content, "completion_reasoning": parts.reasoning}
+        named = {name: value for name, value in offered.items() if name in names}
+        positional = [] if names and names[0] in named else [reply]
+        return then(self._env.step(*positional, **named), checked_step)
+
     def _find_tools(self) -> dict[str, Tool]:
         own = getattr(self._env, "tools", ())
         if not (isinstance(own, list | tuple) and all(map(callable, own))):
-            # Not a fault, since an environment may mean something else by that name.
+            if _means_tools(own):
+                raise Fault("its `tools` is no list of functions", f"make {brief(own)} into one")
+            # An environment may mean something else by that name.
             if own is not None:
                 warn("tools", f"env: its `tools`, {brief(own)}, is no list of functions to offer.")
             own = ()
@@ -130,6 +144,14 @@ class Session:
         # Mistral's template insists on an id of nine letters and digits.
         label = {"name": call.name, "tool_call_id": f"call{self._tool_calls:05d}"}
         return {"role": "tool", **label, "content": content}
+
+
+def _means_tools(value: Any) -> bool:
+    """Whether the value holds functions or their schemas, which the policy is meant to see."""
+    items = value.values() if isinstance(value, dict) else value
+    if not isinstance(value, dict | list | tuple | set):
+        items = [value]
+    return any(callable(item) or (isinstance(item, dict) and "function" in item) for item in items)
 
 
 def _report(fault: Fault, example: Example, effect: str) -> None:

@@ -65,10 +65,13 @@ def _try_stage(
     references = _graded_references(own, job)
     # Without resampling, the groups show how many are flat, and the trial's time has a bound.
     once = stage.algorithm.model_copy(update={"dynamic_sampling": False})
+    # A reward that always fails is a finding here, shown with a reply that it fails on.
+    unguarded = replace(stage.collector, guard=None)
 
     def collect(prompts: int) -> Batch:
         batch = Batch(done + 1, Stopwatch(progress))
-        replace(stage, prompts=prompts, algorithm=once).collect(batch, sampler, done, job.wait)
+        trial = replace(stage, prompts=prompts, algorithm=once, collector=unguarded)
+        trial.collect(batch, sampler, done, job.wait)
         return batch
 
     sampler.load(learner.weights(done))
@@ -120,7 +123,7 @@ def _graded_references(own: PlannedStage, job: common.Job) -> list[Group]:
 
 def _pieces(groups: list[Group], decode: Callable[[list[int]], str]) -> list[tuple[bool, int, str]]:
     """Of the episode that the step pushed hardest towards."""
-    episodes = [episode for group in groups for episode in group.episodes if episode.tokens]
+    episodes = [episode for group in groups for episode in group.episodes if any(episode.mask)]
     if not episodes:
         return []
     best = max(episodes, key=lambda e: (e.advantage is not None, not e.injected, e.advantage or 0))

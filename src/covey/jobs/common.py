@@ -70,17 +70,24 @@ def model_source(settings: Settings) -> ModelSource:
 
 
 def require_reward(settings: Settings) -> None:
-    if not any(reward.weight for reward in _rewards(settings)):
+    scoring = [each for each in _rewards(settings) if each.name != "env" or settings.env]
+    if not any(reward.weight for reward in scoring):
         raise InputError("rewards: there is none with a weight. Name one, as in rewards=number.")
 
 
 def _rewards(settings: Settings) -> list[RewardSettings]:
     """An environment's total is one of them, whether or not it is listed."""
     listed = [reward for reward in settings.rewards if reward.name == "env"]
-    if listed and settings.env is None:
+    if listed and settings.env is None and not settings.tools:
         raise InputError("rewards: 'env' is an environment's total, but env is not set.")
     if len(listed) > 1 or any(reward.label for reward in listed):
         raise InputError("rewards: list 'env' once, and with no label.")
+    if listed and settings.env is None:
+        # Tools earn nothing, so the entry only says what a tool's failure costs.
+        [entry] = listed
+        weight = 0.0 if entry.on_error in (None, "skip") else entry.weight
+        others = [reward for reward in settings.rewards if reward is not entry]
+        return [*others, entry.model_copy(update={"weight": weight})]
     return settings.rewards + [RewardSettings(name="env")] * bool(settings.env and not listed)
 
 
@@ -160,5 +167,5 @@ def longest_reference(
 def save_tokenizer(source: ModelSource, chat: Chat, folder: Path) -> None:
     """With the template that the model was trained under."""
     tokenizer = copy.copy(source.tokenizer)
-    tokenizer.chat_template = chat.template
+    tokenizer.chat_template = chat.template.source
     tokenizer.save_pretrained(folder)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from covey.config.algorithm import ESTIMATORS, Algorithm
 from covey.contracts import Learner
-from covey.learning.groups import is_mixed, scored, whole
+from covey.learning.groups import is_mixed, scored, trainable
 from covey.learning.traces import trace, untruncated_trace
 from covey.types import Episode, Group, Sampling
 
@@ -40,9 +40,11 @@ def _may_matter(group: Group, algorithm: Algorithm) -> list[Episode]:
     ) or algorithm.advantage not in ESTIMATORS
     if algorithm.samples and not is_mixed(group) and (algorithm.drop_flat or not trains_flat):
         return []
-    episodes = scored(group) if algorithm.samples else whole(group)
+    episodes = scored(group) if algorithm.samples else trainable(group)
     if algorithm.teacher_coef:
-        episodes += [e for e in whole(group) if e.reward is None and e.teacher_logprobs is not None]
+        episodes += [
+            e for e in trainable(group) if e.reward is None and e.teacher_logprobs is not None
+        ]
     if algorithm.mask_truncated and not (algorithm.kl and algorithm.kl_in_reward):
         return [episode for episode in episodes if episode.finish != "length"]
     return episodes

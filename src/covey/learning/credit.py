@@ -16,10 +16,8 @@ from covey.learning.custom import ADVANTAGE_INPUTS, UserFunction
 from covey.learning.groups import is_mixed, kind_of, rewards_of, scored
 from covey.maths.advantages import gdpo, less_mean, less_others, spread
 from covey.maths.ratios import log_ratio
+from covey.rewards.scores import ENV, worst
 from covey.types import Episode, Group
-
-_ENV = "env"
-"""The reward that is the sum of an environment's turns."""
 
 
 class Credit:
@@ -35,7 +33,7 @@ class Credit:
         algorithm = self._algorithm
         episodes = [episode for group in groups for episode in group.episodes]
         for episode in episodes:
-            episode.advantage = None if algorithm.samples or episode.failure else 1.0
+            episode.advantage = 1.0 if episode.trainable and not algorithm.samples else None
             episode.token_advantages = None
         if algorithm.samples:
             kept = [scored(group) for group in groups if is_mixed(group) or not algorithm.drop_flat]
@@ -72,23 +70,31 @@ class Credit:
             present = ([e for e in members if len(e.turns) > turn] for members in groups)
             if not (rivals := [members for members in present if len(members) > 1]):
                 return
-            rests = [[self._rest(episode, turn) for episode in members] for members in rivals]
+            rests = [self._rests(members, turn) for members in rivals]
             for members, advantages in zip(rivals, self._advantages(rests), strict=True):
                 for episode, advantage in zip(members, advantages.tolist(), strict=True):
                     assert episode.token_advantages is not None
                     sizes = [each.sampled for each in episode.turns]
                     episode.token_advantages.split(sizes)[turn].fill_(advantage)
 
-    def _rest(self, episode: Episode, turn: int) -> Episode:
-        """The episode without what its earlier turns earned. Reward functions pay at the end."""
-        if episode.reward is None or (total := episode.rewards.get(_ENV)) is None:
-            return episode
-        earned = math.fsum(each.reward for each in episode.turns[:turn])
-        return replace(
-            episode,
-            reward=episode.reward - self._reward_weights[_ENV] * earned,
-            rewards=episode.rewards | {_ENV: total - earned},
-        )
+    def _rests(self, members: list[Episode], turn: int) -> list[Episode]:
+        """The episodes without what their earlier turns earned. Reward functions pay at the end."""
+        totals = [episode.rewards.get(ENV) for episode in members]
+        if None in totals:
+            return members
+        weight = self._reward_weights[ENV]
+        to_come = [
+            (total or 0) - math.fsum(each.reward for each in episode.turns[:turn])
+            for episode, total in zip(members, totals, strict=True)
+        ]
+        rests = []
+        for episode, total, rest in zip(members, totals, to_come, strict=True):
+            assert episode.reward is not None and total is not None
+            # Breaking off must not dodge the penalties that the others still have ahead of them.
+            kept = worst(to_come, weight) if episode.failure else rest
+            reward = episode.reward - weight * (total - kept)
+            rests.append(replace(episode, reward=reward, rewards=episode.rewards | {ENV: kept}))
+        return rests
 
     def _add_teacher(self, episode: Episode) -> None:
         old, teacher = episode.start_logprobs, episode.teacher_logprobs

@@ -15,12 +15,12 @@ _PASS_MARK = 0.5
 
 
 def scored(group: Group) -> list[Episode]:
-    return [e for e in group.episodes if e.reward is not None and not e.failure]
+    """The episodes whose rewards are compared with each other."""
+    return [episode for episode in trainable(group) if episode.reward is not None]
 
 
-def whole(group: Group) -> list[Episode]:
-    """The episodes that their environment did not break off."""
-    return [episode for episode in group.episodes if not episode.failure]
+def trainable(group: Group) -> list[Episode]:
+    return [episode for episode in group.episodes if episode.trainable]
 
 
 def rewards_of(episodes: Sequence[Episode]) -> Tensor:

@@ -42,7 +42,9 @@ class Quota:
     def add(self, groups: Sequence[Group]) -> None:
         self.round += 1
         self.sampled += groups
-        for group in groups:
+        # A new round can lower the score of earlier failures, so every group is sorted again.
+        self._mixed, self._flat = [], []
+        for group in self.sampled:
             (self._flat if self._dynamic and not is_mixed(group) else self._mixed).append(group)
         if self._dynamic and self._missing and not self.wanted():
             logger.warning(

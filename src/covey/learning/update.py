@@ -173,7 +173,7 @@ class Updater:
         if updates:
             return gap_metrics(gaps) if gaps else updates[0].gap
         first = [episode for group in groups[:1] for episode in group.episodes]
-        probe = [episode for episode in first if not (episode.injected or episode.failure)]
+        probe = [episode for episode in first if episode.trainable and not episode.injected]
         if probe and not gaps:
             gaps = _gaps(probe, learner.logprobs([trace(e, self._sampling) for e in probe]))
         return gap_metrics(gaps)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -15,15 +14,16 @@ from typing import TYPE_CHECKING, Self
 from covey.errors import InputError
 from covey.rewards import arguments, worker
 from covey.rewards.catalogue import Found, find
-from covey.rewards.function import TIME_OUT, Call, Failure, Result
+from covey.rewards.function import Call, Failure, Result
+from covey.rewards.narrowing import Graded, Member, members, narrow
 from covey.rewards.runner import Runner, Started
+from covey.rewards.scores import ENV, OnError, settle
 from covey.types import Episode, Example, Group
 
 if TYPE_CHECKING:
     from covey.config.rewards import RewardSettings
 
-_Outcome = float | Failure | None
-_Replies = list[tuple[Call, Result | Failure]]
+_LONGEST_ERROR = 300
 
 _logger = logging.getLogger("covey")
 
@@ -38,12 +38,12 @@ class Grader:
             raise InputError("importing it starts a run. Put that under a `__main__` guard")
         self.weights: dict[str, float] = {}
         """By name. A repeated name gets a number: `judge`, `judge_2`."""
-        self.failures: dict[str, int] = {}
-        """For how many episodes each reward raised or crashed, in the last `grade`."""
-        self.timeouts: dict[str, int] = {}
-        """For how many other episodes each ran out of time, in the last `grade`."""
         self.metrics: dict[str, float] = {}
-        """The mean of what batch functions passed to `log_metric`, in the last `grade`."""
+        """The mean of each value that the rewards logged, in the last `grade`."""
+        self.has_worked: set[str] = set()
+        """The rewards with a call that succeeded, and `env` once an episode has got through."""
+        self._on_error: dict[str, OnError] = {}
+        self._latest_failure: dict[str, Failure] = {}
         self._max_tokens = max_tokens
         self._runners: dict[str, Runner] = {}
         self._columns: dict[str, None] = {}
@@ -54,7 +54,9 @@ class Grader:
             found = _configured(find(reward.name, reward.options, max_tokens), reward, timeout)
             name = _unused(found.name, self.weights)
             self.weights[name] = reward.weight
-            self._runners[name] = Runner(replace(found, name=name))
+            self._on_error[name] = reward.on_error
+            elastic = reward.concurrency is None
+            self._runners[name] = Runner(replace(found, name=name), elastic=elastic)
 
     def __enter__(self) -> Self:
         return self
@@ -86,101 +88,111 @@ class Grader:
         """Hand a group's episodes to the workers, without waiting. `grade` collects the scores."""
         for name, runner in self._runners.items():
             if not (runner.signature.batched or runner.found.in_process):
-                for episode in _survivors(group).episodes:
-                    started = runner.start(self._call(group.example, episode))
+                for example, episode in members([group]):
+                    started = runner.start(self._call(runner, example, episode))
                     self._started[name, id(episode)] = started, episode
 
-    async def grade(
-        self, groups: Sequence[Group], *, step: int = 0, steps: int = 0, split: bool = True
-    ) -> None:
-        """Fill in each episode's `rewards` and `reward`, after `step` of a run's `steps`.
+    async def grade(self, groups: Sequence[Group], *, step: int = 0, steps: int = 0) -> None:
+        """Fill in each episode's `rewards`, `errors` and `reward`, after `step` of `steps`."""
+        for group in groups:
+            for episode in group.episodes:
+                episode.rewards, episode.errors = dict.fromkeys(self.weights), {}
+        self.metrics = {}
+        if members(groups):
+            self.has_worked.add(ENV)
+            runs = (self._run(name, groups, step, steps) for name in self._runners)
+            outcomes = await asyncio.gather(*runs)
+            self.metrics = _logged([reply for graded in outcomes for _, reply in graded])
+            for name, graded in zip(self._runners, outcomes, strict=True):
+                self._record(name, graded)
+        self.settle(groups)
 
-        With `split`, a batch function that fails is called again for each group.
-        """
-        for episode in (e for group in groups for e in group.episodes if e.failure):
-            episode.rewards, episode.reward = dict.fromkeys(self.weights), None
-        groups = [group for group in map(_survivors, groups) if group.episodes]
-        runs = (self._run(name, groups, step, steps, split) for name in self._runners)
-        replies = await asyncio.gather(*runs)
-        self.metrics = _logged([reply for own in replies for _, reply in own])
-        outcomes = {
-            name: self._settle(name, own) for name, own in zip(self._runners, replies, strict=True)
-        }
-        for index, episode in enumerate(e for group in groups for e in group.episodes):
-            own = {name: outcomes[name][index] for name in outcomes}
-            episode.rewards = {n: None if isinstance(o, Failure) else o for n, o in own.items()}
-            # Without the failed term, a crash could score above the answers that were penalised.
-            failed = any(isinstance(o, Failure) and self.weights[n] for n, o in own.items())
-            episode.reward = None if failed else self._total(episode.rewards)
+    def settle(self, groups: Sequence[Group]) -> None:
+        """Score failures against all these groups, which may have been graded in several lots."""
+        episodes = [episode for group in groups for episode in group.episodes]
+        settle(episodes, self.weights, self._on_error)
 
-    def _call(self, example: Example, episode: Episode) -> Call:
-        return Call(arguments.for_episode(example, episode, self._max_tokens))
+    def has_error_score(self, name: str) -> bool:
+        """Whether the reward's `on_error` is a number, which says that failures are expected."""
+        return self._on_error.get(name) not in (None, "skip")
 
-    async def _run(
-        self, name: str, groups: Sequence[Group], step: int, steps: int, split: bool
-    ) -> _Replies:
-        runner = self._runners[name]
-        if not runner.signature.batched or not groups:
-            pairs = [(group.example, episode) for group in groups for episode in group.episodes]
-            calls = [self._call(*pair) for pair in pairs]
-            started = [self._started.pop((name, id(e)), (None, e))[0] for _, e in pairs]
-            return list(zip(calls, await runner.run(calls, started), strict=True))
+    def total_failure(self, name: str) -> str:
+        """The message, with its traceback, for a reward that has failed for every episode."""
+        details = self._latest_failure[name].details.rstrip()
+        return f"The reward {name!r} failed for every episode.\n{details}"
 
-        async def run(batches: Sequence[Sequence[Group]]) -> _Replies:
-            columns, swift = list(self._columns), runner.signature.swift
-            values = [arguments.for_batch(b, columns, step, steps, swift=swift) for b in batches]
-            calls = [Call(own, len(own["completions"])) for own in values]
-            return list(zip(calls, await runner.run(calls, [None] * len(calls)), strict=True))
+    def _call(self, runner: Runner, example: Example, episode: Episode) -> Call:
+        verl = runner.signature.verl
+        return Call(arguments.for_episode(example, episode, self._max_tokens, verl=verl))
 
-        replies = await run([groups])
-        if split and len(groups) > 1 and isinstance(failure := replies[0][1], Failure):
-            # One odd completion should cost its own group, not the run.
+    async def _run(self, name: str, groups: Sequence[Group], step: int, steps: int) -> list[Graded]:
+        runner, everyone = self._runners[name], members(groups)
+        if not runner.signature.batched:
+            calls = [self._call(runner, *member) for member in everyone]
+            started = [self._started.pop((name, id(e)), (None, e))[0] for _, e in everyone]
+            replies = await runner.run(calls, started)
+            return [([member], reply) for member, reply in zip(everyone, replies, strict=True)]
+
+        async def call(some: Sequence[Member], brief: bool) -> Result | Failure:
+            batch = [Group(example, [episode]) for example, episode in some]
+            columns, swift, verl = (
+                list(self._columns),
+                runner.signature.swift,
+                runner.signature.verl,
+            )
+            values = arguments.for_batch(batch, columns, step, steps, swift=swift, verl=verl)
+            [reply] = await runner.run([Call(values, len(some))], [None], brief=brief)
+            return reply
+
+        if isinstance(first := await call(everyone, False), Result):
+            return [(everyone, first)]
+        graded = await narrow(call, groups, first)
+        if all(isinstance(reply, Result) for _, reply in graded):
             self._warn_once(
-                (name, f"split after {failure.kind}"),
-                f"The reward {name!r} failed for a batch of {len(groups)} groups, and is called "
-                "again for each group, now and whenever that recurs. A score that depends on the "
-                f"rest of its batch will differ.\n{failure.details}",
+                (name, f"split after {first.kind}"),
+                f"The reward {name!r} failed for a batch of {len(everyone)} episodes, but not when "
+                "called again on its groups. A score that depends on other groups will differ "
+                f"whenever that recurs.\n{first.details}",
             )
-            return await run([[group] for group in groups])
-        return replies
+        return graded
 
-    def _settle(self, name: str, replies: _Replies) -> list[_Outcome]:
-        """Each episode's outcome, with failures counted, reported, and scored by `on_error`."""
-        outcomes: list[_Outcome] = []
-        for call, reply in replies:
-            outcomes += [reply] * call.count if isinstance(reply, Failure) else reply.scores
-        failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
-        self.timeouts[name] = sum(failure.kind == TIME_OUT for failure in failures)
-        self.failures[name] = len(failures) - self.timeouts[name]
-        on_error = self._runners[name].found.on_error
-        if failures and self.failures[name] == len(outcomes) and on_error is None:
-            raise InputError(
-                f"The reward {name!r} failed for every episode.\n{failures[0].details}"
-            )
-        self._report(name, failures, len(outcomes), on_error)
-        if outcomes and all(outcome is None for outcome in outcomes):
+    def _record(self, name: str, graded: Sequence[Graded]) -> None:
+        """Write one reward's scores and errors into the episodes, and report its failures."""
+        failures: list[Failure] = []
+        scores: list[float | None] = []
+        for some, reply in graded:
+            if isinstance(reply, Failure):
+                failures += [reply] * len(some)
+                for _, episode in some:
+                    episode.errors[name] = _one_line(reply)
+            else:
+                self.has_worked.add(name)
+                scores += reply.scores
+                for (_, episode), score in zip(some, reply.scores, strict=True):
+                    episode.rewards[name] = score
+        if failures:
+            self._latest_failure[name] = failures[0]
+            self._report(name, failures, len(failures) + len(scores))
+        elif all(score is None for score in scores):
             self._warn_once(
                 (name, "no scores"),
-                f"The reward {name!r} returned None or NaN for all {len(outcomes)} episodes, so it "
+                f"The reward {name!r} returned None or NaN for all {len(scores)} episodes, so it "
                 "scored none of them. If it should apply to them, check that it has a `return`.",
             )
-        if on_error is None:
-            return outcomes
-        return [on_error if isinstance(outcome, Failure) else outcome for outcome in outcomes]
 
-    def _report(
-        self, name: str, failures: Sequence[Failure], episodes: int, on_error: float | None
-    ) -> None:
-        score = "no score" if on_error is None else f"the score {on_error:g}"
+    def _report(self, name: str, failures: Sequence[Failure], episodes: int) -> None:
+        if (on_error := self._on_error[name]) is None:
+            effect = "They get its worst score, since it has no on_error"
+        else:
+            effect = "They are skipped" if on_error == "skip" else f"They score {on_error:g}"
         new = {f.kind: f for f in reversed(failures) if (name, f.kind) not in self._reported}
         for failure in new.values():
-            self._reported.add((name, failure.kind))
-            _logger.warning(
-                "The reward %r failed for %d of %d episodes, and gives them %s. From now on its "
-                "%s is only counted.\n%s",
-                *(name, len(failures), episodes, score, failure.kind, failure.details),
+            self._warn_once(
+                (name, failure.kind),
+                f"The reward {name!r} failed for {len(failures)} of {episodes} episodes. {effect}. "
+                f"From now on its {failure.kind} is only counted.\n{failure.details}",
             )
-        if not new and failures and len(failures) == episodes:
+        if not new and len(failures) == episodes:
             _logger.warning("The reward %r failed for all %d episodes.", name, episodes)
 
     def _warn_once(self, key: tuple[str, str], message: str) -> None:
@@ -188,25 +200,17 @@ class Grader:
             self._reported.add(key)
             _logger.warning("%s", message)
 
-    def _total(self, scores: dict[str, float | None]) -> float | None:
-        terms = [
-            weight * score
-            for name, weight in self.weights.items()
-            if weight and (score := scores[name]) is not None
-        ]
-        if not math.isfinite(total := sum(terms)):
-            raise InputError(f"The weighted sum of {scores} overflows. Scale the rewards down.")
-        return total if terms else None
 
-
-def _survivors(group: Group) -> Group:
-    """No reward sees an episode that its environment broke off."""
-    return Group(group.example, [episode for episode in group.episodes if not episode.failure])
+def _one_line(failure: Failure) -> str:
+    """The kind of failure and its cause: for an exception, the traceback's line that names it."""
+    lines = failure.details.strip().splitlines()
+    named = [line for line in lines if line.partition(":")[0].split(".")[-1] == failure.kind]
+    return (named[-1] if named else f"{failure.kind}: {' '.join(lines[-1:])}")[:_LONGEST_ERROR]
 
 
 def _configured(found: Found, settings: RewardSettings, timeout: float) -> Found:
     """The reward's own defaults, under what its table sets."""
-    given = {key: getattr(settings, key) for key in ("in_process", "concurrency", "on_error")}
+    given = {key: getattr(settings, key) for key in ("in_process", "concurrency")}
     return replace(
         found,
         name=settings.label or found.name,

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
+import psutil
+
 from covey.errors import InputError
 from covey.plugins import import_path
 from covey.rewards.function import Failure, Result, finishes, timed_out
@@ -90,9 +92,18 @@ class Process:
             await finishes(reply, seconds)
         finally:
             if not reply.done():
-                self._waiting.pop(number).set_result(timed_out(self._setup.timeout))
+                self._waiting.pop(number).set_result(timed_out(min(seconds, self._setup.timeout)))
                 self.kill()
         return _raised(reply.result())
+
+    def is_computing(self) -> bool:
+        """Whether the worker, or a process that it started, wants a CPU at this moment."""
+        try:
+            worker = psutil.Process(self._worker.pid)
+            family = [worker, *worker.children(recursive=True)]
+            return any(member.status() == psutil.STATUS_RUNNING for member in family)
+        except psutil.Error:  # One of them has just ended.
+            return True
 
     async def stop(self) -> None:
         """An idle worker gets a moment to exit by itself, and so to flush its files."""

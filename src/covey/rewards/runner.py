@@ -7,15 +7,17 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from time import monotonic
 
 from covey.rewards.catalogue import Found
 from covey.rewards.function import Call, Failure, Result, RewardFunction
 from covey.rewards.parcel import UnsendableError, pack, pack_function
-from covey.rewards.pool import Pool, usual_workers
+from covey.rewards.pool import Capacity, Pool, usual_workers
 from covey.rewards.signature import Signature
 from covey.rewards.symbolic import Math
 from covey.rewards.worker import Setup
+from covey.slow_calls import CallMonitor
 
 Started = Future[Result | Failure] | None
 
@@ -23,10 +25,15 @@ _ASYNC_CALLS = 64
 
 
 class Runner:
-    def __init__(self, found: Found) -> None:
+    def __init__(self, found: Found, *, elastic: bool) -> None:
+        """If `elastic`, spare workers may stand in for those whose calls hang."""
         self.found = found
         self.signature = Signature(found.name, found.target, found.options)
         self._concurrency = found.concurrency or self._usual_concurrency()
+        self._elastic = elastic
+        self._monitor = CallMonitor(f"the reward {found.name!r}", found.timeout)
+        # A semaphore belongs to one event loop.
+        self._room = lru_cache(1)(lambda loop, size: asyncio.Semaphore(size))
         self._pool: Pool | None = None
         if not found.in_process:
             self._open_pool()
@@ -41,21 +48,28 @@ class Runner:
         if self._pool is None:
             _ = self._function
 
-    def start(self, call: Call) -> Started:
+    def start(self, call: Call, *, brief: bool = False) -> Started:
         """None unless a worker has it."""
         if self._pool is None:
             return None
         try:
-            return self._pool.submit(pack(replace(call, values=self.signature.wanted(call.values))))
+            packed = pack(replace(call, values=self.signature.wanted(call.values)))
+            return self._pool.submit(packed, brief=brief)
         except UnsendableError as error:
             self._fall_back(error)
             return None
 
     async def run(
-        self, calls: Sequence[Call], started: Sequence[Started]
+        self, calls: Sequence[Call], started: Sequence[Started], *, brief: bool = False
     ) -> list[Result | Failure]:
-        """`started` holds what `start` returned for each call, or None if it has not been made."""
-        futures = [future or self.start(call) for call, future in zip(calls, started, strict=True)]
+        """`started` holds what `start` returned for each call, or None if it has not been made.
+
+        `brief` calls are looking for a hang, and get a shorter time limit in a worker.
+        """
+        futures = [
+            future or self.start(call, brief=brief)
+            for call, future in zip(calls, started, strict=True)
+        ]
         try:
             if self._pool is not None:
                 return [await asyncio.wrap_future(future) for future in futures if future]
@@ -73,11 +87,16 @@ class Runner:
     async def _run_here(self, calls: Sequence[Call]) -> list[Result | Failure]:
         if not self.signature.is_async:
             return [await self._function(call) for call in calls]
-        room = asyncio.Semaphore(self._concurrency)
+        room = self._room(asyncio.get_running_loop(), self._concurrency)
 
         async def in_turn(call: Call) -> Result | Failure:
             async with room:
-                return await self._function(call)
+                start = monotonic()
+                with self._monitor.watching():
+                    reply = await self._function(call)
+                if isinstance(reply, Result):
+                    self._monitor.record(monotonic() - start)
+                return reply
 
         return await asyncio.gather(*map(in_turn, calls))
 
@@ -102,7 +121,10 @@ class Runner:
             self._fall_back(error)
             return
         setup = Setup(found.name, function, options, found.timeout, list(sys.argv))
-        self._pool = Pool(setup, self._concurrency, together=self.signature.is_async)
+        capacity = Capacity(
+            self._concurrency, self.signature.is_async, self._elastic, self.signature.is_class
+        )
+        self._pool = Pool(setup, capacity, self._monitor)
 
     def _fall_back(self, reason: UnsendableError) -> None:
         self.close()

@@ -1,7 +1,6 @@
 """The stages that make a step's groups: sample, add reference responses, and grade."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,8 +8,9 @@ from typing import Literal
 from covey.contracts import Sampler
 from covey.learning import all_wrong
 from covey.rewards import Grader
+from covey.rollout.failure_guard import FailureGuard
 from covey.rollout.generate import Generator
-from covey.rollout.metrics import require_survivors, rollout_metrics, turn_metrics
+from covey.rollout.metrics import failure_metrics, rollout_metrics, turn_metrics
 from covey.types import Example, Group, Metrics
 
 References = Literal["never", "flat", "always", "only"]
@@ -24,10 +24,8 @@ class Collector:
     references: References
     seed: int
     steps: int
-    _counts: Counter[str] = field(default_factory=Counter)
+    guard: FailureGuard | None = None
     _logged: dict[str, float] = field(default_factory=dict)
-    _playable: set[int] = field(default_factory=set)
-    """Steps in which some episode got through its environment."""
 
     async def generate(
         self,
@@ -60,28 +58,37 @@ class Collector:
             with_reference=self.references in ("always", "only"),
         )
 
-    async def grade(self, groups: Sequence[Group], step: int) -> None:
-        if step not in self._playable:  # A further round may be one row, and a bad one.
-            require_survivors(groups)
-            self._playable.add(step)
-        if self.references == "only":
-            return
-        await self.grader.grade(groups, step=step - 1, steps=self.steps)
-        self._counts.update({f"{name}/failures": n for name, n in self.grader.failures.items()})
-        self._counts.update({f"{name}/timeouts": n for name, n in self.grader.timeouts.items()})
-        self._logged.update(self.grader.metrics)
+    async def grade(
+        self, groups: Sequence[Group], step: int, earlier: Sequence[Group] = ()
+    ) -> None:
+        """`earlier` are the groups of the step's previous rounds, whose failures are rescored."""
+        whole_step = [*earlier, *groups]
+        if self.references != "only":
+            await self.grader.grade(groups, step=step - 1, steps=self.steps)
+            self._logged.update(self.grader.metrics)
+            self._settle(whole_step)
         if self.references == "flat" and (hopeless := list(filter(all_wrong, groups))):
             await asyncio.gather(*map(self._inject, hopeless))
             # A batch function may compare a group's members, so the whole group is graded again.
             await self.grader.grade(hopeless, step=step - 1, steps=self.steps)
+            self._settle(whole_step)
+        if self.guard:
+            self.guard.check(whole_step, step)
 
     def metrics(self, groups: Sequence[Group]) -> Metrics:
         """Of a step's groups, and of the grading since the last call."""
         metrics = rollout_metrics(groups, self.grader.weights)
         metrics |= turn_metrics(groups) if self.generator.environment else {}
-        metrics |= {f"rewards/{key}": self._counts.pop(key) for key in list(self._counts)}
+        metrics |= failure_metrics(groups, () if self.references == "only" else self.grader.weights)
         metrics |= {f"logged/{name}": self._logged.pop(name) for name in list(self._logged)}
         return metrics
+
+    def _settle(self, groups: Sequence[Group]) -> None:
+        self.grader.settle(groups)
+        for episode in (e for group in groups for e in group.episodes if e.injected):
+            # A reference that fails is neither a model to follow nor the policy's mistake.
+            if episode.failure or any(self.grader.weights[name] for name in episode.errors):
+                episode.reward = None
 
     async def _inject(self, group: Group) -> None:
         version = group.episodes[-1].version

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from covey.contracts import Learner, Sampler
 from covey.rollout.evaluate import Evaluator
-from covey.rollout.metrics import require_survivors
+from covey.rollout.failure_guard import require_replies
 from covey.rollout.teachers import Teachers
 from covey.types import Evaluation, Sampling
 
@@ -24,7 +24,7 @@ async def assess(
     # Only draws from the policy's whole distribution estimate a KL. Greedy ones do not.
     generator = replace(evaluator.generator, sampling=Sampling(teachers.temperature))
     groups = await generator.generate(sampler, taught, step, (evaluator.seed, "teachers"))
-    require_survivors(groups)
+    require_replies(groups, step)
     await teachers.score(groups, learner, sampler)
     distance = teachers.metrics(groups)["teacher_kl"]
     if not any(evaluator.grader.weights.values()):

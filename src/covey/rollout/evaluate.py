@@ -10,9 +10,10 @@ from typing import Any
 from covey.contracts import Sampler
 from covey.errors import InputError, suggest
 from covey.rewards import Grader
+from covey.rollout.failure_guard import require_replies
 from covey.rollout.generate import Generator
-from covey.rollout.metrics import mean, require_survivors
-from covey.types import Evaluation, Example, Group
+from covey.rollout.metrics import mean
+from covey.types import Episode, Evaluation, Example, Group
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -37,12 +38,13 @@ class Evaluator:
         groups = await self.generator.generate(
             sampler, self.examples, step, (self.seed, "eval"), self.grader.start
         )
-        require_survivors(groups)
+        require_replies(groups, step)
         await self.grader.grade(groups, step=step, steps=steps)
         episodes = [episode for group in groups for episode in group.episodes]
         rewards = {name: mean(e.rewards[name] for e in episodes) for name in self.grader.weights}
         reward, interval = estimate(groups)
-        judge = next(name for name, weight in self.grader.weights.items() if weight)
+        weights = self.grader.weights
+        judge = max(weights, key=lambda name: (weights[name] > 0, weights[name] != 0))
         return Evaluation(
             step, reward, rewards, groups, interval, pass_at(groups, judge), self._breakdown(groups)
         )
@@ -73,16 +75,44 @@ def estimate(groups: Sequence[Group]) -> tuple[float | None, tuple[float, float]
         return centre, (max(middle - half, 0.0), min(middle + half, 1.0))
     if count == 1:
         return centre, None
-    half = _Z * statistics.stdev(values) / math.sqrt(count)
+    half = _student_t(count - 1) * statistics.stdev(values) / math.sqrt(count)
     return centre, (centre - half, centre + half)
+
+
+def _student_t(degrees: int) -> float:
+    """The 97.5th percentile of Student's t distribution, by bisection."""
+
+    def within(angle: float) -> float:
+        """P(|t| < sqrt(degrees) tan(angle)), by the finite series for whole degrees of freedom."""
+        odd, cosine = degrees % 2, math.cos(angle)
+        term, total = cosine**odd, 0.0
+        for power in range(odd, degrees - 1, 2):
+            total += term
+            term *= cosine**2 * (power + 1) / (power + 2)
+        series = math.sin(angle) * total
+        return 2 / math.pi * (angle + series) if odd else series
+
+    low, high = 0.0, math.pi / 2
+    while high - low > 1e-10:
+        middle = (low + high) / 2
+        low, high = (middle, high) if within(middle) < 0.95 else (low, middle)
+    return math.sqrt(degrees) * math.tan(low)
 
 
 def pass_at(groups: Sequence[Group], judge: str) -> dict[int, float]:
     """The unbiased estimate, for k = 1, 2, 4... and all. Right is 1 or more from `judge`."""
     samples = len(groups[0].episodes)
-    wrong = [sum((e.rewards[judge] or 0) < 1 for e in group.episodes) for group in groups]
-    sizes = {samples, *(2**power for power in range(samples.bit_length()))} if samples > 1 else ()
-    return {
-        k: statistics.fmean(1 - math.comb(count, k) / math.comb(samples, k) for count in wrong)
-        for k in sorted(sizes)
-    }
+    counted = [kept for group in groups if (kept := [e for e in group.episodes if not e.skipped])]
+    if samples == 1 or not counted:
+        return {}
+    sizes = {samples, *(2**power for power in range(samples.bit_length()))}
+    return {k: statistics.fmean(_passes(kept, judge, k) for kept in counted) for k in sorted(sizes)}
+
+
+def _passes(episodes: Sequence[Episode], judge: str, k: int) -> float:
+    """The chance that one of k episodes is right, or one of all if skipping has left fewer."""
+    wrong = sum(
+        bool(e.failure) or judge in e.errors or (e.rewards[judge] or 0) < 1 for e in episodes
+    )
+    k = min(k, len(episodes))
+    return 1 - math.comb(wrong, k) / math.comb(len(episodes), k)

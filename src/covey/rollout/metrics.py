@@ -4,14 +4,14 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from covey.envs.calls import TIMED_OUT
-from covey.errors import InputError
+from covey.rewards.scores import count_failures
 from covey.types import Group, Metrics
 
 
 def rollout_metrics(groups: Sequence[Group], reward_names: Iterable[str]) -> Metrics:
     episodes = [episode for group in groups for episode in group.episodes if not episode.injected]
-    whole = [episode for episode in episodes if not episode.failure]
-    lengths = [sum(episode.mask) for episode in whole]
+    replied = [episode for episode in episodes if any(episode.mask)]
+    lengths = [sum(episode.mask) for episode in replied]
     metrics: Metrics = {
         "reward": mean(episode.reward for episode in episodes),
         "reward_std": _std(episode.reward for episode in episodes),
@@ -23,7 +23,7 @@ def rollout_metrics(groups: Sequence[Group], reward_names: Iterable[str]) -> Met
     entropy = sum(float(each.sum()) for each in entropies)
     return metrics | {
         "unscored": sum(episode.reward is None for episode in episodes),
-        "truncated": mean(episode.finish == "length" for episode in whole),
+        "truncated": mean(episode.finish == "length" for episode in replied),
         "entropy": entropy / sum(map(len, entropies)) if entropies else None,
         "length/mean": mean(lengths),
         "length/max": max(lengths, default=None),
@@ -47,13 +47,14 @@ def turn_metrics(groups: Sequence[Group]) -> Metrics:
     }
 
 
-def require_survivors(groups: Sequence[Group]) -> None:
-    failures = [episode.failure for group in groups for episode in group.episodes]
-    if failures and all(failures):
-        raise InputError(
-            f"The environment failed in every episode ({len(failures):,} of them). The first: "
-            f"{failures[0]}"
-        )
+def failure_metrics(groups: Sequence[Group], reward_names: Iterable[str]) -> Metrics:
+    """Counts of failed episodes, reference responses included."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    metrics: Metrics = {"failed": sum(episode.failed for episode in episodes)}
+    for name in reward_names:
+        raised, late = count_failures(episodes, name)
+        metrics |= {f"rewards/{name}/failures": raised, f"rewards/{name}/timeouts": late}
+    return metrics
 
 
 def mean(values: Iterable[float | None]) -> float | None:

@@ -85,7 +85,7 @@ class Teachers:
         pupils: dict[Teacher, list[tuple[Example, Episode]]] = defaultdict(list)
         for group in groups:
             if teacher := self.teacher_of(group.example):
-                sampled = (e for e in group.episodes if not (e.injected or e.failure))
+                sampled = (e for e in group.episodes if e.trainable and not e.injected)
                 pupils[teacher] += [(group.example, episode) for episode in sampled]
         # Local teachers compute in turn, on this thread; only servers' waits overlap.
         await asyncio.gather(*(self._score(*each, learner, policy) for each in pupils.items()))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from covey.replies import parts_of
 from covey.run import disk, logs
 from covey.types import Episode, Evaluation, Group
 
@@ -18,13 +19,14 @@ def rollout_lines(groups: Sequence[Group]) -> Iterator[logs.Line]:
                 "example_id": group.example.id,
                 **({} if member else question),
                 "text": episode.text,
+                **_reply_parts(episode),
                 "finish": episode.finish,
                 "reward": episode.reward,
                 "rewards": episode.rewards,
                 "advantage": episode.advantage,
                 "version": episode.version,
                 "injected": episode.injected,
-                **_of_environment(episode),
+                **_where_present(episode),
                 "tokens": episode.tokens,
                 "mask": episode.mask,
                 "logprobs": episode.logprobs,
@@ -39,11 +41,12 @@ def save_completions(evaluation: Evaluation, file: Path) -> None:
             "id": group.example.id,
             **group.example.columns,
             "completion": episode.text,
+            **_reply_parts(episode),
             "completion_ids": episode.completion_ids,
             "finish": episode.finish,
             "reward": episode.reward,
             "rewards": episode.rewards,
-            **_of_environment(episode),
+            **_where_present(episode),
         }
         for group in evaluation.groups
         for episode in group.episodes
@@ -52,12 +55,22 @@ def save_completions(evaluation: Evaluation, file: Path) -> None:
     disk.write_file(file, logs.encode(lines))
 
 
-def _of_environment(episode: Episode) -> logs.Line:
+def _reply_parts(episode: Episode) -> logs.Line:
+    """The last reply's content and reasoning, unless the reply is all content."""
+    parts = parts_of(episode)
+    if not parts.reasoning and parts.content == episode.text:
+        return {}
+    return {"completion_content": parts.content, "completion_reasoning": parts.reasoning}
+
+
+def _where_present(episode: Episode) -> logs.Line:
+    """What an environment or a failure adds to a line."""
     fields = {
         "turns": [asdict(turn) for turn in episode.turns],
         "messages": episode.messages,
         "env_info": episode.env_info,
         "failure": episode.failure,
+        "errors": episode.errors,
     }
     return {name: value for name, value in fields.items() if value}
 

@@ -36,7 +36,7 @@ def digest(history: History, name: str) -> dict[str, Any]:
         ],
         "curves": _curves(history.metrics),
         "evaluations": [
-            {key: line.get(key) for key in ("step", "reward", "interval", "teacher_kl")}
+            {key: line.get(key) for key in ("step", "reward", "interval", "teacher_kl", "failed")}
             | {"yardstick": yardstick(line)}
             for line in _spread(history.evaluations, _POINTS)
         ],
@@ -87,9 +87,11 @@ def _episode(line: Line, prompt: Any) -> dict[str, Any]:
     messages = line.get("messages") or []
     if isinstance(prompt, list) and messages[: len(prompt)] == prompt:
         messages = messages[len(prompt) :]
+    errors = (f"{name}: {error}" for name, error in line.get("errors", {}).items())
+    failure = line.get("failure") or "; ".join(errors)
     return {key: line.get(key) for key in ("reward", "rewards", "advantage", "finish")} | {
         "injected": line.get("injected", False),
-        "failure": line.get("failure") and _clipped(line["failure"]),
+        "failure": _clipped(failure) or None,
         "tokens": sum(line.get("mask", ())),
         "turns": _messages(messages or line.get("text")),
     }

@@ -10,6 +10,7 @@ from typing import Any
 from covey.config import load, stored
 from covey.config.stages import stretches
 from covey.errors import InputError
+from covey.replies import split_reply
 from covey.run import RunFolder, disk, logs
 from covey.run.layout import Layout, step_file
 from covey.types import Metrics
@@ -83,13 +84,18 @@ def told(folder: RunFolder, case: Case) -> Finding:
     if case.finding.key != "too_hard":
         return case.finding
     replies = [
-        (line.get("text", ""), group[0].get("answer"))
+        (_content(line), group[0].get("answer"))
         for group in groups(folder, case.last)
         if len({line.get("reward") for line in group} - {None}) == 1
         for line in group
         if line.get("reward") is not None and line["reward"] <= 0.5
+        if not (line.get("failure") or line.get("errors"))
     ]
     return explain(case.finding, replies)
+
+
+def _content(line: Line) -> str:
+    return str(line.get("completion_content", split_reply(line.get("text", "")).content))
 
 
 def settings_of(record: dict[str, Any]) -> dict[str, Any]:

@@ -117,6 +117,8 @@ def _truncated(signs: Signs) -> Iterator[Finding]:
 
 def _reward_is_constant(signs: Signs) -> Iterator[Finding]:
     idle = {_name(reward) for reward in signs.setup.settings.rewards if not reward.weight}
+    if signs.setup.settings.env is None:
+        idle.add("env")  # With tools alone, it scores only their failures.
     counted = {name: score for name, score in signs.constant.items() if name not in idle}
     for name, score in counted.items():
         # A lone reward at 0 or 1 is a task that is too hard or too easy, and is told as that.
@@ -151,10 +153,16 @@ def _reward_fails(signs: Signs) -> Iterator[Finding]:
         if part.startswith("rewards/"):
             subject = f"The reward {part.removeprefix('rewards/')!r}"
             limit = f"reward_timeout ({settings.reward_timeout:g} s) or the reward's own timeout"
-            mend = "Mend the fault in the traceback that was shown, or give the reward an on_error"
+            mend = (
+                "If the replies are not at fault, mend the error that was shown, or set the "
+                'reward\'s on_error to "skip". A number there sets the score of a failure'
+            )
         elif part == "env":
             subject, limit = "The environment", f"env_timeout ({settings.env_timeout:g} s)"
-            mend = "Mend the fault of env or tools in the traceback that was shown"
+            mend = (
+                "If the replies are not at fault, mend the error of env or tools that was shown, "
+                'or add { name = "env", on_error = "skip" } to rewards'
+            )
         else:
             continue
         yield Finding(
@@ -164,7 +172,9 @@ def _reward_fails(signs: Signs) -> Iterator[Finding]:
             f"time for {late:,.0f}.",
             f"Raise {limit}." if late > raised else f"{mend}.",
         )
-    unscored = recent.total("unscored") - known
+    # Metrics with no `failed` come from a version that skipped every failure.
+    skips = any(r.on_error == "skip" for r in settings.rewards) or not recent.values("failed")
+    unscored = recent.total("unscored") - (known if skips else 0)
     if episodes and unscored > _MOST * episodes and not recent.values("teacher_kl"):
         yield Finding(
             "unscored",

@@ -1,9 +1,11 @@
 """What `covey check` finds out, and what it makes of that."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from covey.display.terminal import one_line
+from covey.replies import parts_of
+from covey.rewards.scores import ENV, advice
 from covey.types import Episode, Group, Metrics
 from covey.watch.signs import Setup, Signs
 from covey.watch.symptoms import Finding, findings
@@ -46,14 +48,36 @@ class Trial:
         signs = Signs(self.setup)
         signs.add(self.metrics | {"step": 0})
         wrong = [
-            (episode.text, group.example.answer)
+            (parts_of(episode).content, group.example.answer)
             for group in self.groups
             if len({e.reward for e in group.episodes if not e.injected} - {None}) == 1
             for episode in group.episodes
-            if episode.reward is not None and episode.reward <= 0.5
+            if episode.reward is not None and episode.reward <= 0.5 and not episode.failed
         ]
         found = [f for f in findings(signs) if not (f.key == "truncated" and self._can_be_brief)]
-        return [*self._of_references(), *(explain(finding, wrong) for finding in found)]
+        if all(episode.failed for group in self.groups for episode in group.episodes):
+            found = [f for f in found if not f.key.startswith(("too_hard", "constant/"))]
+        explained = (self._with_failed_reply(explain(finding, wrong)) for finding in found)
+        return [*self._of_references(), *explained]
+
+    def _with_failed_reply(self, finding: Finding) -> Finding:
+        """Add a reply and its error to a finding about failures."""
+        if not finding.key.startswith("fails/"):
+            return finding
+        name = finding.key.removeprefix("fails/").removeprefix("rewards/")
+        episodes = [e for g in self.groups for e in g.episodes if name == ENV or not e.failure]
+        errors = [(e, e.failure if name == ENV else e.errors.get(name)) for e in episodes]
+        failed = [(episode, error) for episode, error in errors if error]
+        episode, error = failed[0]
+        when = f'On the reply "{one_line(episode.text, 200)}"' if any(episode.mask) else "At once"
+        finding = replace(finding, evidence=f"{finding.evidence} {when}: {error}")
+        if len(failed) < len(episodes):
+            return finding
+        return replace(
+            finding,
+            title=finding.title.replace("often fails", "fails for every episode"),
+            fix=f"{advice(name)} Otherwise this can stop the run.",
+        )
 
     @property
     def _too_long(self) -> int:
@@ -69,15 +93,15 @@ class Trial:
 
     def _of_references(self) -> Iterator[Finding]:
         count, limit = len(self.references), self.setup.settings.rollout.max_tokens
-        failed = [group for group in self.references if not group.episodes[0].reward]
+        failed = [group for group in self.references if _earns_nothing(group.episodes[0])]
         if failed and len(failed) >= _MANY * count:
             example = failed[0].example
             response = one_line(str(example.response), 80)
             yield Finding(
                 "references",
                 "The reward gives nothing to the data's own responses",
-                f"{len(failed)} of {count} reference responses scored 0 or were unscored. The "
-                f'first is {example.source or example.id}: "{response}".',
+                f"{len(failed)} of {count} reference responses scored 0, failed or were unscored. "
+                f'The first is {example.source or example.id}: "{response}".',
                 "Check that rewards can read their form, and that data.columns names the right "
                 "answer and response.",
             )
@@ -88,6 +112,10 @@ class Trial:
                 f"{self._too_long} of {count} reference responses are longer than the limit.",
                 f"Raise rollout.max_tokens ({limit}).",
             )
+
+
+def _earns_nothing(episode: Episode) -> bool:
+    return episode.failed or not episode.reward
 
 
 def _longest_reply(episode: Episode) -> int:

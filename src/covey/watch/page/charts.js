@@ -2,6 +2,7 @@
 
 const rewardNames = [...new Set(runs.flatMap((run) => Object.keys(run.curves.values)))]
   .filter((name) => /^rewards\/.*\/mean$/.test(name));
+const anyFailed = runs.some((run) => run.curves.values.failed?.some(Boolean));
 const distils = runs.some((run) => "teacher_kl" in run.curves.values);
 
 const CHARTS = [
@@ -18,6 +19,7 @@ const CHARTS = [
   { title: "Sampler's gap", floor: true, metrics: { "gap/abs_mean": "mean", "gap/abs_p99": "99th percentile" } },
   { title: "KL to the starting model", metrics: { kl: "KL" }, floor: true,
     absent: "It is measured when algorithm.kl is above 0." },
+  ...(anyFailed ? [{ title: "Failed episodes", metrics: { failed: "failed" }, floor: true }] : []),
   { title: "Cut off", metrics: { truncated: "cut off" }, share: true },
   { title: "Gradient norm", metrics: { grad_norm: "norm" }, note: "before clipping", floor: true },
   { title: "Turns", metrics: { "turns/mean": "mean", "turns/max": "most" }, floor: true },

@@ -48,7 +48,8 @@ function change(run, metric, format) {
 function heldOut(run, measure) {
   const points = run.evaluations.filter((point) => known(point[measure]));
   const last = points.at(-1), first = points.find((point) => point.yardstick === last.yardstick);
-  return [...new Set([first, last])].map((point) => figure(point?.[measure])).join(" → ");
+  const shown = (point) => figure(point?.[measure]) + (point?.failed ? ` (${count(point.failed)} failed)` : "");
+  return [...new Set([first, last])].map(shown).join(" → ");
 }
 
 function showSummary() {
