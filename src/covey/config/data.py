@@ -38,7 +38,7 @@ class ColumnSettings(Section):
 
     def by_key(self) -> dict[str, str]:
         """Each column that is named, by its key: `answer`, or `context[0]` in a list."""
-        named = {}
+        named: dict[str, str] = {}
         for role, value in self.model_dump(exclude_none=True).items():
             if isinstance(value, list):
                 named |= {f"{role}[{index}]": name for index, name in enumerate(value)}

@@ -29,7 +29,8 @@ Chosen = Mapping[str, str]
 def candidates(columns: Mapping[str, Any], role: str, chosen: Chosen) -> dict[str, Any]:
     """The values that could play this role, by column. A blank one is no candidate."""
     found: dict[str, Any] = {}
-    for name in names(columns, role, chosen):
+    present = names(columns, role, chosen)
+    for name in present:
         if found and is_fallback(name, role):
             break
         value = columns[name] if name in columns else lookup(columns, name)
@@ -40,7 +41,7 @@ def candidates(columns: Mapping[str, Any], role: str, chosen: Chosen) -> dict[st
                 value = builtin(value)
         if not is_blank(value):
             found[name] = value
-    if role == "answer" and len(present := names(columns, role, chosen)) > 1:
+    if role == "answer" and len(present) > 1:
         return {name: found[name] for name in found if not _is_worked(name, found, present)}
     return found
 

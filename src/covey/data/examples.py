@@ -4,6 +4,7 @@ import logging
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
 from reprlib import repr as brief
 from typing import Any, TypeVar
 
@@ -129,6 +130,8 @@ def _reference(columns: Mapping[str, Any], chosen: Chosen, last_reply: Message |
     if last_reply and not _is_empty(last_reply) and "response" not in chosen:
         written = {name: written[name] for name in written if not is_fallback(name, "response")}
         written[_LAST_MESSAGE] = [last_reply]
+    if not written:
+        return {}
     replies = {name: _read(name, value, _reply) for name, value in written.items()}
     texts = {name: reply["content"] for name, reply in replies.items()}
     _same(texts, texts, "response")
@@ -160,10 +163,11 @@ def _with_other_columns(
     messages: list[Message], columns: Mapping[str, Any], chosen: Chosen, fields: Collection[str]
 ) -> list[Message]:
     """The prompt with the row's system message, its `history`, and Alpaca's `input`."""
-    free = {plain(name): name for name in columns if plain(name) not in fields}
-    for name in chosen.values():
-        free.pop(plain(name), None)
-    if len(messages) == 1 and ("input" in free or "history" in free):
+    free = _input_and_history(tuple(columns))
+    if free:
+        taken = {*fields, *map(plain, chosen.values())}
+        free = {usual: name for usual, name in free.items() if usual not in taken}
+    if len(messages) == 1 and free:
         asked = candidates(columns, "prompt", chosen)
         if "input" in free and [*map(plain, asked)] == ["instruction"]:
             value = columns[free["input"]]
@@ -180,6 +184,12 @@ def _with_other_columns(
     if systems and not has_system(messages):
         return [{"role": "system", "content": _agreed(systems, "system", as_text)}, *messages]
     return messages
+
+
+@lru_cache(maxsize=256)
+def _input_and_history(names: tuple[str, ...]) -> dict[str, str]:
+    """The row's own spellings of those two column names."""
+    return {plain(name): name for name in names if plain(name) in ("input", "history")}
 
 
 def _tools(columns: Mapping[str, Any], chosen: Chosen) -> Sequence[dict[str, Any]]:
@@ -209,8 +219,8 @@ def named_columns(row: Row) -> dict[str, Any]:
 
 def _agreed(found: Mapping[str, Any], role: str, read: Callable[[Any], T]) -> T | None:
     """What the candidates all say, or None if there are none."""
-    if not found:
-        return None
+    if len(found) < 2:
+        return _read(*next(iter(found.items())), read) if found else None
     return _same({name: _read(name, value, read) for name, value in found.items()}, found, role)
 
 
