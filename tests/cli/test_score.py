@@ -92,7 +92,7 @@ def test_a_file_is_never_split_into_rows_for_a_batch_function():
 
 
 def test_the_override_that_a_conflict_advises_is_accepted():
-    write([{"completion": "4", "answer": "4", "solution": "4, not 5"}])
+    write([{"completion": "4", "answer": "4", "solution": "5"}])
     assert "data.columns.answer=answer" in score("--reward", "number").stderr
     for column, reward in ("answer", 1), ("solution", 0):
         result = score("--reward", "number", f"data.columns.answer={column}", "--json")
