@@ -1,9 +1,8 @@
 """The built-in environments. They are written as a user would write them."""
 
-from fractions import Fraction
-
 from covey.envs.calculator import calculator
-from covey.rewards.answers import final_number
+from covey.rewards.answers import Quantity, final_number, final_quantity
+from covey.rewards.golds import gold_quantities
 from covey.types import Example, Message, Step
 
 
@@ -11,11 +10,11 @@ class Guessing:
     """Find the row's `answer`. Each wrong guess is told which way to go."""
 
     def reset(self, example: Example) -> list[Message]:
-        self._secret = _gold(example)
+        self._secret = _gold(example).value
         return example.messages
 
-    def step(self, reply: str) -> Step:
-        guess = final_number(reply)
+    def step(self, completion_content: str) -> Step:
+        guess = final_number(completion_content)
         if guess == self._secret:
             return Step(reward=1.0, done=True)
         hint = "Give a number" if guess is None else "Higher" if guess < self._secret else "Lower"
@@ -31,11 +30,12 @@ class Calculating:
         self._answer = _gold(example)
         return example.messages
 
-    def step(self, reply: str) -> Step:
-        return Step(reward=float(final_number(reply) == self._answer), done=True)
+    def step(self, completion_content: str) -> Step:
+        given = final_quantity(completion_content)
+        return Step(reward=float(given is not None and given.matches(self._answer)), done=True)
 
 
-def _gold(example: Example) -> Fraction:
-    if (gold := final_number(example.answer or "")) is None:
+def _gold(example: Example) -> Quantity:
+    if not (golds := gold_quantities(example.answer)):
         raise ValueError(f"the row's answer, {example.answer!r}, is not a number")
-    return gold
+    return golds[0]

@@ -1,57 +1,203 @@
-"""Find the final answer in a reply. Everything here takes linear time on any text."""
+"""Find the final answer in a reply, and read it as a number.
+
+Everything here takes linear time on any text, and needs only the standard library.
+"""
 
 import re
 from collections import deque
 from collections.abc import Iterable
 from fractions import Fraction
+from typing import NamedTuple
 
 OPEN, CLOSE = "<answer>", "</answer>"
-
-_MAX_DIGITS = 4000
-"""Converting digits takes quadratic time, so a longer run of them is no number."""
-
-_NUMBER = re.compile(
-    r"""
-    (?: (?<![A-Za-z\d)\]}%]) (?P<minus>[-−–]) (?:\\?[$€£¥₹])? )?  # 10-3 has no sign
-    (?: (?P<whole>\d++) \ (?=\d++/\d) )?  # 2 1/2
-    (?P<top>
-        (?: (?: \d{1,3}(?:,\d{3}(?!\d))++ | \d++ ) (?:\.\d++)? | (?<![A-Za-z\d.])\.\d++ )
-        (?: [eE][-+]?\d{1,3}(?!\d) )?
-    )
-    (?: \ ?/\ ? (?P<bottom> -? (?: \d{1,3}(?:,\d{3}(?!\d))++ | \d++ ) (?:\.\d++)? ) )?
-    """,
-    re.VERBOSE,
-)
-_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u2009\u202f])(?=\d{3}(?!\d))")
-_FRACTION = re.compile(r"(?P<mixed>(?<=\d))?\\[dt]?frac\{ ?([-−\d.,]++) ?\}\{ ?([-\d.,]++) ?\}")
-_BRACE = re.compile(r"\\boxed *\{|[{}]")
-# "#### 1. Add the apples" is a numbered heading.
-_HASHES = re.compile(r"(?<!#)####++[\s*:$€£¥₹\\(]*+(?!\d{1,2}\. +\S)")
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+"""Words that multiply a number, and their powers of ten."""
 
 
-def accepted(answer: object) -> list[str]:
-    """The gold answer, or those in a list of them that are not blank."""
-    if not isinstance(answer, list):
-        return [] if answer is None else [str(answer)]
-    return [str(member) for member in answer if member is not None and str(member).strip()]
+class Quantity(NamedTuple):
+    """A number, and the unit of measure that follows it."""
+
+    value: Fraction
+    unit: str | None = None
+
+    def matches(self, other: "Quantity") -> bool:
+        return self.value == other.value and units_agree(self.unit, other.unit)
 
 
 def answer_block(text: str) -> str | None:
-    """What the last closed `<answer>` block holds."""
+    """The text inside the last closed `<answer>` block."""
     start = text.rfind(OPEN, 0, max(text.rfind(CLOSE), 0))
     return None if start < 0 else text[start + len(OPEN) : text.index(CLOSE, start)]
 
 
+_BRACE = re.compile(r"\\(?:boxed|fbox) *\{|[{}]")
+_BETWEEN_BOXES = re.compile(
+    r"(?:[\s$]|\\[()\[\] ,;]|\\q?quad|\\text\{)*+(?:,|(?:or|and)\b)"
+    r"(?:[\s$}=]|\\[()\[\] ,;]|\\q?quad|\\text\{|(?:or|and|[a-z])\b)*+"
+)
+
+
+def last_box(text: str) -> str | None:
+    r"""The text inside the last closed `\boxed{}`. An empty box only echoes the instructions.
+
+    Boxes joined by "or", "and" or commas are one answer, so their texts come back as a list.
+    """
+    opened: list[re.Match[str]] = []
+    boxes: list[tuple[re.Match[str], re.Match[str]]] = []
+    for brace in _BRACE.finditer(text):
+        if brace[0] != "}":
+            opened.append(brace)
+        elif opened and (start := opened.pop())[0] != "{" and start.end() < brace.start():
+            if boxes and not _BETWEEN_BOXES.fullmatch(text, boxes[-1][1].end(), start.start()):
+                boxes.clear()
+            boxes.append((start, brace))
+    return ", ".join(dict.fromkeys(text[a.end() : b.start()] for a, b in boxes)) or None
+
+
 def final_number(text: str) -> Fraction | None:
+    """The value of `final_quantity`."""
+    quantity = final_quantity(text)
+    return None if quantity is None else quantity.value
+
+
+def final_quantity(text: str, *, is_gold: bool = False) -> Quantity | None:
     """The number in the last answer block, else box, else after `####`, else the last one.
 
-    A block or a box with no number in it gives None: the working does not answer in its place.
+    None if that number is part of a larger expression or a list. An earlier number never answers
+    in its place, and neither does the working for a block or a box that holds no number.
     """
-    if (block := answer_block(text)) is not None:
-        text = block
-    text = _without_latex(_last_box(text) or text)
-    number = _after_hashes(text) or _last(_NUMBER.finditer(text))
-    return None if number is None else _value(number)
+    block = answer_block(text)
+    box = last_box(text if block is None else block)
+    marked = box or block
+    text = _as_plain_text(text if marked is None else marked)
+    if number := _after_hashes(text):
+        return _quantity(number)
+    # Where only the answer should stand, a dash is no bullet, and a second number is a hedge.
+    is_answer_only = is_gold or marked is not None
+    if is_answer_only:
+        text = _SPACED_SIGN.sub("-", text)
+    if (number := _last(_NUMBER.finditer(text))) is None:
+        return None
+    before, after = text[: number.start()], text[number.end() :]
+    if is_answer_only and _NUMBER.search(_CONCLUSION.split(before)[-1]):
+        return None
+    if (is_answer_only or not _WORD.search(text)) and _ends_a_formula(before, after):
+        return None
+    if is_gold and (_NAME.search(before[-_REACH:]) or _LATER_ANSWER.search(after)):
+        return None
+    return _quantity(number)
+
+
+# Units
+
+_UNITS = {
+    "mm": "millimet(?:er|re)s?",
+    "cm": "centimet(?:er|re)s?",
+    "m": "met(?:er|re)s?",
+    "km": "kilomet(?:er|re)s?",
+    "inch": r"inches|in(?!\ \w)",
+    "ft": "foot|feet",
+    "yd": "yards?",
+    "mi": "miles?|mph",
+    "mg": "milligrams?",
+    "g": "grams?",
+    "kg": "kilograms?",
+    "oz": "ounces?",
+    "lb": "lbs|pounds?",
+    "ml": "millilit(?:er|re)s?",
+    "l": "lit(?:er|re)s?",
+    "ms": "milliseconds?",
+    "s": "secs?|seconds?",
+    "min": "mins|minutes?",
+    "h": "hrs?|hours?",
+    "day": "days",
+    "week": "weeks",
+    "month": "months",
+    "year": "yrs?|years",
+    "cent": "cents",
+    "dollar": "dollars",
+    "am": r"a\.m",
+    "pm": r"p\.m",
+}
+UNIT = rf"(?i:{'|'.join(f'{name}|{others}' for name, others in _UNITS.items())})(?![A-Za-z])"
+"""A pattern for the common units of measure."""
+_NAMED_UNIT = re.compile(
+    rf" ?(?i:{'|'.join(f'(?P<{name}>{name}|{others})' for name, others in _UNITS.items())})\b"
+)
+
+
+def leading_unit(text: str) -> str | None:
+    """The standard name of the unit that `text` starts with, if it is a common one."""
+    unit = _NAMED_UNIT.match(text)
+    return unit.lastgroup if unit else None
+
+
+def units_agree(first: str | None, second: str | None) -> bool:
+    """An answer may leave its unit out, but may not give another."""
+    return first is None or second is None or first == second
+
+
+# From Markdown and LaTeX to plain text
+
+_VARIABLE = r"(?<![A-Za-z'’\\])[A-Za-z](?![A-Za-z]|[-.'’][A-Za-z]{2}|\.m)"
+_UNIT_POWER = r"(?:[²³]|\^-?[1-3](?!\d)|\^\{-?[1-3]\})"
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"<<[^<>]*+>>", ""),  # GSM8K's calculator notes
+        (r"</?[A-Za-z_]++>|\\\\|\\(?:begin|end)\{(?:align|equation|gather)[a-z*]*+\}", "\n"),
+        (r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u2009\u202f])(?=\d{3}(?!\d))", ","),
+        (r"\\(?:left|right|displaystyle|boxed|rm|bf)(?![A-Za-z])|\\!|[`&]", ""),
+        (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", "°"),
+        (r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it)|mbox) ?\{([^{}]*+)\}", r" \1"),
+        (r"\\[()\[\]$]|\\(?:euro|pounds)\b", "$"),
+        (r"\\%", "%"),
+        (r"\\(?:Omega|mu)\b", " unit"),
+        (r"(?:[^\S\n]|~|\\[ ,;:]|\\q?quad)++", " "),
+        (r"[<>!]=", "≠"),
+        (r"[-=]>|[≈→⇒]|\\(?:approx|implies|[Rr]ightarrow)(?![A-Za-z])", "="),
+        (rf"([\d)]|{_VARIABLE})( ?)\*\*\2(?=[-\d(])", r"\1^"),
+        (r"\*\*|__|(?m:^ ?>)", ""),
+        (r"(?<![\w)}])([*_])([^\s*_]++)\1(?!\w)", r"\2"),
+        (r"(?<=\d) ?(?:[xX*·]|\\times|\\cdot) ?(?=\d)", "×"),
+        (rf"(?<![A-Za-z\\])(?=[A-Za-z]++ ?[\^²³])({UNIT}|units?) ?{_UNIT_POWER}", r"\1"),
+        (r"\\[dt]?frac ?(\d)(\d)", r"\\frac{\1}{\2}"),
+        (r"(?<=\d)(?=\\[dt]?frac)", " "),
+        (r"[-−] ?(?=\\[dt]?frac)", "-"),
+        (r"\\[dt]?frac\{ ?([-−]?[\d.,]++) ?\}\{ ?(-?[\d.,]++) ?\}", r"\1/\2"),
+        (r"(= ?|(?<!\S)\$ ?)[-−] ", r"\1-"),
+    ]
+]
+
+
+def _as_plain_text(text: str) -> str:
+    """Drop the markup that changes no value. Any LaTeX command that is left is mathematics."""
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+# Numbers
+
+_MAX_DIGITS = 4000
+"""Converting digits takes quadratic time, so a longer run of them is no number."""
+
+_DIGITS = r"(?: [1-9]\d{0,2}(?:,\d{3}(?!\d))++ | \d++ ) (?:\.\d++)?"
+_NUMBER = re.compile(
+    rf"""
+    (?: (?<![A-Za-z\d)\]}}%]) (?: (?P<minus>[-−–]) | \+ ) [$€£¥₹]? )?  # 10-3 has no sign
+    (?: (?P<whole>\d++) \ (?=\d++/\d) )?  # 2 1/2
+    (?P<top> {_DIGITS} | (?<![A-Za-z\d.])\.\d++ )
+    (?:
+        \ ?/\ ? (?P<bottom> -? {_DIGITS} )
+        | (?: [eE] | ×10\^ (?P<brace>\{{)? ) (?P<exponent>[-+]?\d{{1,3}}) (?(brace)\}}|(?!\d))
+    )?
+    (?: \ (?P<scale>(?i:{"|".join(SCALES)})) \b )?
+    """,
+    re.VERBOSE,
+)
+# "#### 1. Add the apples" is a numbered heading.
+_HASHES = re.compile(r"(?<!#)####++[\s*:$€£¥₹(]*+(?!\d{1,2}\. +\S)")
 
 
 def _after_hashes(text: str) -> re.Match[str] | None:
@@ -64,32 +210,102 @@ def _last(matches: Iterable[re.Match[str]]) -> re.Match[str] | None:
     return next(iter(deque(matches, maxlen=1)), None)
 
 
-def _last_box(text: str) -> str | None:
-    r"""What the last closed `\boxed{}` holds. An empty one only echoes the instructions."""
-    opened: list[int | None] = []
-    last = None
-    for brace in _BRACE.finditer(text):
-        if brace[0] != "}":
-            opened.append(None if brace[0] == "{" else brace.end())
-        elif opened and (start := opened.pop()) is not None and start < brace.start():
-            last = slice(start, brace.start())
-    return None if last is None else text[last]
-
-
-def _without_latex(text: str) -> str:
-    def plain(fraction: re.Match[str]) -> str:
-        return f"{'' if fraction['mixed'] is None else ' '}{fraction[2]}/{fraction[3]}"
-
-    return _FRACTION.sub(plain, _THOUSANDS.sub(",", text))
-
-
-def _value(number: re.Match[str]) -> Fraction | None:
-    if len(number[0]) > _MAX_DIGITS:
+def _quantity(number: re.Match[str]) -> Quantity | None:
+    before = number.string[max(number.start() - _REACH, 0) : number.start()]
+    after = number.string[number.end() : number.end() + _REACH]
+    if len(number[0]) > _MAX_DIGITS or not _stands_alone(before, number[0], after):
         return None
-    whole = Fraction(number["whole"] or 0)
     top = Fraction(number["top"].replace(",", ""))
     bottom = Fraction((number["bottom"] or "1").replace(",", ""))
     if bottom == 0:
         return None
-    size = whole + top / bottom
-    return -size if number["minus"] else size
+    exponent = int(number["exponent"] or 0) + SCALES.get((number["scale"] or "").casefold(), 0)
+    size = (Fraction(number["whole"] or 0) + top / bottom) * Fraction(10) ** exponent
+    return Quantity(-size if number["minus"] else size, leading_unit(after))
+
+
+# What makes a number part of something larger
+
+_REACH = 40
+"""How many characters on each side of a number are examined."""
+
+_SIGNS = r"\^_×÷·⋅√∛±∓<>≤≥≠≡∈∪∞α-λν-ω²³¹⁰-₟¼-¾⅐-⅞"
+_FUNCTIONS = "sqrt|root|log|ln|exp|sin|cos|tan|pi"
+_LARGER_UNIT = "(?:hours?|h|minutes?|min|feet|foot|ft|pounds?|dollars?)"
+_JOINING_WORD = r"(?:and|to|plus|minus|times|over|(?:divided\ )?by|(?:out\ )?of|mod|choose)"
+_SUFFIX = r"(?:st|nd|rd|th|USD|EUR|GBP|[kKMGT][bBJNVW]|[kMG]?Hz|[CFJNVW])\b"
+_OPENERS = r"[\ $€£¥₹(\[{]*"
+_CLOSERS = r"[)\]}$%°]*"
+_ASSIGNED = rf"(?: {_OPENERS} {_VARIABLE} (?:_\d)? \ ?= )?"
+
+_JOINED_BEFORE = re.compile(
+    rf"""
+    (?:
+        [A-Za-z\d)\]}}|] [(\[{{]*  # B12, f(3), |3|
+        | \d[.,:'] | \d\ :\ ? | [-−–] [(\[{{]*  # 2,5 and 3:45, -(3)
+        | (?:
+            [{_SIGNS}/\\] | \\[A-Za-z]+
+            | [\w)\]}}%°$!:] \ ?[-−–+*]  # A dash that starts a line is a bullet.
+            | \d[%°]? | (?<![A-Za-z'’])[b-z]  # 3 4, x -3
+            | \d {_CLOSERS} (?:\ \w+)? ,?\ or (?:\ maybe|\ perhaps)? {_ASSIGNED}
+            | \d {_CLOSERS} ,?\ {_JOINING_WORD} {_ASSIGNED}
+            | \d \ ?{_LARGER_UNIT} (?:\ and)?  # 3 hours 20 minutes
+            | \b(?i:{_FUNCTIONS}|(?:root|power)\ of|negative|minus|not|except)
+            | \b(?:less|fewer|more|greater)\ than
+        ) {_OPENERS}
+    ) \Z
+    """,
+    re.VERBOSE,
+)
+_LISTED_BEFORE = re.compile(
+    rf"(?: \d | \\[A-Za-z]+ | [∞π] | [(\[]-?[a-z] ) {_CLOSERS} \ ?[,;] {_ASSIGNED} {_OPENERS} \Z",
+    re.VERBOSE,
+)
+_JOINED_AFTER = re.compile(
+    rf"""
+    (?!{UNIT}|{_SUFFIX}) [A-Za-z]{{1,3}} (?![A-Za-z])  # 2x, but not 2cm or 2nd
+    | \ [-−]\ [a-z]{{2,3}} \Z
+    | [(\[{{|万亿千百] | [.,:\ ]\d | \.\\ | ![!$}}]
+    | \ \w+\ or {_OPENERS} \d | \ ?{_LARGER_UNIT} (?:\ and)? \ \d
+    | {_CLOSERS} \ ?(?:
+        \\[A-Za-z]
+        | (?![aghlms])(?=[a-z]) {_VARIABLE}  # 2 x, but not 2 m
+        | \( {_VARIABLE} \ ?[-+]
+        | / \ ?(?!{UNIT}) (?: [\d\\({{π√] | {_VARIABLE} | pi\b )
+        | (?:{UNIT}\ ?)? (?: [{_SIGNS}] | \+ | [-−–*] \ ?(?: [\d\\({{π√] | {_VARIABLE} ) )
+        | (?: [,;:] | ,?\ ?(?:or|{_JOINING_WORD})\  ) {_OPENERS} -?(?: [\d\\∞π] | [a-z][)\]] )
+        | (?: {_FUNCTIONS} | squared | cubed | factorial | (?:{"|".join(SCALES)})(?:th)?s?
+            | halves | thirds | (?:four|fif|six|seven|eigh|nin|ten)ths
+            | or\ (?:more|less|fewer) | and\ a\ (?:half|third|quarter) ) \b
+    )
+    """,
+    re.VERBOSE,
+)
+
+
+def _stands_alone(before: str, number: str, after: str) -> bool:
+    """Whether no operator, variable, function or list joins the number to its neighbours."""
+    if _JOINED_BEFORE.search(before) or _JOINED_AFTER.match(after):
+        return False
+    if "," in number and before.endswith(("(", "[")) and after.startswith((")", "]")):
+        return False  # (1,200) may be a pair.
+    if "." in number and after.startswith(("...", "…")):
+        return False
+    # "Out of 20, 5 are left" is no list.
+    return not _LISTED_BEFORE.search(before) or bool(re.match(r" [A-Za-z]{2}", after))
+
+
+_WORD = re.compile(r"(?<![A-Za-z\\])[A-Za-z]{2}")
+_SPACED_SIGN = re.compile(r"\A\s*+[-−] ")
+_CONCLUSION = re.compile(r"=|: |\b(?:is|are|equals)\b")
+_ALGEBRA = re.compile(rf"(?!{UNIT}){_VARIABLE} ?[-+*/^]|[-+*/\d] ?(?!{UNIT}){_VARIABLE}")
+_NAME = re.compile(r"\b(?!About|Approximately|Exactly|Only|Answer|Total|Rs)[A-Z][a-z]+ \Z")
+"""The start of a name or a date, such as "Apollo 11" or "June 20"."""
+_LATER_ANSWER = re.compile(r"(?i:answer(?: is|:))|####")
+
+
+def _ends_a_formula(before: str, after: str) -> bool:
+    """Whether the number is a factorial, or the right side of an equation such as 2x + y = 5."""
+    sides = before.rpartition("\n")[2].split("=")
+    is_factorial = after.startswith("!") and not _WORD.search(before)
+    return is_factorial or (len(sides) > 1 and bool(_ALGEBRA.search(sides[-2])))

@@ -1,6 +1,7 @@
 """From an entry of `rewards` to its function, and how that is best run."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from covey import plugins
 from covey.data.examples import gold
 from covey.errors import InputError, suggest
 from covey.rewards import builtin
-from covey.rewards.answers import accepted, final_number
+from covey.rewards.golds import accepted, gold_quantities
 from covey.rewards.pool import usual_workers
 from covey.rewards.symbolic import Math
 from covey.types import Example
@@ -31,6 +32,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _ALIASES = {name: f"covey.tasks.perturbreason:{name}" for name in ("triplet_f1", "chain")}
 _MATH_SECONDS = 5.0
+_MATHEMATICAL = re.compile(r"[\d\\^+=<>√π∞]")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,6 @@ class Found:
     in_process: bool = False
     concurrency: int | None = None
     timeout: float = float("inf")
-    on_error: float | None = None
 
 
 def find(source: str | Callable[..., Any], options: Mapping[str, Any], max_tokens: int) -> Found:
@@ -59,7 +60,8 @@ def find(source: str | Callable[..., Any], options: Mapping[str, Any], max_token
         return _callable(Found(_name_of(source), source, options))
     if source in _FUNCTIONS:
         _check_options(source, options, max_tokens)
-        check = partial(_check_golds, source) if source in ("number", "exact", "cosine") else None
+        by = options.get("by", "number") if source == "cosine" else source
+        check = partial(_check_golds, source, by) if by in ("number", "exact") else None
         return Found(source, _FUNCTIONS[source], options, check=check, in_process=True)
     if source == "math":
         return _math(options)
@@ -88,15 +90,13 @@ def _math(options: Mapping[str, Any]) -> Found:
         raise InputError(
             "rewards: 'math' needs the math extra: run pip install \".[math]\" in covey's folder."
         )
-    # An answer that cannot be checked is wrong. Unscored, it would escape every penalty.
     return Found(
         "math",
         Math,
         options,
-        check=partial(_check_golds, "math"),
+        check=partial(_check_golds, "math", "math"),
         concurrency=usual_workers(),
         timeout=_MATH_SECONDS,
-        on_error=0.0,
     )
 
 
@@ -130,27 +130,36 @@ def _check_options(name: str, options: Mapping[str, Any], max_tokens: int) -> No
             raise InputError(f"rewards: {option!r} of {name!r} must be {need}, not {brief(value)}.")
 
 
-def _check_golds(name: str, examples: Sequence[Example]) -> None:
-    unreadable = [example for example in examples if _gold_fault(name, example)]
-    if not unreadable:
+def _check_golds(name: str, by: str, examples: Sequence[Example]) -> None:
+    """Refuse rows that the reward `name`, which compares answers as `by` does, would misjudge."""
+    faults = [(each, fault) for each in examples if (fault := _gold_fault(name, by, each))]
+    if not faults:
         return
-    first = unreadable[0]
-    fault = _gold_fault(name, first)
+    first, (cause, fix) = faults[0]
     raise InputError(
-        f"{first.source or first.id}: the reward {name!r} cannot grade this row, because {fault} "
-        f"({len(unreadable):,} of {len(examples):,} rows cannot be graded). Put "
-        f"{'a number' if name == 'number' else 'one'} in each row's 'answer', or use another "
-        "reward."
+        f"{first.source or first.id}: the reward {name!r} cannot grade this row, because {cause} "
+        f"({len(faults):,} of {len(examples):,} rows cannot be graded). {fix}"
     )
 
 
-def _gold_fault(name: str, example: Example) -> str | None:
+def _gold_fault(name: str, by: str, example: Example) -> tuple[str, str] | None:
+    """Why the row's gold answer cannot be used, and the fix."""
     answer = gold(example)
+    fix = "Put a gold answer in each row's 'answer', or use another reward."
     if not (golds := accepted(answer)):
-        return f"it has no gold answer among the columns {brief(list(example.columns))}"
+        return f"it has no gold answer among the columns {brief(list(example.columns))}", fix
     members = answer if isinstance(answer, list) else [answer]
     if any(isinstance(member, list | tuple | dict) for member in members):
-        return f"its gold answer {brief(answer)} is not text, a number or a flat list of them"
-    if name == "number" and all(final_number(text) is None for text in golds):
-        return f"its gold answer {brief(answer)} holds no number"
-    return None
+        return f"its gold answer {brief(answer)} is not text, a number or a flat list of them", fix
+    if by != "number" or gold_quantities(answer):
+        return None
+    is_mathematical = any(map(_MATHEMATICAL.search, golds))
+    if name == "cosine" and not is_mathematical:
+        return None  # Words are compared as `exact` compares them.
+    cause = "is not one number" if is_mathematical else "holds no number"
+    for_text = "its option by = 'exact'" if name == "cosine" else "'exact'"
+    return (
+        f"its gold answer {brief(answer)} {cause}",
+        f"Use the reward 'math' for expressions, or {for_text} for text, or put one number in "
+        "each row's 'answer'.",
+    )

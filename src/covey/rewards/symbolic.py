@@ -1,19 +1,27 @@
-"""The `math` reward: symbolic equality by math-verify."""
+"""The `math` reward: symbolic equality by math-verify, with numbers compared by relative size."""
 
 import logging
 import re
+from dataclasses import replace
+from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from covey.rewards.answers import accepted, answer_block
+from covey.rewards.answers import units_agree
+from covey.rewards.golds import accepted
+from covey.rewards.latex import find_latex
 
-_MARKED = re.compile(r"(?<!\\)\$.*\$|\\boxed|\\[(\[]", re.DOTALL)
-_PROSE = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,} +[A-Za-z]{2,}\b")
+_ROUNDED_PLACES, _ROUNDED_DIGITS = 6, 5
+"""A decimal with this many places and significant digits may be a rounding. Others are exact."""
+_FLOAT_NOISE = 1e-15
+_IGNORED = re.compile(r"'|\\ldots")
+"""Marks that change an answer, and that the parser drops."""
 
 
 class Math:
-    """A class, so that importing sympy is part of a worker's start-up and not of a call.
+    """1 if the reply's answer equals the gold answer, or one of a list of them.
 
+    A class, so that importing sympy is part of a worker's start-up and not of a call.
     math-verify's own time limits are off: they need the main thread, and cannot stop C.
     """
 
@@ -21,27 +29,137 @@ class Math:
         logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns of just that.
         self(r"\frac{1}{2}", "0.5")
 
-    def __call__(self, completion: str, answer: str | list[str] | None) -> float | None:
-        from math_verify import verify
+    def __call__(self, completion_content: str, answer: str | list[str] | None) -> float | None:
+        if not (golds := accepted(answer)):
+            return None
+        given = _parse(completion_content)
+        return float(any(_is_right(given, _gold(gold)) for gold in golds))
 
-        golds = [part for gold in accepted(answer) for part in _gold(gold)]
-        return float(verify(golds, _parse(completion), timeout_seconds=None)) if golds else None
+
+class _Answer(NamedTuple):
+    text: str
+    expression: Any = None
+    """A sympy object, or None if the text does not parse."""
+    unit: str | None = None
 
 
 @lru_cache(maxsize=256)
-def _gold(text: str) -> list[Any]:
-    return _parse(text.rpartition("####")[2])
+def _gold(text: str) -> _Answer:
+    return _parse(text.rpartition("####")[2], is_gold=True)
 
 
-def _parse(text: str) -> list[Any]:
-    from math_verify import parse
+def _parse(text: str, *, is_gold: bool = False) -> _Answer:
+    from math_verify import LatexExtractionConfig, parse
+    from sympy import EmptySet
 
-    if (block := answer_block(text)) is not None:
-        text = block
-    text = text.strip()
-    # math-verify reads LaTeX only between delimiters, and would take a bare `2x + 1` for 1.
-    if text and "\n" not in text and not _MARKED.search(text) and not _PROSE.search(text):
-        found = parse(f"${text.removesuffix('.')}$", parsing_timeout=None)
-        if not all(isinstance(part, str) for part in found):
-            return list(found)
-    return list(parse(text, parsing_timeout=None) or parse(f"${text}$", parsing_timeout=None))
+    if (latex := find_latex(text, is_gold=is_gold)) is None:
+        return _Answer(text)
+    # Its removal of units would turn 3t into 3, and 5\text{ cm} + 3\text{ cm} into 5.
+    normalization = replace(LatexExtractionConfig().normalization_config, units=False)
+    found = parse(
+        f"$${latex.text}$$",
+        [LatexExtractionConfig(boxed_match_priority=-1, normalization_config=normalization)],
+        fallback_mode="no_fallback",
+        extraction_mode="first_match",
+        parsing_timeout=None,
+    )
+    # Every interval that is written backwards parses as the empty set.
+    is_read = found and not (found[0] is EmptySet and "," in latex.text)
+    return _Answer(latex.text, found[0] if is_read else None, latex.unit)
+
+
+def _is_right(given: _Answer, gold: _Answer) -> bool:
+    if not units_agree(given.unit, gold.unit):
+        return False
+    if given.text.split() == gold.text.split():
+        return bool(gold.text.strip())
+    if given.expression is None or gold.expression is None:
+        return False
+    return _is_same_kind(given, gold) and _equal(given.expression, gold.expression)
+
+
+def _is_same_kind(given: _Answer, gold: _Answer) -> bool:
+    """False where math-verify would take a set for a pair, or any equation for its right side."""
+    from sympy import Add, Eq, Expr, FiniteSet, Interval, Number, Tuple
+
+    if _IGNORED.findall(given.text) != _IGNORED.findall(gold.text):
+        return False
+    if isinstance(given.expression, Interval | Tuple):
+        return not isinstance(gold.expression, FiniteSet)
+    if isinstance(gold.expression, Interval | Tuple):
+        return not given.text.removeprefix(r"\left").startswith(r"\{")
+    if isinstance(given.expression, Eq) and isinstance(gold.expression, Expr):
+        left = given.expression.lhs  # x = 10 answers 10, and 2x = 10 does not.
+        return bool(left.is_number or left.is_Function or not left.has(Add, Number))
+    return True
+
+
+def _equal(given: Any, gold: Any) -> bool:
+    """Symbolic equality. math-verify rounds to six places, so numbers are compared here first."""
+    from math_verify import verify
+    from sympy import Expr
+
+    ours, theirs = _numbers(given), _numbers(gold)
+    if len(ours) == len(theirs):
+        verdicts = [_same_size(a, b) for a, b in zip(ours, theirs, strict=True)]
+        if False in verdicts:
+            return False
+        if verdicts == [True] and isinstance(given, Expr) and isinstance(gold, Expr):
+            return True
+    return bool(verify(gold, given, numeric_precision=60, timeout_seconds=None))
+
+
+def _numbers(answer: Any) -> list[Any]:
+    """The numbers that an answer lists, in an order that equal answers share."""
+    from sympy import Eq, Expr, FiniteSet, Interval, MatrixBase, Tuple, Union
+
+    if isinstance(answer, Eq):
+        return _numbers(answer.rhs) if answer.lhs.is_Symbol else []
+    if isinstance(answer, Interval):
+        return [answer.start, answer.end]
+    if isinstance(answer, Tuple | MatrixBase):
+        return [number for member in answer for number in _numbers(member)]
+    if isinstance(answer, FiniteSet | Union):
+        members = filter(None, map(_numbers, answer.args))
+        ordered = sorted(members, key=lambda numbers: list(map(_position, numbers)))
+        return [number for numbers in ordered for number in numbers]
+    return [answer] if isinstance(answer, Expr) and answer.is_number else []
+
+
+def _position(number: Any) -> tuple[float, float]:
+    value = complex(number.doit().evalf())
+    return value.real, value.imag
+
+
+def _same_size(a: Any, b: Any) -> bool | None:
+    """Whether two numbers are equal, up to a decimal's rounding. None leaves it to math-verify."""
+    from sympy import Add, Float, Rational, UnevaluatedExpr
+    from sympy.core.evalf import PrecisionExhausted
+
+    percentages = [number.has(UnevaluatedExpr) for number in (a, b)]
+    if any(percentages) and (a.is_Integer or b.is_Integer):
+        return None  # 50% answers 50.
+    # In a sum, a decimal's relative error says nothing of the whole.
+    factors = [each for number in (a, b) if not number.has(Add) for each in number.atoms(Float)]
+    tolerance = max((_rounding_error(Decimal(str(factor))) for factor in factors), default=0)
+    as_fractions = {each: Rational(str(each)) for each in a.atoms(Float) | b.atoms(Float)}
+    a, b = (number.xreplace(as_fractions).doit() for number in (a, b))
+    if not (a.is_finite and b.is_finite):
+        return None
+    if a.is_Integer and b.is_Integer:
+        return bool(a == b)
+    try:
+        gap = abs((a - b).evalf(strict=True))
+    except PrecisionExhausted:  # No digit of the difference can be told from zero.
+        return None
+    return bool(gap <= tolerance * abs(b.evalf())) if gap.is_Number else None
+
+
+def _rounding_error(decimal: Decimal) -> float:
+    """Half of the decimal's last place, relative to its size, or 0 if the decimal is exact."""
+    whole, _, places = format(abs(decimal), "f").partition(".")
+    places = places.rstrip("0")
+    digits = (whole + places).lstrip("0")
+    if len(places) < _ROUNDED_PLACES or len(digits) < _ROUNDED_DIGITS:
+        return 0.0
+    return max(0.5 / (float(digits) - 0.5), _FLOAT_NOISE)
