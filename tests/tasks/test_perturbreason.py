@@ -26,7 +26,9 @@ from covey.tasks.perturbreason import (
     triplet_f1,
     write_synthetic,
 )
+from covey.types import ReplyParts
 from tests import runs
+from tests.rewards.grading import grade, grader_of, groups_of
 
 LABELS = {
     "3way": ["up", "down", "unchanged"],
@@ -105,7 +107,9 @@ def test_the_last_valid_answer_counts(text, score):
         '[["\\u00471", "activates", "G2"], ["G2", "inhibits", "G3"]]',
         PATH + PATH,
         [*PATH, ["G1", "does not activate", "G3"], ["G1", "not inhibits", "G3"]],
-        [*PATH, ["G1", "binds", "G3"], ["G1", "deactivates", "G3"]],
+        [*PATH, ["G1", "binds", "G3"], ["G1", "is not regulated by", "G3"]],
+        [PATH[0], ["G1", "G3"], ["G1", None, "G3"], ["G1", "activates", "G3", "G4"], PATH[1]],
+        [["G2", "is activated by", "G1"], ["G3", "inhibited_by", "G2"]],
     ],
 )
 def test_sloppy_triplets_read_the_same(block):
@@ -115,9 +119,11 @@ def test_sloppy_triplets_read_the_same(block):
 @pytest.mark.parametrize(
     ("relation", "synonyms"),
     [
-        ("activates", ["upregulates", "promotes", "induces"]),
+        ("activates", ["upregulates", "promotes", "induces", "increases", "activate"]),
+        ("activates", ["positively regulates", "indirectly activates", "Activation", "enhanced"]),
+        ("inhibits", ["inactivates", "negatively regulates", "reduces the expression of"]),
         ("inhibits", ["represses", "suppresses", "downregulates"]),
-        ("regulates", ["modulates", "affects"]),
+        ("regulates", ["modulates", "affects", "regulate", "influences"]),
     ],
 )
 def test_a_synonym_is_its_own_relation_and_no_other(relation, synonyms):
@@ -133,6 +139,26 @@ def test_the_last_valid_triplets_count(invalid):
     later = f"<triplet>{invalid}</triplet>"
     assert triplet_f1(reply(edges=[["A", "induces", "B"]]) + reply() + later, reply()) == 1
     assert triplet_f1(reply() + reply(edges=[]) + later, reply()) == 0
+
+
+def test_nothing_inside_reasoning_is_paid():
+    said = reply().partition("\n")[2]
+    blend = Blend("accuracy_triplet_chain")
+    for tag in ("thinking", "think"):
+        for text in (f"<{tag}>{said}", f"<{tag}>{said}</{tag}>No idea.", f"{said}</{tag}>"):
+            assert blend(completion=text, prompt=KNOCK_DOWN, answer="up", response=reply()) == 0
+        assert blend(f"<{tag}>{reply('down', [])}</{tag}>{said}", KNOCK_DOWN, "up", reply()) == 1
+    assert triplet_f1("<thinking>On and on", reply(edges=[])) == 0
+
+
+@pytest.mark.parametrize("term", ["accuracy", "triplet_f1", "chain", "layout", "Blend"])
+def test_a_run_grades_the_content_of_a_reply_in_a_native_format(term):
+    row = {"prompt": KNOCK_DOWN, "label": "up", "response": reply()}
+    groups = groups_of([row], [f"analysis{reply()}"] * 2)
+    for episode, content in zip(groups[0].episodes, ["", reply()], strict=True):
+        episode.parts = ReplyParts(content, reply())
+    grader = grader_of(f"covey.tasks.perturbreason:{term}", in_process=True)
+    assert grade(grader, groups) == [0, 1]
 
 
 def test_text_is_never_run(tmp_path):
@@ -154,6 +180,7 @@ def test_layout_wants_each_block_once_in_order_and_valid():
     assert layout(f" {reply()}\n") == 1
     faulty = [answer + triplet, thinking + triplet + answer, reply() + answer, reply() + "."]
     assert not any(map(layout, [*faulty, reply("sideways"), reply(edges="none")]))
+    assert layout(reply(edges=[*PATH, ["G1", "G3"]])) == 0
 
 
 def test_no_text_crashes_a_reward():
@@ -173,6 +200,7 @@ def test_no_text_crashes_a_reward():
         *["[", " ", '"', '["\\', "['", '["a","b","c"],', '["a",', "<triplet>", "</triplet>"],
         *["<answer>", "<triplet>[</triplet>", "**Effect Gene:** ", "knockdown of "],
         "**Perturbation (genetic):** ",
+        *["<thinking>", "</thinking>", "[1],", "['[',"],
     ],
 )
 def test_no_long_text_stalls_a_reward(piece):
@@ -235,7 +263,17 @@ def test_chain_reads_the_last_question_of_a_prompt():
     drug = "(+)-JQ1 (free base)"
     assert agreeing([[drug, "inhibits", "G3"]], DRUG.replace("G1", f"{drug}\r")) == ["down"]
     assert chain(reply(), "What happens?") is None
-    assert chain(reply(), KNOCK_DOWN.replace("knockdown", "overexpression")) is None
+    assert chain(reply(), KNOCK_DOWN.replace("knockdown", "editing")) is None
+
+
+def test_chain_follows_every_overexpressed_gene():
+    prompt = (
+        "- **Perturbation (genetic):** CRISPRa overexpression of G1 and G4 (CRISPRa activates G1 "
+        "and G4)\n- **Effect Gene:** G3"
+    )
+    assert agreeing(PATH, prompt) == ["down"]
+    assert agreeing([["G4", "activates", "G3"]], prompt) == ["up"]
+    assert agreeing([*PATH, ["G4", "activates", "G3"]], prompt) == ["unchanged"]
 
 
 # Modes
@@ -313,6 +351,32 @@ def test_a_merged_file_keeps_its_rows_own_values(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("subtype", "pert_type"),
+    [
+        ("geneticRNv3", "genetic"),
+        ("s_genetic_combo", "genetic"),
+        ("s_genetic2chemical", "chemical"),
+    ],
+)
+def test_the_authors_rows_are_read(tmp_path, subtype, pert_type):
+    released = {
+        "id": "x",
+        "prompt": KNOCK_DOWN,
+        "input": {"pert_type": subtype, "cell_type": "k562", "label": "up"},
+        "output": {"triplets_ref": PATH, "triplets_uncond": []},
+        "basal_context": {"G1": 0.5},
+    }
+    path = write(tmp_path / "merged.jsonl", released, released | {"id": "y", "output": None})
+    data = load("perturbreason", [f"data.train.folder={path}"]).data
+    row, outcome_only = training_rows(data, 0)
+    assert (row.columns["pert_type"], row.columns["cell_type"]) == (pert_type, "k562")
+    assert row.messages[-1]["content"] == KNOCK_DOWN
+    for text in (reply(), row.response):
+        assert Blend("composite")(text, KNOCK_DOWN, row.answer, row.response) == pytest.approx(1.05)
+    assert (outcome_only.answer, outcome_only.response) == ("up", None)
+
+
+@pytest.mark.parametrize(
     ("line", "cause"),
     [
         ('{"label": ', "not JSON"),
@@ -321,8 +385,10 @@ def test_a_merged_file_keeps_its_rows_own_values(tmp_path):
         (ROW | {"label": "changed"}, "'label' must be one of up, down, unchanged"),
         (ROW | {"prompt": None}, "'prompt' must be text"),
         (ROW | {"pert_type": "heat"}, "'pert_type' must be one of chemical, genetic"),
+        ({"input": {"label": "up"}}, "no 'prompt'.*model_prompt.py"),
+        (ROW | {"response": None, "triplets_ref": PATH[0]}, "'triplets_ref' must be a list of"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_bad_row_is_named_with_its_cause(tmp_path, line, cause):
     path = write(tmp_path / "genetic.jsonl", ROW, "", line)

@@ -30,6 +30,12 @@ _LABELS = {
 }
 _FOLDERS = ("noisy", "hidden")
 _START_SIGNS = {"chemical": 1, "genetic": -1}
+_RELEASED_TYPES = {
+    "geneticrnv3": "genetic",
+    "s_genetic_combo": "genetic",
+    "s_genetic2chemical": "chemical",
+}
+"""The subtypes in the PertReasonQA release, and the `pert_type` of each."""
 _SPLITS = {"train": "train", "test": "cell_ood"}
 """What each split's files have in their names."""
 
@@ -39,30 +45,61 @@ _Edge = tuple[str, str, str]
 
 
 class _Question(NamedTuple):
-    pert_type: str
-    source: str
+    sources: tuple[str, ...]
+    """The drug, or the perturbed genes."""
+    sign: int
+    """-1 for a knock-down, and 1 for a drug or an overexpression."""
     effect: str
 
 
 # Parsing
 
 _SIGNS = {"activates": 1, "inhibits": -1, "regulates": 0}
-_RELATIONS = {
-    **dict.fromkeys(("activates", "upregulates", "promotes", "induces"), "activates"),
-    **dict.fromkeys(("inhibits", "represses", "suppresses", "downregulates"), "inhibits"),
-    **dict.fromkeys(("regulates", "modulates", "affects"), "regulates"),
+_STEMS = {
+    "activates": "activat|transactivat|upregulat|positive(?:ly)?regulat|increas|induc|promot"
+    "|enhanc|stimulat|stabili[sz]|support|elevat|boost",
+    "inhibits": "inhibit|inactivat|deactivat|downregulat|negative(?:ly)?regulat|decreas|reduc"
+    "|repress|suppress|block|destabili[sz]|degrad|silenc|antagoni[sz]|attenuat|lower",
+    "regulates": "regulat|modulat|affect|influenc|control|phosphorylat",
 }
+_RELATION = re.compile(
+    "(?:is|are|directly|indirectly|strongly|weakly|transcriptionally)*+"
+    f"(?:{'|'.join(f'(?P<{name}>{stems})' for name, stems in _STEMS.items())})"
+    "(?:e|e?s|l?ed|l?ing|t?ions?|ation|[eo]r)?"
+    "(?:(?P<passive>by)|(?:the)?(?:expression|transcription|activity)?(?:of)?)"
+)
+"""Matches a relation with its spaces and hyphens removed."""
 _ANSWERS = {label for labels in _LABELS.values() for label in labels}
 
 # Every repeat is possessive, so a failed match is never tried again another way.
 _QUOTED = r"""\s*+ (?: "(?:[^"\\]|\\.)*+" | '[^']*+' ) \s*+"""
 _TRIPLET = rf"\[ {_QUOTED} , {_QUOTED} , {_QUOTED} ,?+ \s*+ \] \s*+ ,?+ \s*+"
 _TRIPLETS = re.compile(rf"(?=\[) (?: \[ \s*+ (?=[\[\]]) )?+ (?:{_TRIPLET})*+ \]?+ ,?+", re.VERBOSE)
+_FLAT_LIST = rf"""\[ (?: [^\[\]"']++ | {_QUOTED} )*+ \] \s*+ ,?+ \s*+"""
+_FLAT_LISTS = re.compile(rf"(?: \[ \s*+ (?=\[) )?+ (?:{_FLAT_LIST})++ \]?+ ,?+", re.VERBOSE)
+_EDGE = re.compile(rf"({_TRIPLET}) | {_FLAT_LIST}", re.VERBOSE)
 _STRING = re.compile(_QUOTED.removeprefix(r"\s*+"), re.VERBOSE)
 _TAGS = re.compile(r"</?(?:thinking|answer|triplet)>")
 _PERTURBATION = re.compile(r"\*\*Perturbation \((chemical|genetic)\):\*\*(.*)")
-_KNOCKED_DOWN = re.compile(r"knock-?down of ([^\s(),;]++)")
+_REASONING_TAG = re.compile(r"<(/?)think(?:ing)?>")
+_PERTURBED_GENES = re.compile(
+    r"(?:(?P<down>knock-?(?:down|out))|over-?expression|activation) of "
+    r"(?P<genes>[^\s(),;+]++(?:(?:,? and |, | ?\+ ?)[^\s(),;+]++)*+)"
+)
 _EFFECT_GENE = re.compile(r"\*\*Effect Gene:\*\*[ \t]*+([^\s(),;]++)")
+
+
+def _outside_reasoning(completion: str, content: str | None = None) -> str:
+    """A reply's content, without its `<thinking>` blocks. Empty if one of them never closes."""
+    first, *pieces = _REASONING_TAG.split(completion if content is None else content)
+    kept, is_open = [first], False
+    for closes, text in zip(pieces[::2], pieces[1::2], strict=True):
+        if closes:
+            # With no tag to open it, the reasoning began in the prompt.
+            kept = kept if is_open else []
+            kept.append(text)
+        is_open = not closes
+    return "" if is_open else "".join(kept)
 
 
 def _blocks(text: str, tag: str) -> Iterator[str]:
@@ -77,18 +114,26 @@ def _answer(text: str) -> str | None:
     return next(filter(_ANSWERS.__contains__, map(_plain, _blocks(text, "answer"))), None)
 
 
-def _triplet_block(text: str) -> str | None:
-    return next(filter(_TRIPLETS.fullmatch, _blocks(text, "triplet")), None)
+def _triplets(text: str) -> list[str]:
+    """The triplets of the last valid block. A malformed list beside a triplet is skipped."""
+    for block in _blocks(text, "triplet"):
+        found = list(filter(None, _EDGE.findall(block))) if _FLAT_LISTS.fullmatch(block) else []
+        if found or _TRIPLETS.fullmatch(block):
+            return found
+    return []
 
 
 def _edges(text: str) -> set[_Edge]:
-    """A negated relation, such as "does not activate", is dropped as any unknown one is."""
-    words = [_plain(_unquoted(word)) for word in _STRING.findall(_triplet_block(text) or "")]
-    return {
-        (source, known, target)
-        for source, relation, target in zip(words[::3], words[1::3], words[2::3], strict=True)
-        if (known := _RELATIONS.get(re.sub("[-_ ]", "", relation)))
-    }
+    """A reply's edges. A negated relation, such as "does not activate", is dropped as unknown."""
+    edges = set()
+    for triplet in _triplets(text):
+        source, words, target = (_plain(_unquoted(word)) for word in _STRING.findall(triplet))
+        if known := _RELATION.fullmatch(re.sub("[-_ ]", "", words)):
+            relation = next(filter(known.group, _STEMS))
+            edges.add(
+                (target, relation, source) if known["passive"] else (source, relation, target)
+            )
+    return edges
 
 
 def _unquoted(word: str) -> str:
@@ -106,23 +151,30 @@ def _question(prompt: str) -> _Question | None:
     perturbations, effects = _PERTURBATION.findall(prompt), _EFFECT_GENE.findall(prompt)
     if not (perturbations and effects):
         return None
-    pert_type, source = perturbations[-1][0], _plain(perturbations[-1][1])
-    if pert_type == "genetic":
-        source = gene[1] if (gene := _KNOCKED_DOWN.search(source)) else ""
-    return _Question(pert_type, source, _plain(effects[-1])) if source else None
+    pert_type, name = perturbations[-1][0], _plain(perturbations[-1][1])
+    if pert_type == "chemical":
+        return _Question((name,), 1, _plain(effects[-1])) if name else None
+    if (perturbed := _PERTURBED_GENES.search(name)) is None:
+        return None
+    genes = tuple(re.split(r",? and |, | ?\+ ?", perturbed["genes"]))
+    return _Question(genes, -1 if perturbed["down"] else 1, _plain(effects[-1]))
 
 
 # Signs of paths
 
 _Graph = dict[str, list[tuple[str, int]]]
 _SEARCH_STEPS = 20_000
+_ROOT = "\n"
+"""The node that leads to every perturbed gene. No name in a reply holds a line break."""
 
 
 def _implied(edges: Collection[_Edge], question: _Question) -> str:
     """What the signed paths all say, or "unchanged" if there are none or they conflict."""
     graph: _Graph = defaultdict(list)
+    graph[_ROOT] = [(source, question.sign) for source in question.sources]
+    perturbed = set(question.sources)
     for source, relation, target in sorted(edges):  # A set's order varies between processes.
-        if _SIGNS[relation] and source != question.effect and target != question.source:
+        if _SIGNS[relation] and source != question.effect and target not in perturbed:
             graph[source].append((target, _SIGNS[relation]))
     signs = _signs_of_walks(graph, question)
     if len(signs) > 1:
@@ -132,7 +184,7 @@ def _implied(edges: Collection[_Edge], question: _Question) -> str:
 
 def _signs_of_walks(graph: _Graph, question: _Question) -> set[int]:
     """In linear time. A walk may go round a loop, and so can show a conflict that paths lack."""
-    pending = [(question.source, _START_SIGNS[question.pert_type])]
+    pending = [(_ROOT, 1)]
     reached = set(pending)
     while pending:
         gene, sign = pending.pop()
@@ -145,8 +197,8 @@ def _signs_of_walks(graph: _Graph, question: _Question) -> set[int]:
 def _signs_of_paths(graph: _Graph, question: _Question) -> set[int] | None:
     """Of paths that pass no gene twice. That is NP-hard, so a long search gives up with None."""
     signs: set[int] = set()
-    path = [(question.source, _START_SIGNS[question.pert_type], iter(graph[question.source]))]
-    on_path = {question.source}
+    path = [(_ROOT, 1, iter(graph[_ROOT]))]
+    on_path = {_ROOT}
     for _ in range(_SEARCH_STEPS):
         if not path or len(signs) > 1:
             return signs
@@ -168,37 +220,47 @@ def _direction(sign: int) -> str:
 
 
 # Rewards
+#
+# In a run, `completion_content` is the reply without the model's native reasoning. A direct call
+# may leave it out.
 
 
-def accuracy(completion: str, answer: str) -> float:
+def accuracy(completion: str, answer: str, *, completion_content: str | None = None) -> float:
     """1 if the last `<answer>` block that holds a label holds the gold one."""
-    return float(_answer(completion) == _plain(answer))
+    return float(_answer(_outside_reasoning(completion, completion_content)) == _plain(answer))
 
 
-def triplet_f1(completion: str, response: str | None) -> float | None:
+def triplet_f1(
+    completion: str, response: str | None, *, completion_content: str | None = None
+) -> float | None:
     """Set F1 of the reply's edges against the reference response's. Two empty sets score 1."""
     if response is None:
         return None
-    given, wanted = _edges(completion), _edges(response)
-    return 2 * len(given & wanted) / (len(given) + len(wanted)) if given or wanted else 1.0
+    content = _outside_reasoning(completion, completion_content)
+    given, wanted = _edges(content), _edges(_outside_reasoning(response))
+    if not (given or wanted):
+        return float(bool(content.strip()))
+    return 2 * len(given & wanted) / (len(given) + len(wanted))
 
 
-def chain(completion: str, prompt: str) -> float | None:
+def chain(completion: str, prompt: str, *, completion_content: str | None = None) -> float | None:
     """1 if the reply's own edges imply its own answer. None if the prompt cannot be read."""
     if (question := _question(prompt)) is None:
         return None
-    answer, implied = _answer(completion), _implied(_edges(completion), question)
+    content = _outside_reasoning(completion, completion_content)
+    answer, implied = _answer(content), _implied(_edges(content), question)
     return float(implied in ("up", "down") if answer == "changed" else implied == answer)
 
 
-def layout(completion: str) -> float:
+def layout(completion: str, *, completion_content: str | None = None) -> float:
     """1 for a thinking block, a valid answer and valid triplets, in order, and nothing else."""
-    tags = "".join(_TAGS.findall(completion))
+    text = completion if completion_content is None else completion_content
+    tags = "".join(_TAGS.findall(text))
     return float(
         tags == "<thinking></thinking><answer></answer><triplet></triplet>"
-        and not "".join(_TAGS.split(completion)[::2]).strip()
-        and _answer(completion) is not None
-        and _triplet_block(completion) is not None
+        and not "".join(_TAGS.split(text)[::2]).strip()
+        and _answer(text) is not None
+        and any(map(_TRIPLETS.fullmatch, _blocks(text, "triplet")))
     )
 
 
@@ -225,13 +287,20 @@ class Blend:
         self._weights = _MODES[mode]
 
     def __call__(
-        self, completion: str, prompt: str, answer: str, response: str | None = None
+        self,
+        completion: str,
+        prompt: str,
+        answer: str,
+        response: str | None = None,
+        *,
+        completion_content: str | None = None,
     ) -> float:
+        text = completion if completion_content is None else completion_content
         terms = (
-            accuracy(completion, answer),
-            triplet_f1(completion, response),
-            chain(completion, prompt),
-            layout(completion),
+            accuracy(text, answer),
+            triplet_f1(text, response),
+            chain(text, prompt),
+            layout(text),
         )
         return sum(weight * (term or 0) for weight, term in zip(self._weights, terms, strict=True))
 
@@ -261,8 +330,8 @@ def rows(
                 yield place, row
     if unreadable:
         logging.getLogger("covey").warning(
-            "%s: the prompt names no drug or knock-down, or no effect gene, so the reward 'chain' "
-            "is left out for it. %d row(s) are like this.",
+            "%s: the prompt names no drug or perturbed gene, or no effect gene, so the reward "
+            "'chain' is left out for it. %d row(s) are like this.",
             *(unreadable[0], len(unreadable)),
         )
 
@@ -316,19 +385,55 @@ def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 def _completed(given: Any, place: str, task: str, pert_type: str | None, folder: str) -> _Row:
     if not isinstance(given, dict):
         raise InputError(f"{place}: a row must be a JSON object, not {brief(given)}.")
-    row = given | {
-        "pert_type": given.get("pert_type") or pert_type,
-        "folder": given.get("folder") or folder,
-    }
+    row = _flattened(given, place)
+    row |= {"pert_type": row.get("pert_type") or pert_type, "folder": row.get("folder") or folder}
     for column in ("prompt", "label", "pert_type"):
         if not isinstance(row.get(column), str):
             raise InputError(f"{place}: {column!r} must be text, not {brief(row.get(column))}.")
+    row["pert_type"] = _RELEASED_TYPES.get(_plain(row["pert_type"]), row["pert_type"])
     for column, choices in (("label", _LABELS[task]), ("pert_type", tuple(_START_SIGNS))):
         row[column] = _plain(str(row[column]))
         _check_choice(f"{place}: for the task {task}, {column!r}", row[column], choices)
+    edges = row.get("triplets_ref", row.get("triplets_cell_conditioned"))
+    if row.get("response") is None and edges is not None:
+        row["response"] = _released_response(row, edges, place)
     if row.get("id") is not None:  # Both folders may ask the same question under one id.
         row["id"] = f"{row['folder']}/{row['id']}"
     return row
+
+
+def _flattened(row: _Row, place: str) -> _Row:
+    """A PertReasonQA row, with the fields of its `input` and `output` as columns."""
+    if not isinstance(row.get("input"), dict):
+        return dict(row)
+    if row.get("prompt") is None:
+        raise InputError(
+            f"{place}: this PertReasonQA row has no 'prompt'. Add the prompts with its authors' "
+            "script, model_prompt.py, or use their files that have prompts."
+        )
+    columns = {name: value for name, value in row.items() if value is not None}
+    output = columns.pop("output") if isinstance(row.get("output"), dict) else {}
+    return {**columns.pop("input"), **output, **columns}
+
+
+def _released_response(row: _Row, edges: Any, place: str) -> str:
+    """The reference response for a PertReasonQA row, which gives only its parts."""
+    if not (isinstance(edges, list) and _TRIPLETS.fullmatch(json.dumps(edges))) or any(
+        not isinstance(edge, list) for edge in edges
+    ):
+        raise InputError(
+            f"{place}: 'triplets_ref' must be a list of [source, relation, target], not "
+            f"{brief(edges)}."
+        )
+    thinking = row.get("reasoning_text") or " ".join(f"{' '.join(edge)}." for edge in edges)
+    return _reply(thinking, row["label"], edges)
+
+
+def _reply(thinking: str, label: str, edges: Collection[_Edge]) -> str:
+    return (
+        f"<thinking>{thinking}</thinking>\n<answer>{label}</answer>\n"
+        f"<triplet>{json.dumps(edges, ensure_ascii=False)}</triplet>"
+    )
 
 
 # Synthetic networks
@@ -374,7 +479,7 @@ def synthetic(
             "id": name,
             "label": label,
             "pert_type": pert_type,
-            "prompt": _prompt(network if group == "noisy" else {}, question, task),
+            "prompt": _prompt(network if group == "noisy" else {}, pert_type, question, task),
             "response": _response(_path(network, question), question, label),
             "folder": group,
             "synthetic": True,
@@ -404,7 +509,7 @@ def _draw(
     for attempt in count():
         random = Random(f"{seed}/{attempt}")
         network, source = _network(random, edges, pert_type)
-        question = _Question(pert_type, source, random.choice(list(network)))
+        question = _Question((source,), _START_SIGNS[pert_type], random.choice(list(network)))
         path = _path(network, question)
         outcome = _levels(path, question)[-1] if path else "unchanged"
         fits = label == outcome or (label == "changed" and bool(path))
@@ -436,28 +541,28 @@ def _path(network: _Network, question: _Question) -> list[_Edge]:
     """Empty if the perturbation is not upstream of the effect gene."""
     path: list[_Edge] = []
     gene = question.effect
-    while gene != question.source and gene in network:
+    while gene not in question.sources and gene in network:
         path.insert(0, (*network[gene], gene))
         gene = network[gene][0]
-    return path if gene == question.source else []
+    return path if gene in question.sources else []
 
 
 def _levels(path: list[_Edge], question: _Question) -> list[str]:
     """Which way each gene on the path goes, the perturbed one first."""
-    signs = [_START_SIGNS[question.pert_type]]
+    signs = [question.sign]
     for _, relation, _ in path:
         signs.append(signs[-1] * _SIGNS[relation])
     return list(map(_direction, signs))
 
 
-def _prompt(network: _Network, question: _Question, task: str) -> str:
-    source = question.source
-    if question.pert_type == "genetic":
+def _prompt(network: _Network, pert_type: str, question: _Question, task: str) -> str:
+    [source] = question.sources
+    if pert_type == "genetic":
         source = f"CRISPRi knockdown of {source} (CRISPRi represses {source})"
     listed = ", ".join(f"{by} {relation} {gene}" for gene, (by, relation) in network.items())
     lines = [
         _INSTRUCTIONS.format(labels=" or ".join(_LABELS[task])),
-        f"- **Perturbation ({question.pert_type}):** {source}",
+        f"- **Perturbation ({pert_type}):** {source}",
         f"- **Effect Gene:** {question.effect}",
     ]
     return "\n".join(lines + [f"- **Edges:** {listed}"] * bool(listed))
@@ -469,8 +574,5 @@ def _response(path: list[_Edge], question: _Question, label: str) -> str:
         f"{' '.join(edge)}: {'same as' if before == after else 'opposite of'} {before} is {after}."
         for edge, (before, after) in zip(path, levels, strict=True)
     ]
-    thinking = " ".join(steps) or f"No path leads from {question.source} to {question.effect}."
-    return (
-        f"<thinking>{thinking}</thinking>\n<answer>{label}</answer>\n"
-        f"<triplet>{json.dumps(path)}</triplet>"
-    )
+    no_path = f"No path leads from {question.sources[0]} to {question.effect}."
+    return _reply(" ".join(steps) or no_path, label, path)
