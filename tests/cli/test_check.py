@@ -106,7 +106,7 @@ def test_each_stage_is_tried_and_its_time_scaled_to_a_real_step(tiny_model, tmp_
     settings = load(runs.settings(tiny_model(), tmp_path / "run", **given))
     sft, sampled = checking.check(settings, Progress()).trials
     prompt, response = sft.episode
-    assert not prompt[0] and response[0] and re.fullmatch(r"it is \d+</s>", response[2])
+    assert not prompt[0] and response[0] and re.fullmatch(r"it is \d+<turn></s>", response[2])
     assert (sft.steps, sft.held_out) == (3, 2 * 7)  # Evaluations at steps 0 and 3,
     assert (sampled.steps, sampled.held_out) == (7, 3 * 7)  # and at 4, 8 and 10.
     assert len(sampled.groups) == 8 and sampled.metrics["grad_norm"] > 0

@@ -9,6 +9,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from covey import data
 from covey.config import load
+from covey.data.wrapping import wrapped
 from covey.engine.source import ModelSource
 from covey.envs import warning_once
 from covey.jobs import common
@@ -99,7 +100,9 @@ def play(script, *rows, **settings):
     """Every episode, group after group."""
     script = Script(script) if isinstance(script, str) else script
     with warning_once():
-        groups = asyncio.run(player(**settings).generate(script, examples(*rows), 0, (0,)))
+        playing = player(**settings)
+        rows = wrapped(examples(*rows), playing.chat.settings)
+        groups = asyncio.run(playing.generate(script, rows, 0, (0,)))
     return [episode for group in groups for episode in group.episodes]
 
 

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from covey import Step
+from covey.rewards.scores import settle
 from tests.envs.playing import Script, examples, play, player
 
 LONG = 120
@@ -81,6 +82,22 @@ def test_hanging_costs_one_episode_which_is_still_closed(how, released):
     bad, good = play("a", BAD, GOOD, env={"name": env, "concurrency": 1}, env_timeout=0.6)
     assert bad.failure.startswith("step timed out") and good.failure is None
     assert closed == [True, False]
+
+
+def test_an_episode_that_another_holds_up_is_skipped_and_not_penalised(released):
+    waiting = threading.Event()
+
+    async def reply(completion, blocks):
+        while blocks and not waiting.is_set():
+            await asyncio.sleep(0.01)
+        waiting.set()
+        return released.wait() if blocks else await asyncio.sleep(LONG)
+
+    rows = ({"prompt": "Q", "blocks": blocks} for blocks in (True, False))
+    blocker, held_up = episodes = play("a", *rows, env=reply, env_timeout=0.6)
+    settle(episodes, {"env": 1.0}, {"env": None})
+    assert (blocker.failure.startswith("step timed out"), blocker.reward) == (True, 0)
+    assert (held_up.failure.startswith("held up"), held_up.reward) == (True, None)
 
 
 @pytest.mark.parametrize("kind", [lambda env: env, asynchronous])

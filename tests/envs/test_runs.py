@@ -79,7 +79,12 @@ def test_the_gradient_of_three_turns_is_plain_autograd(tiny_model, tmp_path, fam
     for line in lines:
         given = [token for token, own in zip(line["tokens"], line["mask"], strict=True) if not own]
         cut = sum(turn["finish"] == "length" for turn in line["turns"][:2])
-        assert (len(line["turns"]), given.count(END), given.count(TURN)) == (3, cut, 5)
+        # The template's `<turn>` is not added after a reply that ends with one itself.
+        said = [token for token, own in zip(line["tokens"], line["mask"], strict=True) if own]
+        first, second, _ = (turn["sampled"] for turn in line["turns"])
+        bodies = [[t for t in reply if t != END] for reply in (said[:first], said[first:][:second])]
+        closed = sum(body[-1:] == [TURN] for body in bodies)
+        assert (len(line["turns"]), given.count(END), given.count(TURN)) == (3, cut, 5 - closed)
     rewards = [sum(map(runs.checksum, replies(line))) for line in lines]
     assert_one_step_of_autograd(folder, run, lines, centred(lines, rewards), temperature=0.7)
     [metrics] = run.metrics
@@ -210,7 +215,7 @@ def test_sft_trains_on_the_replies_of_a_reference_conversation(tiny_model, tmp_p
     run = runs.train(tiny_model(), tmp_path, steps=1, env=Fragile, **given, **SGD)
     [line] = [line for line in runs.rollouts(run, 1) if not line.get("failure")]
     trained = [token for token, own in zip(line["tokens"], line["mask"], strict=True) if own]
-    assert tiny.tokenizer().decode(trained) == "c</s>dd</s>e</s>"
+    assert tiny.tokenizer().decode(trained) == "c<turn></s>dd<turn></s>e<turn></s>"
     assert_one_step_of_autograd(tiny_model(), run, [line], [1.0])
 
 

@@ -148,8 +148,8 @@ class Opens:
 
 
 def test_an_opening_gets_the_system_message_and_the_limit_of_any_prompt():
-    rows = {"text": "x"}, {"text": "y" * 99}
-    data = {"system": "S", "max_prompt_tokens": 50}
+    rows = {"text": "x", "rule": "S"}, {"text": "y" * 99, "rule": "S"}
+    data = {"system": "{rule}", "max_prompt_tokens": 50}
     short, long = play("a", *rows, env=Opens, data=data)
     assert decode(short.tokens).startswith(f"{START}system\nS{END}\n{START}user\nx{END}")
     assert "more than the 50 tokens" in long.failure

@@ -25,12 +25,13 @@ def fingerprint(examples: Sequence[Example]) -> str:
 
 def overlap(train: Sequence[Example], held_out: Sequence[Example]) -> int:
     """How many held-out prompts are trained on too, but for case, spacing and system messages."""
-    asked = [_question(example) for example in held_out]
-    shared = set(asked).intersection(map(_question, train)) if asked else set()
+    asked = [question_key(example) for example in held_out]
+    shared = set(asked).intersection(map(question_key, train)) if asked else set()
     return sum(question in shared for question in asked)
 
 
-def _question(example: Example) -> str:
+def question_key(example: Example) -> str:
+    """A text that is the same for two rows that ask the same question."""
     turns = [message["content"] for message in example.messages if message["role"] != "system"]
     if turns and example.messages[-1]["role"] == "assistant":  # The start of the reply.
         turns.pop()

@@ -12,6 +12,7 @@ from typing import Any
 from covey import plugins
 from covey.envs.threads import Call, new_thread
 from covey.rewards.function import finishes
+from covey.rewards.scores import HELD_UP
 from covey.slow_calls import CallMonitor
 
 TIMED_OUT = "timed out"
@@ -121,12 +122,18 @@ class Caller:
                 with monitor.watching():
                     while not await finishes(outcome, seconds):
                         if not call.rescue():
-                            cause = f"no answer in {seconds:g} s. If it needs longer, raise"
-                            raise Fault(f"{what} {TIMED_OUT}", f"{cause} env_timeout")
+                            raise await _time_out(what, call, seconds)
             finally:
                 outcome.cancel()  # A late answer must not reach an event loop that has closed.
         monitor.record(call.seconds)
         self._patience.settle(call, spent)
+
+
+async def _time_out(what: str, call: Call, seconds: float) -> Fault:
+    if await call.is_held_up():
+        return Fault(HELD_UP, f"another episode's call blocked the event loop during {what}")
+    cause = f"no answer in {seconds:g} s. If it needs longer, raise env_timeout"
+    return Fault(f"{what} {TIMED_OUT}", cause)
 
 
 def then(result: Any, convert: Callable[[Any], Any]) -> Any:

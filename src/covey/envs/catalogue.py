@@ -27,7 +27,6 @@ def environment(
     env: EnvSettings | None,
     tools: Sequence[str | Callable[..., Any]],
     timeout: float,
-    system: str | None = None,
 ) -> Environment | None:
     """None if an episode is one reply."""
     if env is None and not tools:
@@ -46,7 +45,7 @@ def environment(
         own = copied(options)
         return scheduler.Scheduled(target, **own) if schedules else target(**own)
 
-    return Environment(make, functions, timeout, env.concurrency, system, needs)
+    return Environment(make, functions, timeout, env.concurrency, needs)
 
 
 def _find(source: Any, built_in: Mapping[str, Callable[..., Any]], key: str) -> Callable[..., Any]:

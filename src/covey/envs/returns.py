@@ -6,7 +6,7 @@ from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
-from covey.data.examples import as_messages
+from covey.data.messages import as_messages
 from covey.data.row import BadRow
 from covey.envs.calls import Fault
 from covey.rewards.function import copied

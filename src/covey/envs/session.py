@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from reprlib import repr as brief
 from typing import Any
 
-from covey.data.wrapping import has_prompt, has_system
+from covey.data.messages import has_prompt, has_system
 from covey.envs import gym
 from covey.envs.calls import Caller, Fault, Patience, then
 from covey.envs.notices import warn
@@ -30,8 +30,6 @@ class Environment:
     tools: Sequence[Callable[..., Any]] = ()
     timeout: float = 60
     concurrency: int = 512
-    system: str | None = None
-    """For an opening that has no system message."""
     needs: Sequence[str] = ()
     """What every row must have: `prompt`, `answer`, or a column."""
     _patience: Patience = field(default_factory=Patience)
@@ -77,6 +75,7 @@ class Session:
         self._example = replace(
             example, messages=copied(example.messages), columns=copied(dict(example.columns))
         )
+        self._system = example.messages[0] if has_system(example.messages) else None
         self._call = call
         self._env: Any = None
         self._tools: dict[str, Tool] = {}
@@ -92,8 +91,8 @@ class Session:
         if not opening:
             raise Fault("reset returned no messages", "return the opening ones, as a list")
         self._tools = await self._call("reading its tools", self._find_tools)
-        if (system := self._environment.system) and not has_system(opening):
-            opening.insert(0, {"role": "system", "content": system})
+        if self._system and not has_system(opening):
+            opening.insert(0, dict(self._system))
         return opening
 
     async def step(self, reply: str, parts: ReplyParts) -> Step:

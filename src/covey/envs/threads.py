@@ -13,6 +13,9 @@ from threading import Lock, Thread, get_ident
 from time import perf_counter
 from typing import Any
 
+_BLOCKED_SECONDS = 0.05
+"""A task that keeps the event loop for this long is taken to block it."""
+
 
 class Call:
     def __init__(self, function: Callable[[], Any]) -> None:
@@ -48,6 +51,15 @@ class Call:
         awaitable, blocked = self._queued
         self._queue(awaitable, _LOOP.current(other_than=blocked))
         return True
+
+    async def is_held_up(self) -> bool:
+        """Whether this call cannot go on because another call blocks the event loop."""
+        if self._queued is None or self._running_on() is not None:
+            return False
+        loop = self._queued[1]
+        blocker = asyncio.current_task(loop)
+        await asyncio.sleep(_BLOCKED_SECONDS if blocker else 0)
+        return blocker is not None and asyncio.current_task(loop) is blocker
 
     def afterwards(self, function: Callable[[Any], Any]) -> None:
         """Call it with the result whenever that comes, with nobody waiting."""

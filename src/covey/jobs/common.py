@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 from covey import data
 from covey.config.rewards import RewardSettings
 from covey.config.settings import Settings
-from covey.data.wrapping import has_prompt
+from covey.data.messages import has_prompt
 from covey.engine.source import ModelSource, inspect_model
 from covey.envs import Environment, environment, warning_once
 from covey.errors import InputError, RunError
@@ -130,7 +130,7 @@ def player(settings: Settings, chat: Chat, size: int, temperature: float) -> Gen
 
 
 def _environment(settings: Settings) -> Environment | None:
-    return environment(settings.env, settings.tools, settings.env_timeout, settings.data.system)
+    return environment(settings.env, settings.tools, settings.env_timeout)
 
 
 def evaluator(settings: Settings, chat: Chat, examples: list[Example], grader: Grader) -> Evaluator:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from covey.config.settings import Settings
-from covey.data.identity import _question, fingerprint
+from covey.data.identity import fingerprint, question_key
 from covey.types import Example
 
 _logger = logging.getLogger("covey")
@@ -18,7 +18,7 @@ def without_trained(
     Whoever names the training data, or a part of it, as `data.eval` wants its score, and gets it.
     """
     # In an environment, rows with one prompt can be different problems.
-    key = _question if settings.env is None else _whole_row
+    key = question_key if settings.env is None else _whole_row
     shared = set(map(key, held_out)).intersection(map(key, trained))
     kept = [example for example in held_out if key(example) not in shared]
     if len(kept) == len(held_out):

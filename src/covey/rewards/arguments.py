@@ -6,7 +6,7 @@ from typing import Any
 
 from covey.data.columns import candidates
 from covey.data.examples import gold, is_chat
-from covey.data.wrapping import has_prompt
+from covey.data.messages import has_prompt
 from covey.replies import parts_of, with_reply
 from covey.types import Episode, Example, Group, Message
 

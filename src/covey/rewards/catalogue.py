@@ -17,6 +17,7 @@ from covey.errors import InputError, suggest
 from covey.rewards import builtin
 from covey.rewards.golds import accepted, gold_quantities
 from covey.rewards.pool import usual_workers
+from covey.rewards.swift import with_swift_args
 from covey.rewards.symbolic import Math
 from covey.types import Example
 
@@ -57,6 +58,7 @@ def find(source: str | Callable[..., Any], options: Mapping[str, Any], max_token
         path = source if isinstance(source, str) else getattr(source, "name_or_path", "")
         return Found(Path(path).name or "model", reward_model(source, options), in_process=True)
     if not isinstance(source, str):
+        options = with_swift_args(_name_of(source), source, options, max_tokens)
         return _callable(Found(_name_of(source), source, options))
     if source in _FUNCTIONS:
         _check_options(source, options, max_tokens)
@@ -68,6 +70,7 @@ def find(source: str | Callable[..., Any], options: Mapping[str, Any], max_token
     spec = _ALIASES.get(source, source)
     if ":" in spec or spec.endswith(".py"):
         name, target = spec.rpartition(":")[2], plugins.load(spec, "rewards")
+        options = with_swift_args(name, target, options, max_tokens)
         return _callable(Found(name, target, options, spec, in_process=source in _ALIASES))
     hint = suggest(source, [*_FUNCTIONS, "math", *_ALIASES])
     raise InputError(

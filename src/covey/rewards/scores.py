@@ -12,6 +12,8 @@ OnError = float | Literal["skip"] | None
 
 ENV = "env"
 """The reward that is the sum of an environment's turns."""
+HELD_UP = "held up"
+"""The kind of failure that another episode caused. Such an episode is always skipped."""
 
 
 def worst(scores: Iterable[float], weight: float) -> float:
@@ -36,7 +38,7 @@ def settle(
                 episode.rewards[name] = _chosen(on_error[name], default)
     for episode in episodes:
         if episode.failure:
-            episode.skipped = on_error.get(ENV) == "skip"
+            episode.skipped = _skips_broken_off(episode, on_error)
         else:
             # Without the failed term, a crash could score above the answers that were penalised.
             episode.skipped = any(on_error[n] == "skip" and weights[n] for n in episode.errors)
@@ -60,11 +62,17 @@ def _broken_off(
     episode: Episode, name: str, weight: float, default: float, on_error: Mapping[str, OnError]
 ) -> float | None:
     """One reward's score for an episode whose environment or tool failed."""
+    if _skips_broken_off(episode, on_error):
+        return None
     if name != ENV:
-        return None if on_error.get(ENV) == "skip" else default
+        return default
     # Breaking off must not cancel the penalties that the episode had already earned.
     earned = sum(turn.reward for turn in episode.turns)
     return _chosen(on_error[ENV], worst([default, earned], weight))
+
+
+def _skips_broken_off(episode: Episode, on_error: Mapping[str, OnError]) -> bool:
+    return on_error.get(ENV) == "skip" or str(episode.failure).startswith(HELD_UP)
 
 
 def _chosen(on_error: OnError, default: float) -> float | None:

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import count
 
 from covey.contracts import Sampler
-from covey.data.wrapping import has_prompt, last_question
+from covey.data.messages import has_prompt, last_question
 from covey.envs import Environment, Fault
 from covey.envs.notices import warn
 from covey.errors import InputError
@@ -92,12 +92,14 @@ class Generator:
             if self.environment:  # The template writes a reply alike after any history.
                 begun = transcript.messages[-1:] if prefill(transcript.messages) else []
                 asked = replace(example, messages=[ASKED, *begun], tools=())
-            tokens, replaced = references.target(self.chat, asked, replies[len(transcript.turns)])
+            message = replies[len(transcript.turns)]
+            tokens, replaced = references.target(self.chat, asked, message)
             transcript.drop_prompt_end(replaced)
             if self.environment and len(tokens) > self._room(transcript):
                 cause = "shorten it, or raise rollout.max_episode_tokens"
                 raise Fault("the reference response does not fit the episode", cause)
-            transcript.say(tokens, *self._read(transcript, tokens, tools))
+            text = references.text_of(self.chat, message, tokens)
+            transcript.say(tokens, text, self._parts(transcript, tokens, text, tools))
 
         [prompt], turns = self._prompts([example]), min(len(replies), self.max_turns)
         return await self._play(example, prompt, Transcript(version, sampled=False), reply, turns)
@@ -144,7 +146,8 @@ class Generator:
                 routes=self.routes,
             )
             completion = await sampler.sample(request)
-            text, parts = self._read(transcript, completion.tokens, tools, self.stop)
+            text = self.chat.parser.text(completion.tokens, self.stop)
+            parts = self._parts(transcript, completion.tokens, text, tools)
             transcript.say_sampled(completion, text, parts)
 
         transcript = Transcript(version, sampled=True)
@@ -181,17 +184,12 @@ class Generator:
             warn("one turn", "rollout.max_turns is 1, so the policy sees no answer. Raise it.")
         return transcript.conversation(session.schemas, session.failure)
 
-    def _read(
-        self,
-        transcript: Transcript,
-        tokens: Sequence[int],
-        tools: Schemas,
-        stop: Sequence[str] = (),
-    ) -> tuple[str, ReplyParts]:
-        """The text and the parts of the reply that is about to be added to the transcript."""
-        parser, begun = self.chat.parser, prefill(transcript.messages)
-        text = parser.text(tokens, stop)
-        return text, parser.parse(transcript.tokens, tokens, text, begun, tools)
+    def _parts(
+        self, transcript: Transcript, tokens: Sequence[int], text: str, tools: Schemas
+    ) -> ReplyParts:
+        """Parse the reply that is about to be added to the transcript."""
+        begun = prefill(transcript.messages)
+        return self.chat.parser.parse(transcript.tokens, tokens, text, begun, tools)
 
     def _prompts(self, examples: Sequence[Example]) -> list[_Prompt]:
         """Empty where the environment gives the opening."""

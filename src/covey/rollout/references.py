@@ -46,6 +46,12 @@ def target(chat: Chat, example: Example, reply: Message) -> Target:
     return Target(tokens, len(prompt) - shared)
 
 
+def text_of(chat: Chat, reply: Message, tokens: Sequence[int]) -> str:
+    """A target as rewards see it: the content as written, unless the template adds markup."""
+    text, content = chat.parser.text(tokens), reply["content"]
+    return content if text.strip() == chat.parser.text(chat.encode([content])[0]).strip() else text
+
+
 def require_references(examples: Sequence[Example], needed_by: str) -> None:
     for example in examples:
         if not (example.response or example.response_message):

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from covey.config.data import DataSettings
-from covey.data.wrapping import last_question
+from covey.data.messages import last_question
 from covey.errors import InputError
 from covey.replies import KNOWN_FORMATS, REASONING_KEYS, ReasoningFormat
 from covey.types import Message
