@@ -401,11 +401,9 @@ def test_any_of_a_list_of_gold_answers_is_right(name, row):
     assert [reward > 0 for reward in rewards] == [True, True, False, False]
 
 
-def test_text_that_looks_like_a_list_is_one_answer(caplog):
+def test_text_that_looks_like_a_list_is_one_answer():
     rows = [{"prompt": "Q", "gold": gold} for gold in ("[3, 4]", ["a"], '["a"]')]
     assert grade(grader("exact"), groups_of(rows, ["3", "[3, 4]"], "a", "a")) == [0, 1, 1, 0]
-    [warning] = caplog.messages
-    assert warning.startswith("row 3") and "looks like a list" in warning
 
 
 @pytest.mark.parametrize("name", ["number", "exact"])

@@ -60,7 +60,11 @@ def _reply_parts(episode: Episode) -> logs.Line:
     parts = parts_of(episode)
     if not parts.reasoning and parts.content == episode.text:
         return {}
-    return {"completion_content": parts.content, "completion_reasoning": parts.reasoning}
+    return {
+        "completion_content": parts.content,
+        "completion_reasoning": parts.reasoning,
+        "completion_reasoned_first": parts.reasoned_first,
+    }
 
 
 def _where_present(episode: Episode) -> logs.Line:
