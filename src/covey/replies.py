@@ -66,11 +66,12 @@ def split_reply(
     A closing marker counts without an opening one, which the prompt may have written.
     """
     reasoning, content, reasoned_first = "", text, False
-    if found := next((f for f in formats if f.opening in text or f.closing in text), None):
-        reasoning, content, reasoned_first = _split_reasoning(text, found)
-    for each in formats:
-        if each.content_opening and content.lstrip().startswith(each.content_opening):
-            content = _without_markup(content.lstrip().removeprefix(each.content_opening), each)
+    # The first marker decides the format, since reasoning may mention another format's tags.
+    while markers := _first_format(content, formats):
+        more, content, first = _split_reasoning(content, markers)
+        reasoned_first = reasoned_first if reasoning else first
+        reasoning += more
+        formats = [each for each in formats if each != markers]
     calls = [leading_json(call.strip())[0] for call in _TAGGED_CALL.findall(content)]
     if calls:
         content = _TAGGED_CALL.sub("", content).strip()
@@ -87,8 +88,20 @@ def leading_json(text: str) -> tuple[Any, int]:
         return None, 0
 
 
+def _first_format(text: str, formats: Sequence[ReasoningFormat]) -> ReasoningFormat | None:
+    """The format whose marker comes first in the text."""
+    found = [(text.find(mark), each) for each in formats for mark in each if mark and mark in text]
+    return min(found)[1] if found else None
+
+
 def _split_reasoning(text: str, markers: ReasoningFormat) -> tuple[str, str, bool]:
     """The reasoning, the content, and whether one closed block of reasoning came first."""
+    if markers.content_opening and text.lstrip().startswith(markers.content_opening):
+        text = markers.closing + text.lstrip().removeprefix(markers.content_opening)
+    if text.lstrip().startswith(markers.opening):
+        # In "<think>I reason in <think></think> tags", the second pair closes nothing.
+        opening, closing = re.escape(markers.opening), re.escape(markers.closing)
+        text = re.sub(rf"(?<=\w )(?:{opening}[ .…]{{0,5}}{closing})", "", text)
     before, _, after = text.rpartition(markers.closing)
     if markers.opening in after:
         reasoning, content = before + after, ""

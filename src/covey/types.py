@@ -194,7 +194,7 @@ class Episode:
     skipped: bool = False
     """The episode failed, and `on_error = "skip"` leaves it unscored."""
     parts: ReplyParts | None = None
-    """Of the last reply. None where no tokenizer has read it, as in `covey score`."""
+    """The last reply's reasoning, content and tool calls. None if no tokenizer has parsed it."""
 
     @property
     def failed(self) -> bool:

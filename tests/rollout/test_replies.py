@@ -79,6 +79,10 @@ def reference(chat, reply, *messages):
         (HARMONY, "42", "6*7 is 42", True),
         ("<|channel|>final<|message|>42", "42", "", False),
         ("<|channel|>analysis<|message|>42", "", "42", False),
+        (HARMONY.replace("6*7 is", "No <think>,"), "42", "No <think>, 42", True),
+        ("<|channel|>analysis<|message|>No </think>: 7", "", "No </think>: 7", False),
+        (HARMONY.replace(">42", "><think>?</think>42"), "42", "6*7 is 42?", True),
+        ("<think>In <think></think> tags. 7, but", "", "In  tags. 7, but", False),
     ],
 )
 def test_only_what_follows_the_reasoning_is_content(text, content, reasoning, first):
@@ -118,6 +122,7 @@ def test_a_question_about_the_tag_or_a_closed_thought_opens_nothing():
     [
         ("So <answer>", "7</answer>", "<answer>7</answer>"),
         ("It is \\boxed{", "7}", "\\boxed{7}"),
+        ("\\boxed{\\frac{1}{", "2}}", "\\boxed{\\frac{1}{2}}"),
         ("Not \\boxed{5}, but", "7", "7"),
     ],
 )
@@ -216,6 +221,18 @@ def test_a_reference_continues_a_prefill():
         episode = reference(chat_of(), assistant(response), user("Q"), assistant("It"))
         assert decode(episode.tokens).endswith(f"assistant\nIt is 7.{END}")
         assert decode(episode.completion_ids) == f" is 7.{END}"
+
+
+def test_a_reference_that_only_begins_like_the_prefill_follows_it():
+    episode = reference(chat_of(), assistant("12"), user("Q"), assistant("1"))
+    assert decode(episode.completion_ids) == f"12{END}"
+
+
+def test_with_thinking_off_a_reference_is_trained_without_its_reasoning():
+    model = model_of("qwen3")
+    chat = Chat(model.chat.source, settings(data={"thinking": False}).data)
+    for reply in (assistant("<think>Hm.</think>\n7"), assistant("7", reasoning_content="Hm.")):
+        assert model.text(reference(chat, reply).completion_ids) == f"7{END}"
 
 
 def test_a_reference_closes_the_reasoning_that_the_prompt_opens():

@@ -35,7 +35,7 @@ class Fitted(NamedTuple):
 
 
 class Chat:
-    """Several may share a tokenizer, so none changes it."""
+    """A model's tokenizer with its chat template and reply parser, under one stage's settings."""
 
     def __init__(self, source: ModelSource, settings: DataSettings) -> None:
         self.source = source

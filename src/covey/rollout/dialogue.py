@@ -38,7 +38,7 @@ class Join(NamedTuple):
 
 
 class Dialogue:
-    """Its methods raise `Fault` for messages that the model cannot be shown."""
+    """Tokenizes an environment's messages. Raises `Fault` for any that cannot be shown."""
 
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
@@ -68,7 +68,8 @@ class Dialogue:
         history = [self._stand_in(each) for each in transcript.messages[:-1]]
         if not (native if tools else self._shows("tool", native)):
             history, messages = _results_as_user(history), _results_as_user(messages)
-        for role in (each["role"] for each in messages if not self._shows(each["role"], native)):
+        if unshown := [each["role"] for each in messages if not self._shows(each["role"], native)]:
+            role = unshown[0]
             cause = "send the text as the user's, or set data.chat_template"
             raise Fault(f"the chat template cannot show a {role} message after a reply", cause)
         try:
@@ -81,7 +82,7 @@ class Dialogue:
 
     @cached_property
     def template_has_tools(self) -> bool:
-        """Whether it shows tools and their results, and writes a call as JSON."""
+        """Whether the template shows tools and their results, and writes a call as JSON."""
         template = self._chat.template
         if not (template.in_use and template.shows_tools):
             return False

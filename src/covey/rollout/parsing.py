@@ -1,11 +1,11 @@
 """Turn a reply's tokens into text, and parse it in the model's own format."""
 
 import json
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 from covey.engine.source import ModelSource
@@ -24,7 +24,6 @@ _TAGS = "<tool_call></tool_call><answer></answer>"
 _PARSING_ERRORS = (ValueError, TypeError, KeyError, SyntaxError, RecursionError)
 _HEADER_TOKENS = 64
 """More than any template writes between the last message and the reply."""
-_OPEN_ANSWER = re.compile(r"<answer>(?!.*</?answer>).*|\\boxed\{[^{}]*\Z", re.DOTALL)
 
 
 class ReplyParser:
@@ -72,13 +71,15 @@ class ReplyParser:
         rest = split_reply(content, self._formats, names)
         reasoning = reasoning_of(message)
         calls = list(map(_function_of, message.get("tool_calls") or ()))
+        reasoned_first = parts.reasoned_first
+        if reasoning and not parts.reasoning:  # In a format that only the tokenizer knows.
+            reasoned_first = bool(content or calls)
         return replace(
             rest,
             content="" if parts.reasoning and not parts.content else rest.content,
             reasoning=reasoning or parts.reasoning,
             tool_calls=calls or rest.tool_calls,
-            reasoned_first=parts.reasoned_first
-            or bool(reasoning and (content or calls) and not parts.reasoning),
+            reasoned_first=reasoned_first,
         )
 
     def opened_reasoning(self, prompt: Sequence[int], prefill: str = "") -> str:
@@ -109,7 +110,7 @@ class ReplyParser:
 
     @cached_property
     def _has_response_template(self) -> bool:
-        """Whether the tokenizer has one that fits the chat template in use.
+        """Whether the tokenizer has a response template that fits the chat template.
 
         With one that does not fit, the end of the prompt would be read as part of the reply.
         """
@@ -149,5 +150,8 @@ def _function_of(call: Any) -> Any:
 
 def _open_answer(prefill: str) -> str:
     """The answer block or the box that a prefill opens for the model to fill."""
-    found = _OPEN_ANSWER.search(prefill)
-    return found[0] if found else ""
+    if (start := prefill.rfind("<answer>")) > prefill.rfind("</answer>"):
+        return prefill[start:]
+    _, box, inside = prefill.rpartition("\\boxed{")
+    depths = accumulate({"{": 1, "}": -1}.get(character, 0) for character in inside)
+    return box + inside if box and all(depth >= 0 for depth in depths) else ""

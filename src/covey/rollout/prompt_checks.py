@@ -15,7 +15,7 @@ _COMMON_HEADERS = ("<|im_start|>assistant", "<|start_header_id|>assistant", "<st
 def check(
     examples: Sequence[Example], source: ModelSource, template: ChatTemplate, settings: DataSettings
 ) -> None:
-    """Raise an `InputError` for the first such row."""
+    """Raise an `InputError` for the first row that the model would not be shown as written."""
     rendered = _reply_header(source, template) if settings.chat == "auto" else None
     checked: set[tuple[tuple[str, bool], ...]] = set()
     for example in examples:
@@ -59,7 +59,8 @@ def _require_all_shown(example: Example, template: ChatTemplate) -> None:
     for number, message in enumerate(probes):
         calls = "tool_calls" in message
         if (REPLY if calls else message["content"]) not in text:
-            what = "the tool calls of " * calls + f"message {number + 1} ({message['role']})"
+            which = f"message {number + 1} ({message['role']})"
+            what = f"the tool calls of {which}" if calls else which
             raise InputError(
                 f"{example.source}: the chat template leaves out {what}, so the model would not "
                 "see it. Set data.chat_template to one that shows it, or move its text into a "

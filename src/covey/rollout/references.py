@@ -7,7 +7,7 @@ from typing import NamedTuple
 from covey.data.columns import candidates
 from covey.envs.notices import warn
 from covey.errors import InputError
-from covey.replies import split_reply
+from covey.replies import REASONING_KEYS, split_reply
 from covey.rollout.chat import Chat
 from covey.rollout.template import prefill, reasoning_of, shared_length
 from covey.types import Example, Message
@@ -35,6 +35,8 @@ def target(chat: Chat, example: Example, reply: Message) -> Target:
     if not chat.templated:
         _require_all_trained(chat, example, reply, reply["content"], ())
         return Target(chat.encode([reply["content"]])[0] + chat.end)
+    if chat.settings.thinking is False and chat.template.renders_reasoning:
+        reply = _without_reasoning(reply)
     prompt = chat.tokenized(example)
     answered = replace(example, messages=_answered(chat, example, reply, prompt))
     whole = chat.tokenized(answered, whole=True)
@@ -83,12 +85,25 @@ def _answered(chat: Chat, example: Example, reply: Message, prompt: Sequence[int
     messages, content = example.messages, reply["content"]
     if messages[-1]["role"] == "assistant":
         *messages, begun = messages
-        content = begun["content"] + content.removeprefix(begun["content"])
+        if not _repeats(content, begun["content"]):
+            content = begun["content"] + content
         return [*messages, begun | reply | {"content": content}]
     opening = chat.parser.opened_reasoning(prompt[-8:])
     if opening and opening not in content and split_reply(content).reasoning:
         content = opening + content
     return [*messages, reply | {"content": content}]
+
+
+def _repeats(response: str, prefill: str) -> bool:
+    """Whether the response starts with the whole prefill. "12" does not repeat "1"."""
+    seam = response[len(prefill) - 1 : len(prefill) + 1]
+    return response.startswith(prefill) and not (len(seam) == 2 and seam.isalnum())
+
+
+def _without_reasoning(reply: Message) -> Message:
+    kept = {key: value for key, value in reply.items() if key not in REASONING_KEYS}
+    parts = split_reply(reply["content"])
+    return kept | {"content": parts.content} if parts.reasoning and not parts.tool_calls else kept
 
 
 def _ended(chat: Chat, tokens: tuple[int, ...]) -> tuple[int, ...]:
@@ -114,7 +129,10 @@ def _require_same_prompt(chat: Chat, example: Example, replaced: int) -> None:
 def _require_all_trained(
     chat: Chat, example: Example, reply: Message, text: str, prompt: Sequence[int]
 ) -> None:
-    """`text` is the reply as it will be trained, and `prompt` is the tokens before it."""
+    """Refuse a reply whose tool calls or reasoning the template drops.
+
+    `text` is the reply as it will be trained, and `prompt` is the tokens before it.
+    """
 
     def lost(part: str) -> bool:
         return "".join(chat.source.decode(chat.encode([part])[0]).split()) not in shown
@@ -126,9 +144,8 @@ def _require_all_trained(
         )
 
     shown = "".join(chat.source.decode(chat.encode([text])[0]).split())
-    if any(
-        lost(call.get("function", call).get("name", "")) for call in reply.get("tool_calls", ())
-    ):
+    called = [call.get("function", call).get("name", "") for call in reply.get("tool_calls", ())]
+    if any(map(lost, called)):
         refuse("tool call", "write the call in the reply's content")
     inline, apart = split_reply(reply["content"]).reasoning, reasoning_of(reply)
     if chat.settings.thinking is False or not (inline or apart) or not lost(inline or apart):

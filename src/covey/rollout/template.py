@@ -94,6 +94,10 @@ class ChatTemplate:
         return SEEN in self.probe([ASKED], PROBE_TOOLS, add_generation_prompt=True)
 
     @cached_property
+    def renders_reasoning(self) -> bool:
+        return SEEN in self._reasoned_reply
+
+    @cached_property
     def closing(self) -> str:
         """What follows the content of a conversation's last reply."""
         return self.probe([ASKED, ANSWERED]).partition(REPLY)[2]
@@ -144,7 +148,7 @@ class ChatTemplate:
 
     @cached_property
     def _takes_only_parts(self) -> bool:
-        """Whether it leaves out content that is plain text, as some vision models' templates do."""
+        """Whether the template leaves out plain-text content, as some vision models' do."""
         plain, parts = self._try([ASKED]), self._try([_with_text_part(ASKED)])
         return QUESTION not in plain and QUESTION in parts
 

@@ -20,9 +20,9 @@ class Transcript:
         """How many of the tokens are the first prompt."""
         self.turns: list[Turn] = []
         self.text = ""
-        """Of the last reply."""
+        """The text of the last reply."""
         self.parts = ReplyParts("")
-        """Of the last reply."""
+        """The last reply's reasoning, content and tool calls."""
         self._version = version
         self._sampled = sampled
         self._mask: list[int] = []
