@@ -54,6 +54,8 @@ class DataSettings(Section):
     DataFrame, a `datasets.Dataset` or a finite `IterableDataset`."""
     eval: Any = None
     """Held-out data, in the same forms."""
+    choice_answer: Literal["label", "letter", "index", "index_from_1", "text"] | None = None
+    """How a gold answer names one of `data.columns.choices`. Unset, the rows decide."""
     columns: ColumnSettings = ColumnSettings()
     """Columns that do not go by their usual names."""
     system: str | None = None

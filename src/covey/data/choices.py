@@ -1,14 +1,16 @@
 """Show a multiple-choice question's choices under letters, and make its gold answer a letter."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from reprlib import repr as brief
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from covey.data.columns import candidates, is_blank, listed, lookup, plain
-from covey.data.values import as_text, structured
+from covey.data.columns import candidates, is_blank, listed, lookup, plain, words
+from covey.data.values import as_text, builtin, structured
 from covey.errors import InputError
 from covey.types import Example
 
@@ -22,12 +24,35 @@ _KEY_NAMES = (
 )
 """Where a multiple-choice row with no usual answer column keeps its gold answer."""
 _OWN_LETTER = re.compile(r"\s*\(?([A-Za-z])\s?[.):]\s*")
+_LETTER_OR_INDEX = re.compile(r"\(?([A-Za-z]|\d{1,2})[.)]?")
+_NUMPY_TOKEN = re.compile(
+    r"""(?P<item>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.e+-]*|True|False)"""
+    r"|(?P<null>None|nan|<NA>|null)|(?P<open>[\[{])|(?P<close>[\]}])|(?P<colon>:)"
+    r"|(?P<skip>[\s,)]|dtype=[^)]*|(?:array|np\.\w+)\()|(?P<other>.)"
+)
 
 
 class Choice(NamedTuple):
+    """One of the choices of a multiple-choice question."""
+
     label: str
     """What the row calls the choice, such as `B` or `2`. Empty in a plain list."""
     text: str
+    position: int = 0
+    """The choice's index in the row. Blank choices count, though they are not shown."""
+    is_text: bool = True
+    """False where the row stores the choice as a number."""
+
+
+_READINGS: dict[str, Callable[[Choice], str]] = {
+    "label": lambda choice: choice.label,
+    "letter": lambda choice: chr(ord("A") + choice.position),
+    "index": lambda choice: str(choice.position),
+    "index_from_1": lambda choice: str(choice.position + 1),
+    "text": lambda choice: choice.text.strip(),
+}
+"""The ways in which a gold answer can name a choice, with the preferred ones first."""
+_POSITIONAL = [name for name in _READINGS if name != "text"]
 
 
 def usual_columns(names: Iterable[str]) -> list[list[str]]:
@@ -49,10 +74,13 @@ def usual_columns(names: Iterable[str]) -> list[list[str]]:
 
 def read(columns: Any, names: Sequence[str]) -> list[Choice]:
     """The choices in these columns. A cell of free text, with all choices in it, gives one."""
-    cells = {name: cell for name in names if not is_blank(cell := lookup(columns, name))}
-    if len(names) > 1 and len(cells) > 1:
-        return [Choice(name[-1], as_text(cell)) for name, cell in cells.items()]
-    return [choice for cell in cells.values() for choice in _in_cell(cell)]
+    cells = [lookup(columns, name) for name in names]
+    if sum(not is_blank(cell) for cell in cells) > 1:
+        written = [_choice(name[-1], cell) for name, cell in zip(names, cells, strict=True)]
+    else:
+        written = [choice for cell in cells for choice in _in_cell(cell)]
+    numbered = [choice._replace(position=index) for index, choice in enumerate(written)]
+    return _without_own_letters([choice for choice in numbered if not is_blank(choice.text)])
 
 
 def shown(example: Example) -> str:
@@ -64,39 +92,77 @@ def shown(example: Example) -> str:
 
 
 def is_lettered(example: Example) -> bool:
+    """Whether the row has separate choices, which are shown under letters."""
     return len(_chosen(example)) > 1
 
 
-def with_letter_answers(examples: list[Example]) -> list[Example]:
+def gold_needs_labels(example: Example, choices: list[Choice], prompt: str) -> bool:
+    """Whether the gold answer is a choice's letter or index, which the prompt does not show."""
+    gold = _gold(example)
+    if gold is None or len(choices) < 2:
+        return False
+    if _find(gold, choices, "text") is not None and not _is_index(example, choices):
+        return False
+    readings = [name for name in _POSITIONAL if _find(gold, choices, name) is not None]
+    seen = f" {words(prompt)} "
+    return bool(readings) and not any(
+        all(f" {words(f'{_READINGS[name](choice)} {choice.text}')} " in seen for choice in choices)
+        for name in readings
+    )
+
+
+def with_letter_answers(examples: list[Example], reading: str | None) -> list[Example]:
     """The examples of one file, each with its right choice's letter as its gold answer.
 
     One reading must fit every row, since a single `2` could be a label, an index or a text.
+    `reading` is `data.choice_answer`, which names the only one to try.
     """
     if not listed(examples[0].chosen, "choices"):
         return examples
-    keyed = {
-        index: (gold, choices)
-        for index, example in enumerate(examples)
-        if len(choices := _chosen(example)) > 1 and (gold := _gold(example)) is not None
+    keyed = {}
+    for index, example in enumerate(examples):
+        choices, gold = _chosen(example), _gold(example)
+        if gold is not None and len(choices) > 1:
+            keyed[index] = (gold, choices)
+        elif gold is not None and choices:
+            _refuse_unlabelled(example, gold, choices[0].text)
+    letters = {
+        name: {index: _find(gold, choices, name) for index, (gold, choices) in keyed.items()}
+        for name in ([reading] if reading else _READINGS)
     }
-    readings = [_by_label, _by_letter, _by_text, _from_zero, _from_one]
-    if all(_is_index(examples[index]) for index in keyed):
-        readings = [_by_label, _by_letter, _from_zero, _from_one, _by_text]
-    misfits = []
-    for reading in readings:
-        positions = {index: reading(*keyed[index]) for index in keyed}
-        misfits.append([i for i, at in positions.items() if not 0 <= at < len(keyed[i][1])])
-        if not misfits[-1]:
-            return [
-                replace(example, answer=ascii_uppercase[positions[i]]) if i in keyed else example
-                for i, example in enumerate(examples)
-            ]
-    index = min(misfits, key=len)[0]
-    raise InputError(
-        f"{examples[index].source}: the gold answer {brief(keyed[index][0])} names none of the "
-        f"{len(keyed[index][1])} choices. Give a letter, an index or a choice's text, in the same "
-        "way in every row."
-    )
+    misfits = {name: [i for i in keyed if letters[name][i] is None] for name in letters}
+    fitting = [name for name in letters if not misfits[name]]
+    if not fitting:
+        index = min(misfits.values(), key=len)[0]
+        raise InputError(
+            f"{examples[index].source}: the gold answer {brief(keyed[index][0])} names none of the "
+            f"{len(keyed[index][1])} choices. Give a letter, an index or a choice's text, in the "
+            "same way in every row."
+        )
+    best = fitting[0]
+    if "text" in fitting and not all(_is_index(examples[i], keyed[i][1]) for i in keyed):
+        for index, (gold, _) in keyed.items():
+            if letters[best][index] != letters["text"][index]:
+                fixes = " or ".join(f"data.choice_answer={name}" for name in fitting)
+                raise InputError(
+                    f"{examples[index].source}: the gold answer {brief(gold)} is choice "
+                    f"{letters[best][index]} by its {best}, and choice {letters['text'][index]} "
+                    f"by its text. Both readings fit every row. Choose with {fixes}"
+                )
+    return [
+        replace(example, answer=letters[best][index]) if index in keyed else example
+        for index, example in enumerate(examples)
+    ]
+
+
+def _refuse_unlabelled(example: Example, gold: str, cell: str) -> None:
+    """Refuse a letter or an index as the gold answer to free text that shows no such label."""
+    if _LETTER_OR_INDEX.fullmatch(gold) and words(gold) not in words(cell).split():
+        raise InputError(
+            f"{example.source}: the gold answer {gold!r} is a letter or an index, but the choices "
+            f"{brief(cell)} in {', '.join(listed(example.chosen, 'choices'))} cannot be told "
+            'apart. Write them as a JSON list, like ["neon", "tin"].'
+        )
 
 
 def _chosen(example: Example) -> list[Choice]:
@@ -110,67 +176,88 @@ def _chosen(example: Example) -> list[Choice]:
 
 
 def _in_cell(cell: Any) -> list[Choice]:
-    value = structured(cell)
+    value = structured(_from_numpy(cell) if isinstance(cell, str) else cell)
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC
         labels = value.get("label") or [""] * len(value["text"])
-        return [Choice(str(a), as_text(b)) for a, b in zip(labels, value["text"], strict=False)]
+        return [_choice(label, text) for label, text in zip(labels, value["text"], strict=False)]
     if isinstance(value, dict):
         labelled = all(len(str(key)) == 1 for key in value)
-        return [Choice(str(k), as_text(v)) for k, v in value.items() if labelled and v is not None]
+        return [_choice(label, text) for label, text in value.items() if labelled]
     if not isinstance(value, list) or (isinstance(cell, str) and len(value) == 1):
         return [Choice("", cell)] if isinstance(cell, str) else []
-    choices = [_in_list(item) for item in value if item is not None]
-    starts = [found for choice in choices if (found := _OWN_LETTER.match(choice.text))]
-    if [found[1].upper() for found in starts] == list(ascii_uppercase[: len(choices)]):
-        return [Choice(found[1], found.string[found.end() :]) for found in starts]
-    return choices
+    return [_in_list(item) for item in value]
+
+
+def _from_numpy(cell: str) -> str:
+    """A NumPy array that pandas saved as text, such as `['a' 'b']`, respelt as a Python literal.
+
+    Python itself would read that example as `['ab']`. Any other text is returned as it is.
+    """
+    if not cell.lstrip().startswith(("[", "{")):
+        return cell
+    with suppress(ValueError, RecursionError):
+        json.loads(cell)
+        return cell
+    literal, previous = [], None
+    for token in _NUMPY_TOKEN.finditer(cell):
+        kind = token.lastgroup
+        if kind == "other":
+            return cell
+        if kind == "skip":
+            continue
+        if previous in ("item", "null", "close") and kind in ("item", "null", "open"):
+            literal.append(",")
+        literal.append("None" if kind == "null" else token[0])
+        previous = kind
+    return "".join(literal)
 
 
 def _in_list(item: Any) -> Choice:
     for label, text in (("label", "text"), ("key", "value")):
         if isinstance(item, dict) and text in item:
-            return Choice(str(item.get(label, "")), as_text(item[text]))
-    return Choice("", as_text(item))
+            return _choice(item.get(label, ""), item[text])
+    return _choice("", item)
+
+
+def _choice(label: Any, value: Any) -> Choice:
+    if is_blank(value):
+        return Choice(str(label), "")
+    return Choice(str(label), as_text(value), is_text=isinstance(value, str))
+
+
+def _without_own_letters(choices: list[Choice]) -> list[Choice]:
+    """The choices with a leading `A)`, `B)`... moved to their labels, if all have one."""
+    stripped = []
+    for choice in choices:
+        found = _OWN_LETTER.match(choice.text)
+        if not found or found[1].upper() != _READINGS["letter"](choice):
+            return choices
+        stripped.append(
+            Choice(choice.label or found[1], choice.text[found.end() :], choice.position)
+        )
+    return stripped if len(stripped) > 1 else choices
+
+
+def _gold_cell(example: Example) -> Any:
+    """The gold answer as the row stores it, or None."""
+    cells = [*candidates(example.columns, "answer", example.chosen).values()]
+    cells = cells or [builtin(lookup(example.columns, name)) for name in _KEY_NAMES]
+    return next((cell for cell in cells if not is_blank(cell)), None)
 
 
 def _gold(example: Example) -> str | None:
-    if example.answer is not None:
-        return example.answer.strip()
-    keys = (lookup(example.columns, name) for name in _KEY_NAMES)
-    return next((as_text(key).strip() for key in keys if not is_blank(key)), None)
+    cell = _gold_cell(example) if example.answer is None else example.answer
+    return None if cell is None else as_text(cell).strip()
 
 
-def _is_index(example: Example) -> bool:
+def _is_index(example: Example, choices: list[Choice]) -> bool:
     """Whether the gold answer is stored as a number while the choices are text, as in MMLU."""
-    cells = [structured(lookup(example.columns, n)) for n in listed(example.chosen, "choices")]
-    items = cells[0] if isinstance(cells[0], list) else cells
-    if any(isinstance(item, int | float) for item in items):
-        return False
-    golds = candidates(example.columns, "answer", example.chosen).values()
-    return all(isinstance(gold, int | float) for gold in golds)
+    return isinstance(_gold_cell(example), int | float) and all(c.is_text for c in choices)
 
 
-def _position(gold: str, choices: list[Choice], key: Callable[[Choice], str]) -> int:
-    keys = [key(choice) for choice in choices]
-    return keys.index(gold) if gold in keys else -1
-
-
-def _by_label(gold: str, choices: list[Choice]) -> int:
-    return _position(gold.strip("().").casefold(), choices, lambda choice: choice.label.casefold())
-
-
-def _by_text(gold: str, choices: list[Choice]) -> int:
-    return _position(gold, choices, lambda choice: choice.text.strip())
-
-
-def _by_letter(gold: str, choices: list[Choice]) -> int:
-    letter = gold.strip("().").upper()
-    return ascii_uppercase.find(letter) if len(letter) == 1 else -1
-
-
-def _from_zero(gold: str, choices: list[Choice]) -> int:
-    return int(gold) if gold.isdecimal() and len(gold) < 3 else -1
-
-
-def _from_one(gold: str, choices: list[Choice]) -> int:
-    return _from_zero(gold, choices) - 1
+def _find(gold: str, choices: list[Choice], reading: str) -> str | None:
+    """The letter that shows the choice which the gold answer names under one reading, or None."""
+    keys = [_READINGS[reading](choice) for choice in choices]
+    if reading != "text":
+        gold, keys = gold.strip("().").upper(), [key.upper() for key in keys]
+    return chr(ord("A") + keys.index(gold)) if gold and gold in keys else None

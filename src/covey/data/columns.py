@@ -62,6 +62,7 @@ def listed(chosen: Chosen, role: str) -> list[str]:
 
 
 def is_fallback(name: str, role: str) -> bool:
+    """Whether a column plays this role only in a row where no usual column does."""
     return plain(name) in FALLBACK_NAMES.get(role, ())
 
 
@@ -88,10 +89,17 @@ def lookup(columns: Any, name: str) -> Any:
 
 @lru_cache(maxsize=1024)
 def plain(name: str) -> str:
+    """A column's name in lower case, with underscores for spaces and hyphens."""
     return "_".join(name.casefold().replace("-", " ").split())
 
 
+def words(text: str) -> str:
+    """A text's words in lower case, one space apart, for comparing texts loosely."""
+    return " ".join(re.findall(r"\w+", text.casefold()))
+
+
 def is_blank(value: Any) -> bool:
+    """Whether a cell is absent, null, NaN or only white space."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value is ABSENT or (isinstance(value, float) and value != value)

@@ -15,6 +15,7 @@ from covey.data.columns import (
     candidates,
     is_blank,
     is_fallback,
+    listed,
     lookup,
     names,
     plain,
@@ -29,12 +30,21 @@ T = TypeVar("T")
 
 _ROLES = {"answer": "gold answer", "response": "reference response", "system": "system message"}
 _LAST_MESSAGE = "the last assistant message"
+_LABEL_WORD = r"[\w/&+()-]+(\.\w+)*"
+_ONE_WORD_LABEL = re.compile(_LABEL_WORD)
+_SHORT_LABEL = re.compile(rf"{_LABEL_WORD}( {_LABEL_WORD}){{1,2}}")
+_UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u17ff\u3040-\u9fff]")
+"""Thai, Chinese, Japanese and the like, in which a whole sentence looks like one word."""
+_INSTRUCTION_START = re.compile(r"(you|be|act|answer|reply|respond|think|use|always|never) ", re.I)
 
 
 def from_row(
     row: Row, default_id: str, chosen: Chosen, fields: Collection[str], *, needs_prompt: bool
 ) -> Example:
-    """`fields` are the columns that `data.template` and `data.system` place themselves."""
+    """Read one row as an example, or refuse the row with its file and line.
+
+    `fields` are the columns that `data.template` and `data.system` place themselves.
+    """
     try:
         return _example(row, default_id, chosen, fields, needs_prompt)
     except BadRow as cause:
@@ -73,6 +83,30 @@ def has_fallback_response(example: Example) -> bool:
     if "response" in example.chosen or not any(is_fallback(n, "response") for n in written):
         return False
     return _conversation(example.columns, example.chosen)[1] is None
+
+
+def refuse_unclear_system(
+    examples: Sequence[Example], system: str | None, fields: Collection[str]
+) -> None:
+    """Refuse a system column that may hold labels, or that would displace `data.system`."""
+    for example in examples:
+        if "system" in example.chosen or not has_system(example.messages):
+            continue
+        for name, text in _system_columns(example.columns, example.chosen, fields).items():
+            if system and text.strip() != system.strip():
+                cause = "would take the place of data.system"
+            elif plain(name) == "system" and _may_be_label(text.strip()):
+                cause = "may be a label or a system message"
+            else:
+                continue
+            if has_system(_conversation(example.columns, example.chosen)[0]):
+                continue
+            ignored = ",".join([*listed(example.chosen, "ignore"), name])
+            raise InputError(
+                f"{example.source}: {brief(text)} in {name!r} {cause}.\n"
+                f"To make that the system message, add {shlex.quote(f'data.columns.system={name}')}"
+                f"\nTo leave that out, add {shlex.quote(f'data.columns.ignore={ignored}')}"
+            )
 
 
 def _example(
@@ -176,19 +210,37 @@ def _with_other_columns(
                 messages[0]["content"] += f"\n\n{text}"
         if "history" in free and all(isinstance(value, str) for value in asked.values()):
             messages = _read("history", columns[free["history"]], history_messages) + messages
-    systems = {
-        name: value
-        for name, value in candidates(columns, "system", chosen).items()
-        if isinstance(value, str) and plain(name) not in fields
-    }
+    systems = _system_columns(columns, chosen, fields)
     if systems and not has_system(messages):
         return [{"role": "system", "content": _agreed(systems, "system", as_text)}, *messages]
     return messages
 
 
+def _system_columns(
+    columns: Mapping[str, Any], chosen: Chosen, fields: Collection[str]
+) -> dict[str, str]:
+    """The row's system messages, by column. One word under `system` is a label, not a message."""
+    return {
+        name: value
+        for name, value in candidates(columns, "system", chosen).items()
+        if isinstance(value, str)
+        and plain(name) not in fields
+        and ("system" in chosen or plain(name) != "system" or not _is_label(value.strip()))
+    }
+
+
+def _is_label(text: str) -> bool:
+    return bool(_ONE_WORD_LABEL.fullmatch(text)) and not _UNSPACED_SCRIPT.search(text)
+
+
+def _may_be_label(text: str) -> bool:
+    """Whether a text is two or three words that are not plainly a sentence: `head and neck`."""
+    return bool(_SHORT_LABEL.fullmatch(text)) and not _INSTRUCTION_START.match(text)
+
+
 @lru_cache(maxsize=256)
 def _input_and_history(names: tuple[str, ...]) -> dict[str, str]:
-    """The row's own spellings of those two column names."""
+    """The row's own spellings of the column names `input` and `history`."""
     return {plain(name): name for name in names if plain(name) in ("input", "history")}
 
 
@@ -207,7 +259,10 @@ def _tools(columns: Mapping[str, Any], chosen: Chosen) -> Sequence[dict[str, Any
 
 
 def named_columns(row: Row) -> dict[str, Any]:
-    """A copy, since a function may yield the same dict again with other values."""
+    """A copy of the row's columns. Refuses a row that is not a mapping with text keys.
+
+    A function may yield the same dict again with other values, hence the copy.
+    """
     columns = row.columns
     if not isinstance(columns, (dict, Mapping)) or not all(isinstance(n, str) for n in columns):
         raise InputError(
@@ -218,7 +273,7 @@ def named_columns(row: Row) -> dict[str, Any]:
 
 
 def _agreed(found: Mapping[str, Any], role: str, read: Callable[[Any], T]) -> T | None:
-    """What the candidates all say, or None if there are none."""
+    """The value that all of a role's columns agree on, or None if the row has no such column."""
     if len(found) < 2:
         return _read(*next(iter(found.items())), read) if found else None
     return _same({name: _read(name, value, read) for name, value in found.items()}, found, role)
@@ -263,6 +318,7 @@ def _listed(columns: Mapping[str, Any]) -> str:
 
 
 def warn_of_shared_ids(examples: Sequence[Example]) -> None:
+    """Warn of the first id that two different prompts share."""
     seen: dict[str, Example] = {}
     for example in examples:
         first = seen.setdefault(example.id, example)
@@ -270,6 +326,8 @@ def warn_of_shared_ids(examples: Sequence[Example]) -> None:
             logging.getLogger("covey").warning(
                 "%s has the id %r, and so has %s. Both are used, but the logs cannot tell them "
                 "apart.",
-                *(example.source, example.id, first.source),
+                example.source,
+                example.id,
+                first.source,
             )
             return

@@ -8,17 +8,28 @@ from typing import Any
 
 from covey.config.data import ColumnSettings
 from covey.data import choices
-from covey.data.columns import candidates, is_blank, listed, lookup, plain
-from covey.data.messages import MEDIA, has_prompt, last_question
+from covey.data.columns import candidates, is_blank, listed, lookup, plain, words
+from covey.data.messages import MEDIA, as_messages, has_prompt, last_question
 from covey.data.values import as_text, builtin
 from covey.errors import InputError
 from covey.types import Example
 
 _CONTEXT = re.compile(r"(context|passage|paragraph)s?|body")
-_CONTEXT_OR_LABEL = re.compile(r"(article|document|table)s?|story|premise|hypothesis|scenario|ctx")
-"""These names are also given to labels, so a cell of one word there is taken as a label."""
-_BESIDE_QUESTION = ("input", "text")
-"""Context beside a question. Beside `prompt` they are more often a program's tests."""
+"""Names that hold context even in a cell of one word. Under other names, one word is a label."""
+_CONTEXT_WORD = re.compile(
+    r"(^|_)(context|ctx|passage|paragraph|article|document|table|schema|background|story|premise"
+    r"|hypothesis|scenario|excerpt|transcript|vignette|(pre|post)_?text)s?(_|$)"
+    r"|(^|_)body(_text)?$"
+)
+_METADATA_WORD = re.compile(
+    r"(^|_)(id|uid|idx|index|key|hash|url|uri|link|path|file|filename|name|title|author|date"
+    r"|type|kind|category|topic|domain|label|tag|lang|language|format|version|license|len|length"
+    r"|size|count|num|token|score|answer|solution|response|output)s?(_|$)|_source$"
+)
+"""Words in the name of a column that describes a context, or that belongs to the answer."""
+_INPUTS = ("input", "inputs")
+"""The question's data, except beside `prompt` or a chat, where they are a program's tests."""
+_TEXTS = ("text", "input_text", "source_text")
 _ONE_WORD = re.compile(r"[\w./:#-]*", re.ASCII)
 
 
@@ -101,42 +112,61 @@ def _media_columns(names: tuple[str, ...]) -> list[str]:
 @lru_cache(maxsize=256)
 def _question_columns(names: tuple[str, ...]) -> list[tuple[str, list[str]]]:
     """The role and the names of each group of columns that may be part of the question."""
-    context = [
-        name
-        for name in names
-        if _CONTEXT.fullmatch(plain(name))
-        or _CONTEXT_OR_LABEL.fullmatch(plain(name))
-        or plain(name) in _BESIDE_QUESTION
-    ]
-    groups = [("context", [name]) for name in context]
+    groups = [("context", [name]) for name in names if _is_context_name(name)]
     return groups + [("choices", group) for group in choices.usual_columns(names)]
+
+
+def _is_context_name(name: str) -> bool:
+    """Whether a name such as `sql_context` or `readingPassage2` says that it holds context."""
+    name = plain(re.sub(r"(?<=[a-z])(?=[A-Z\d])|\.", "_", name))
+    if name in _INPUTS or name in _TEXTS:
+        return True
+    return bool(_CONTEXT_WORD.search(name)) and not _METADATA_WORD.search(name)
 
 
 def _is_unseen(example: Example, role: str, group: list[str]) -> bool:
     prompt = " ".join(message["content"] for message in example.messages)
     if role == "choices":
-        texts = [choice.text for choice in choices.read(example.columns, group)]
-        if len(texts) == 1 and _ONE_WORD.fullmatch(texts[0]):
-            return False
-        words = f" {_words(prompt)} "
-        return not all(
-            f" {_words(text)} " in words if _words(text) else text in prompt for text in texts
-        )
-    name = plain(group[0])
-    texts = [text for text in _texts(example.columns[group[0]]) if not text.isdecimal()]
-    if name in _BESIDE_QUESTION:
-        asked = candidates(example.columns, "prompt", example.chosen)
-        beside = ("question", "query", "instruction") if name == "input" else ("question", "query")
-        questions = [str(asked[n]) for n in asked if plain(n) in beside]
-        # A cell that holds the question is the whole row, written out for another trainer.
-        texts = [text for text in texts if any(question not in text for question in questions)]
-    if not _CONTEXT.fullmatch(name):
-        texts = [text for text in texts if not _ONE_WORD.fullmatch(text)]
-    return not all(text in prompt or _words(text) in _words(prompt) for text in texts)
+        return _lacks_choices(example, choices.read(example.columns, group), prompt)
+    name, cell = plain(group[0]), builtin(example.columns[group[0]])
+    if name in _INPUTS or name in _TEXTS:
+        texts = _question_data(example, name, cell)
+    else:
+        texts = [text for text in _texts(cell) if not text.isdecimal()]
+        if not _CONTEXT.fullmatch(name):
+            texts = [text for text in texts if not _ONE_WORD.fullmatch(text)]
+    return not all(text in prompt or words(text) in words(prompt) for text in texts)
 
 
-def _words(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text.casefold()))
+def _lacks_choices(example: Example, found: list[choices.Choice], prompt: str) -> bool:
+    """Whether the prompt lacks a choice, or the labels that the gold answer refers to."""
+    texts = [choice.text for choice in found]
+    if len(texts) == 1 and _ONE_WORD.fullmatch(texts[0]):
+        return False
+    seen = f" {words(prompt)} "
+    shown = all(f" {words(text)} " in seen if words(text) else text in prompt for text in texts)
+    return not shown or choices.gold_needs_labels(example, found, prompt)
+
+
+def _question_data(example: Example, name: str, cell: Any) -> list[str]:
+    """The texts in an `input` or `text` cell that the question seems to be about."""
+    asked = candidates(example.columns, "prompt", example.chosen)
+    if not asked or is_blank(cell):
+        return []
+    column, question = next(iter(asked.items()))
+    is_chat = not isinstance(question, str)
+    if name in _INPUTS and (is_chat or plain(column) == "prompt"):
+        return []
+    if is_chat:
+        messages = as_messages(question)
+        question = messages[last_question(messages)]["content"]
+    # A cell that holds the question is the whole row, written out for another trainer.
+    return [
+        text
+        for text in [*_texts(cell)] or [as_text(cell)]
+        if f" {words(question)} " not in f" {words(text)} "
+        and text not in (example.response, example.answer)
+    ]
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from random import Random
@@ -78,6 +78,8 @@ def _finished(
 ) -> list[Example]:
     """The examples as the model will see them. Refuses those that lack a part of the question."""
     fields = wrapping.fields(settings)
+    with _under(key):
+        examples.refuse_unclear_system(found, settings.system, fields)
     if wrapping.writes_prompt(settings):
         question.add_context_and_choices(wrapping.wrapped(found, settings), fields)
     else:
@@ -94,7 +96,7 @@ def _read(
     source: Any, key: str, settings: DataSettings, *, strict: bool, needs_prompt: bool
 ) -> list[Example]:
     """A chosen column that no row has is an error if `strict`, and else a warning."""
-    chosen, fields = settings.columns.by_key(), wrapping.fields(settings)
+    chosen = settings.columns.by_key()
     found: list[Example] = []
     # A context or choices may be in only one of the training and the held-out data.
     both = settings.train is not None and settings.eval is not None
@@ -105,7 +107,7 @@ def _read(
         rows, present = _present(part, chosen)
         unused = {role: name for role, name in unused.items() if role not in present}
         try:
-            found += _examples(part.name, rows, present, fields, needs_prompt)
+            found += _examples(part.name, rows, present, settings, needs_prompt)
         except InputError:
             if unused and strict and alone:  # A misspelt name is then the likelier cause.
                 _report_unused(unused, next(iter(rows)).columns, key, strict)
@@ -152,13 +154,14 @@ def _present(part: Part, chosen: Chosen) -> tuple[Iterable[Row], Chosen]:
 
 
 def _examples(
-    name: str, rows: Iterable[Row], chosen: Chosen, fields: Collection[str], needs_prompt: bool
+    name: str, rows: Iterable[Row], chosen: Chosen, settings: DataSettings, needs_prompt: bool
 ) -> list[Example]:
+    fields = wrapping.fields(settings)
     found = []
     for number, row in enumerate(rows, 1):
         default_id = f"{name}-{number}"
         found.append(examples.from_row(row, default_id, chosen, fields, needs_prompt=needs_prompt))
-    found = choices.with_letter_answers(found)
+    found = choices.with_letter_answers(found, settings.choice_answer)
     golds.refuse_ambiguous(found, from_table=row.from_table)
     return found
 
