@@ -120,6 +120,62 @@ def test_no_number_is_read_out_of_a_larger_expression():
     assert [text for text in texts if number("1", text) is not None] == []
 
 
+SENTENCES = r"""
+    After 5 days, Tom has 18 apples. ¦ In 3 years, Tom will be 18. ¦ He needs at least 18 boxes.
+    Janet sells 9 eggs and makes $18. ¦ \[ T = a + b = 18 \] ¦ a+b=18 ¦ P = 2l + 2w = 18
+    Answer - 18 ¦ Final answer – 18 ¦ **Total cost** - $18 ¦ |Total|18| ¦ The area is 18 cm$^2$.
+    The price rose by 20% to $18. ¦ It grew from 10 to 18. ¦ That is 1.5 feet (18 inches).
+    The probability is 9/50, or 18%. ¦ 0.3 hours, or 18 minutes ¦ Y = 54/3 or Y = 18 ¦ 1.5 dozen
+    Everything else costs $18. ¦ 2x = 36, so Tom has 18.
+"""
+NOT_18 = r"""
+    Answer: 5 (or 18) ¦ 17 apples, or possibly 18 ¦ It is half of 18. ¦ 2 to the power 18
+    The answer isn't 18. ¦ It cannot be 18. ¦ It is at least 18. ¦ 18 dozen ¦ 18 quadrillion
+    18 sextillion ¦ 17 is my guess, else it is 18 ¦ 17, maybe 18 ¦ It is 17, or it could be 18.
+    1/4, or 18% ¦ 2 hours (18 minutes) ¦ 17 rather than 18 ¦ twice 18 ¦ The low was - 18
+    Profit = sales - 18 ¦ 1 + 18 or 18
+"""
+
+
+@pytest.mark.parametrize(("table", "score"), [(SENTENCES, 1), (NOT_18, 0)], ids=["right", "wrong"])
+def test_a_sentence_is_paid_only_if_it_gives_the_number(table, score):
+    frames = ["{}", "<answer>{}</answer>"]
+    texts = [frame.format(text) for text in listed(table) for frame in frames]
+    assert [text for text in texts if number(text, "18") != score] == []
+
+
+@pytest.mark.parametrize(
+    ("gold", "score"),
+    [
+        ("3 + 4 = 7\n\nSo, Tom has 7 apples.", 1),
+        ("Tom had 3 apples and got 4 more, so he has 7 apples.", 1),
+        ("First 3 + 4 = 7.\nTherefore, the 2 boys have 7 apples.", 1),
+        ("3 * 6 = 18. So Tom has 18 apples after 7 days.", None),
+        ("3 cats and 7 dogs", None),
+        ("x + y = 7", None),
+    ],
+)
+def test_a_worked_solution_is_a_gold_answer_if_its_ending_gives_one_number(gold, score):
+    assert number("7", gold) == score
+
+
+@pytest.mark.parametrize("name", ["exact", "cosine"])
+@pytest.mark.parametrize("words", ["", "Calling."])
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ('{"name":"a","arguments":{}}', '{"arguments": {}, "name": "a"}', '{"name":"b"}'),
+        ("<function=a></function>", "<function=a></function>", "<function=b></function>"),
+    ],
+)
+def test_the_tool_calls_of_a_gold_answer_are_compared(name, words, gold, right, wrong):
+    gold, right, wrong = (f"{words}<tool_call>{call}</tool_call>" for call in (gold, right, wrong))
+    replies = [right, f"<think>{wrong}</think>{right}", wrong, words, f"<think>{right}"]
+    rewards = grade(grader_of(name), groups_of([{"prompt": "Q", "answer": gold}], replies))
+    assert [reward > 0 for reward in rewards] == [True, True, False, False, False]
+    assert exact("", gold, completion=right, completion_reasoning=right) == 0
+
+
 @pytest.mark.parametrize("name", ["number", "cosine"])
 @pytest.mark.parametrize(
     "gold",

@@ -25,6 +25,9 @@ CASES = [
     (r"<think>Perhaps \boxed{5}. No.</think>The answer is 7.", "7", 1),
     (r"<think>Perhaps \boxed{5}. No.</think>The answer is 7.", "5", 0),
     (r"<think>Perhaps \boxed{7}, but", "7", 0),
+    ("**Answer:**\n\n1. Add 3 and 4 to get 7.\n2. Double it to get 14.", "14", 1),
+    ("**Answer:**\n\n1. Add 3 and 4 to get 7.\n2. Double it to get 14.", "1", 0),
+    ("Answer: x = 18\n\nCheck: 18/2 = 9", "18", 1),
 ]
 RIGHT = r"""
     \boxed{4.5 \times 10^{33}} ¦ 4.5e33
@@ -43,6 +46,23 @@ RIGHT = r"""
     The answer is about 5. So the answer is correct. ¦ 5
     -3.333333e-9 ¦ -\frac{1}{300000000}
     18 apples ¦ 18
+    Answer: 3 + 4 = 7. Then 7 * 2 = 14. ¦ 14
+    **Answer:** Mr. Smith pays $18. ¦ 18
+    **Answer:** 5 workers need 18 days. ¦ 18
+    Answer: 18 apples in 3 bags ¦ 18
+    Answer - 18 ¦ 18
+    Thus $m + n = 18$. ¦ 18
+    \boxed{\frac{a}{b} = 2} ¦ 2
+    \boxed{f'(x) = 2x} ¦ 2x
+    \boxed{\frac{dy}{dx} = 2x} ¦ 2x
+    The area is 18 cm$^2$. ¦ 18
+    The area is $18\pi$ cm$^2$. ¦ 18\pi
+    The answer is (B) 18. ¦ 18
+    The answer is (B) 18. ¦ B
+    2x^2 + 2 = 0 ¦ x^2 = -1
+    2, 1, 1 ¦ 1,1,2
+    x^2 + c ¦ x^2 + C
+    \boxed{b} ¦ B
     \boxed{25\pi \text{ cm}^2} ¦ 25\pi
     90 ¦ 90^\circ
     50\% ¦ 50
@@ -88,6 +108,16 @@ WRONG = r"""
     The final answer is $5$. I hope it is correct. No: \boxed{6} ¦ 5
     \boxed{2x = 10} ¦ 10
     3t ¦ 3
+    Answer: 3 + 4 = 7. Then 7 * 2 = 14. ¦ 7
+    Answer: $3 + 4 = 7$, so twice that is $14$. ¦ 7
+    **Answer:** 5 workers need 18 days. ¦ 5
+    The answer is (B) 18 or (C) 19. ¦ B
+    x^2=-1 ¦ x^2=-4
+    1,1 ¦ 1
+    1, 1, 2 ¦ 1, 2, 2
+    2R ¦ 2r
+    x >= 3 ¦ 3
+    -x = 3 ¦ 3
     5\text{ cm} + 3\text{ cm} ¦ 5
     5\text{ m} ¦ 5\text{ cm}
     5 \text{ million} ¦ 5

@@ -1,12 +1,14 @@
 """The built-in rewards. They are written as a user would write them."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
 
+from covey.replies import split_reply
 from covey.rewards.answers import CLOSE, OPEN, answer_block, final_quantity
-from covey.rewards.golds import accepted, gold_quantities
+from covey.rewards.golds import gold_quantities, gold_texts
 
 _PRINTED_FLOAT = re.compile(r"-?(?:(?:0|[1-9]\d*+)\.0|[1-9](?:\.\d++)?e[-+]\d{2,3})")
 """How a column of floats spells 42 and 0.00001."""
@@ -20,12 +22,28 @@ def number(completion_content: str, answer: str | list[str] | None) -> float | N
     return float(given is not None and any(map(given.matches, golds)))
 
 
-def exact(completion_content: str, answer: str | list[str] | None) -> float | None:
-    """1 if the answer block, else the whole content, is the gold answer or one of a list."""
-    golds = {_plain(gold) for gold in accepted(answer)} - {""}
-    floats = filter(_PRINTED_FLOAT.fullmatch, golds)
-    golds |= {format(Decimal(gold), "f").removesuffix(".0") for gold in floats}
-    return float(_plain(completion_content) in golds) if golds else None
+def exact(
+    completion_content: str,
+    answer: str | list[str] | None,
+    completion: str = "",
+    completion_reasoning: str = "",
+) -> float | None:
+    """1 if the answer block, else the whole content, is the gold answer or one of a list.
+
+    Where the gold answer holds tool calls, the reply must make the same ones.
+    """
+    if completion_reasoning:  # If the prompt opened the reasoning, no marker in the text shows it.
+        completion = completion.partition(completion_reasoning)[2]
+    verdicts = []
+    for gold in gold_texts(answer):
+        text, calls = _plain(split_reply(gold).content), _calls(gold)
+        spellings = {text}
+        if _PRINTED_FLOAT.fullmatch(text):
+            spellings.add(format(Decimal(text), "f").removesuffix(".0"))
+        if text or calls:
+            has_calls = not calls or _calls(completion) == calls
+            verdicts.append(has_calls and _plain(completion_content) in spellings)
+    return float(any(verdicts)) if verdicts else None
 
 
 def answer_format(completion_content: str) -> float:
@@ -47,9 +65,16 @@ def cosine(
     completion_ids: Sequence[int],
     max_tokens: int,
     by: str = "number",
+    completion: str = "",
+    completion_reasoning: str = "",
 ) -> float | None:
     """With length, a right reply falls from 1 to 0.5, and a wrong one rises from -0.5 to 0."""
-    verdicts = [_is_right(completion_content, gold, by) for gold in accepted(answer)]
+    verdicts = []
+    for gold in gold_texts(answer):
+        right = number(completion_content, gold) if by == "number" else None
+        if right is None:
+            right = exact(completion_content, gold, completion, completion_reasoning)
+        verdicts.append(right)
     if not verdicts:
         return None
     shortest, longest = (1.0, 0.5) if any(verdicts) else (-0.5, 0.0)
@@ -75,9 +100,12 @@ def env(env_reward: float | None) -> float | None:
     return env_reward
 
 
-def _is_right(content: str, gold: str, by: str) -> bool:
-    right = number(content, gold) if by == "number" else None
-    return bool(exact(content, gold) if right is None else right)
+def _calls(text: str) -> list[str]:
+    """The tool calls outside reasoning, spelled so that equal calls are equal text."""
+    calls = split_reply(text).tool_calls
+    if None in calls:  # Calls that are no JSON are compared as they are written.
+        return [call.strip() for call in text.split("<tool_call>")[-len(calls) :]]
+    return [json.dumps(call, sort_keys=True) for call in calls]
 
 
 def _plain(text: str) -> str:

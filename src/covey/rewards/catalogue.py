@@ -15,7 +15,7 @@ from covey import plugins
 from covey.data.examples import gold
 from covey.errors import InputError, suggest
 from covey.rewards import builtin
-from covey.rewards.golds import accepted, gold_quantities
+from covey.rewards.golds import accepted, gold_quantities, gold_texts
 from covey.rewards.pool import usual_workers
 from covey.rewards.swift import with_swift_args
 from covey.rewards.symbolic import Math
@@ -149,11 +149,14 @@ def _gold_fault(name: str, by: str, example: Example) -> tuple[str, str] | None:
     """Why the row's gold answer cannot be used, and the fix."""
     answer = gold(example)
     fix = "Put a gold answer in each row's 'answer', or use another reward."
-    if not (golds := accepted(answer)):
+    if not gold_texts(answer):
         return f"it has no gold answer among the columns {brief(list(example.columns))}", fix
     members = answer if isinstance(answer, list) else [answer]
     if any(isinstance(member, list | tuple | dict) for member in members):
         return f"its gold answer {brief(answer)} is not text, a number or a flat list of them", fix
+    golds = accepted(answer)
+    if by == "math" and not golds:
+        return f"its gold answer {brief(answer)} is only a tool call", "Use the reward 'exact'."
     if by != "number" or gold_quantities(answer):
         return None
     is_mathematical = any(map(_MATHEMATICAL.search, golds))

@@ -6,10 +6,16 @@ from covey.replies import split_reply
 from covey.rewards.answers import Quantity, final_quantity
 
 
-def accepted(answer: object) -> list[str]:
-    """The gold answer, or each one in a list, without any reasoning. Blank ones are left out."""
+def gold_texts(answer: object) -> list[str]:
+    """The gold answer, or each one in a list, that holds content or a tool call."""
     members = answer if isinstance(answer, list) else [answer]
-    contents = (split_reply(str(member)).content for member in members if member is not None)
+    texts = (str(member) for member in members if member is not None)
+    return [t for t in texts if (parts := split_reply(t)).content.strip() or parts.tool_calls]
+
+
+def accepted(answer: object) -> list[str]:
+    """The content of each gold answer that has any, without its reasoning and tool calls."""
+    contents = (split_reply(text).content for text in gold_texts(answer))
     return [content for content in contents if content.strip()]
 
 

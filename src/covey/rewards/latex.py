@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from covey.rewards.answers import (
+    LONE_POWER,
     SCALES,
     UNIT,
     answer_block,
@@ -26,10 +27,17 @@ _PROSE = re.compile(
 )
 _TEXT = r"\\(?:text[a-z]{0,6}|mathrm|mbox)\{[^{}]*+\}"
 _ANNOUNCEMENT = re.compile(
-    r"(?i:\banswer(?: is\b|\**:))[\s:*]*+(?![A-Za-z]{2,}+ [a-z]{2}|correct|right)"
+    r"(?i:\banswer(?: is\b|(?P<heading>\**:|\** [-–—] )))[\s:*]*+"
+    r"(?![A-Za-z]{2,}+ [a-z]{2}|correct|right)"
     r"|(?<!#)#### *+(?=[-\d\\$(])"
 )
-_SENTENCE_END = re.compile(r"\.(?:\s|\Z)|\n")
+_SENTENCE_END = re.compile(r"(?<!\b[MD]r|\bMs)(?<!\bMrs)\.(?:\s|\Z)|\n")
+_AFTERWORD = re.compile(r"(?i:\b(?:check|verif|explanation|note\b|substituting|proof|reason))")
+_STEPS = re.compile(r"Step \d|- [A-Za-z*]|1[.)] (?:[^\n\d]*+\d|(?s:.*?)\n *+2[.)] )")
+_CLAIM_END = re.compile(rf"{_SENTENCE_END.pattern}| (?:so|then)\b")
+_REASON = re.compile(r" (?:because|since|as|when|which|if|in|for|after|per)\b| \(")
+_TWO_AMOUNTS = re.compile(r"\d\W*+(?:[A-Za-z]{2,}+\W++){2,}+\d")
+_WORD = re.compile(r"(?<![\\A-Za-z{])(?!or |and )[A-Za-z]{2}")
 _INLINE = r"\$\$[^$]++\$\$|(?<![\\\d])\$(?:\\.|[^$\n\\])++\$|\\[(\[](?:[^\\]|\\[^()\[\]])*+\\[)\]]"
 _INLINE_LIST = re.compile(rf"(?:{_INLINE})(?:(?:,? (?:or|and)|,) (?:{_INLINE}))*+")
 _DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
@@ -45,8 +53,14 @@ def find_latex(text: str, *, is_gold: bool = False) -> Latex | None:
     text = (text if block is None else block).strip()
     if box := last_box(text):
         return _respelled(box)
-    *working, text = _ANNOUNCEMENT.split(text)
-    if working:
+    text = re.sub(LONE_POWER, r"\1", text)
+    *earlier, text = _ANNOUNCEMENT.split(text)
+    is_announced = bool(earlier)
+    if earlier and earlier[-1]:  # "Answer:" may head the answer, or all of the working.
+        working = _AFTERWORD.split(text, maxsplit=1)[0].strip()
+        if _is_working(working):
+            text, is_announced = working, False
+    if is_announced:
         formula = _INLINE_LIST.match(text)
         if formula and not re.match(r"\d", text[formula.end() :]):  # "$5 and $6" is money.
             return _respelled(formula[0])
@@ -56,14 +70,45 @@ def find_latex(text: str, *, is_gold: bool = False) -> Latex | None:
     is_bare = not (formulas or is_several_lines or _PROSE.search(re.sub(_TEXT, "", text)))
     if is_bare or re.fullmatch(r"[A-Za-z ]++\.?", text):
         return _respelled(text)
-    if formulas and not re.search(r"\d", text[formulas[-1].end() :]):
+    if formulas and not re.search(r"(?<![a-z]\^)\d", text[formulas[-1].end() :]):
         return _respelled(formulas[-1][0])
     # `####` marks the number straight after it, which is where an announced answer stands.
-    quantity = final_quantity(f"#### {text}" if working else text, is_gold=is_gold)
+    quantity = final_quantity(f"#### {text}" if is_announced else text, is_gold=is_gold)
     if quantity is None:
         return None
     percent = r"\%" if re.search(r"\d ?(?:\\?%|percent)\D*+\Z", text) else ""
     return Latex(f"{quantity.value}{percent}", quantity.unit)
+
+
+def _is_working(text: str) -> bool:
+    """Whether the text opens with steps or a statement, and reaches its result only later."""
+    first, *rest = _CLAIM_END.split(text, maxsplit=1)
+    claim = _REASON.split(first, maxsplit=1)[0]
+    if _STEPS.match(text) or _TWO_AMOUNTS.search(claim):
+        return True
+    is_step = "=" in claim or len(_WORD.findall(re.sub(_TEXT, "", claim))) > 2
+    return is_step and bool(rest and re.search(r"\d", rest[0]))
+
+
+_CHOICE = re.compile(r"(?:\\[a-z]++\{)?\(([A-E])\)(?:[ }~]|\\[ ,;])++(?=[-\d\\])(?!.*\([A-E]\))")
+_QUANTITY_NAME = re.compile(
+    r"(?!-)(?:_\{?\d++|(?<=[A-Za-z'])\(\d++\)|(?!\\(?:sqrt|not|[lgn]eq?\b))[^\d=<>!,])++="
+    r"(?!(?>.*?(?:,|\bor\b|\band\b)).*=)"
+)
+
+
+def readings(latex: Latex) -> list[Latex]:
+    """A reply's answer, and its parts if it has a label, as `m + n = 18` and `(B) 18` have."""
+    if choice := _CHOICE.match(latex.text):
+        return [latex, Latex(choice[1]), latex._replace(text=latex.text[choice.end() :])]
+    if name := _QUANTITY_NAME.match(latex.text):
+        return [latex, latex._replace(text=latex.text[name.end() :].strip())]
+    return [latex]
+
+
+def letters(text: str) -> set[str]:
+    """The letters of a formula, outside its commands and words."""
+    return set(_LETTER.findall(text)) - {""}
 
 
 def _repeating_decimal(decimal: re.Match[str]) -> str:
@@ -98,7 +143,7 @@ def _respelled(text: str) -> Latex:
     if re.fullmatch(r"[A-Za-z ]{3,}+", text) and not re.fullmatch(r"[a-z](?: [a-z])++", text):
         return Latex(rf"\text{{{text}}}")  # As a product of letters, a word equals its anagrams.
     text = _E_NOTATION.sub(r"(\1 \\times 10^{\2\3})", text)
-    text = _SCALE.sub(lambda word: rf" \times 10^{{{SCALES[word[1]]}}} ", text).strip()
+    text = _SCALE.sub(lambda word: rf" \times {SCALES[word[1]]} ", text).strip()
     text = _REPEATING.sub(_repeating_decimal, text)
     # The parser takes 2(3) and 2 3 for mixed numbers, and adds their parts.
     text = _SPACED_DIGITS.sub(r"\1,", _PRODUCT.sub(r"\1 \\cdot ", text))
@@ -121,10 +166,10 @@ def _split_unit(text: str) -> tuple[str, str | None]:
 
 def _with_capitals_apart(text: str) -> str:
     """The parser ignores case, and so would take R - r for 0."""
-    letters = set(_LETTER.findall(text))
+    used = letters(text)
 
     def renamed(match: re.Match[str]) -> str:
-        clashes = match[1] and match[1].isupper() and match[1].lower() in letters
+        clashes = match[1] and match[1].isupper() and match[1].lower() in used
         return f"{match[0]}_{{capital}}" if clashes else match[0]
 
     return _LETTER.sub(renamed, text)

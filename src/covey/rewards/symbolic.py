@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
@@ -9,13 +10,17 @@ from typing import Any, NamedTuple
 
 from covey.rewards.answers import units_agree
 from covey.rewards.golds import accepted
-from covey.rewards.latex import find_latex
+from covey.rewards.latex import Latex, find_latex, letters, readings
 
 _ROUNDED_PLACES, _ROUNDED_DIGITS = 6, 5
 """A decimal with this many places and significant digits may be a rounding. Others are exact."""
 _FLOAT_NOISE = 1e-15
 _IGNORED = re.compile(r"'|\\ldots")
 """Marks that change an answer, and that the parser drops."""
+_ONE_LETTER = re.compile(r"(?:\\[a-z]++\{)?\(?[A-Za-z]\)?\}?")
+"""A choice, which may be written in either case."""
+_CONSTANT = re.compile(r"\+ ?[Cc]\Z")
+"""A constant of integration, which may too."""
 
 
 class Math:
@@ -32,8 +37,10 @@ class Math:
     def __call__(self, completion_content: str, answer: str | list[str] | None) -> float | None:
         if not (golds := accepted(answer)):
             return None
-        given = _parse(completion_content)
-        return float(any(_is_right(given, _gold(gold)) for gold in golds))
+        if (latex := find_latex(completion_content)) is None:
+            return 0.0
+        givens = map(_parse, readings(latex))
+        return float(any(_is_right(given, _gold(gold)) for given in givens for gold in golds))
 
 
 class _Answer(NamedTuple):
@@ -45,15 +52,14 @@ class _Answer(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _gold(text: str) -> _Answer:
-    return _parse(text.rpartition("####")[2], is_gold=True)
+    latex = find_latex(text.rpartition("####")[2], is_gold=True)
+    return _Answer(text) if latex is None else _parse(latex)
 
 
-def _parse(text: str, *, is_gold: bool = False) -> _Answer:
+def _parse(latex: Latex) -> _Answer:
     from math_verify import LatexExtractionConfig, parse
     from sympy import EmptySet
 
-    if (latex := find_latex(text, is_gold=is_gold)) is None:
-        return _Answer(text)
     # Its removal of units would turn 3t into 3, and 5\text{ cm} + 3\text{ cm} into 5.
     normalization = replace(LatexExtractionConfig().normalization_config, units=False)
     found = parse(
@@ -84,6 +90,10 @@ def _is_same_kind(given: _Answer, gold: _Answer) -> bool:
 
     if _IGNORED.findall(given.text) != _IGNORED.findall(gold.text):
         return False
+    if _repeats(given.text) != _repeats(gold.text) or _differ_in_case(given.text, gold.text):
+        return False
+    if isinstance(given.expression, Eq) and isinstance(gold.expression, Eq):
+        return _may_be_one_equation(given.expression, gold.expression)
     if isinstance(given.expression, Interval | Tuple):
         return not isinstance(gold.expression, FiniteSet)
     if isinstance(gold.expression, Interval | Tuple):
@@ -92,6 +102,37 @@ def _is_same_kind(given: _Answer, gold: _Answer) -> bool:
         left = given.expression.lhs  # x = 10 answers 10, and 2x = 10 does not.
         return bool(left.is_number or left.is_Function or not left.has(Add, Number))
     return True
+
+
+def _repeats(text: str) -> dict[str, int]:
+    """The members that a list without brackets repeats. The parser makes a set of such a list."""
+    if re.search(r"[(\[&]|\\\{", text):
+        return {}
+    members = Counter(re.split(r"(?<!\\),(?!\d{3}|\\!|\})", text.replace(", ", ",,")))
+    return {member: count for member, count in members.items() if member and count > 1}
+
+
+def _differ_in_case(given: str, gold: str) -> bool:
+    """Whether one formula has `R` where the other has `r`. The parser ignores case."""
+    values = [_CONSTANT.sub("", text.rpartition("=")[2]) for text in (given, gold)]
+    if any(_ONE_LETTER.fullmatch(value) for value in values):
+        return False
+    ours, theirs = map(letters, values)
+    return any(letter.swapcase() in theirs - ours for letter in ours - theirs)
+
+
+def _may_be_one_equation(given: Any, gold: Any) -> bool:
+    """Whether one equation is a multiple of the other, unless either is solved for a variable.
+
+    math-verify compares real solutions, so to it all equations that have none are equal.
+    """
+    from sympy import Expr, numer, simplify, together
+
+    sides = [*given.args, *gold.args]
+    if given.lhs.is_Symbol or gold.lhs.is_Symbol or not all(isinstance(s, Expr) for s in sides):
+        return True
+    ours, theirs = (numer(together(each.lhs - each.rhs)) for each in (given, gold))
+    return bool(simplify(ours / theirs).is_number)
 
 
 def _equal(given: Any, gold: Any) -> bool:
