@@ -216,7 +216,7 @@ def test_sft_trains_on_the_reference_and_its_end_token(tiny_model, tmp_path):
     )
     rollouts, decode = runs.rollouts(run, 1), tiny.tokenizer().decode
     trained = [decode(line["tokens"][line["mask"].index(1) :]) for line in rollouts]
-    assert trained == [row["response"] + tiny.END for row in runs.ROWS[:3]]
+    assert trained == [row["response"] + tiny.TURN + tiny.END for row in runs.ROWS[:3]]
     assert run.metrics[0]["tokens/sampled"] == 0 and run.metrics[0]["grad_norm"] > 0
 
 
