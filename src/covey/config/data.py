@@ -54,6 +54,9 @@ class DataSettings(Section):
     DataFrame, a `datasets.Dataset` or a finite `IterableDataset`."""
     eval: Any = None
     """Held-out data, in the same forms."""
+    revision: str | None = None
+    """A branch, tag or commit of the hub data sets in `train` and `eval`. By default `main`. One
+    source names its own as `owner/name@revision:subset:split`."""
     choice_answer: Literal["label", "letter", "index", "index_from_1", "text"] | None = None
     """How a gold answer names one of `data.columns.choices`. Unset, the rows decide."""
     columns: ColumnSettings = ColumnSettings()

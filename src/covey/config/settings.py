@@ -1,6 +1,7 @@
 """Every setting, with its type, default and description."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -9,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
@@ -123,10 +125,22 @@ class StageSettings(Section):
     """Only `lr`."""
 
 
+@dataclass
+class Provenance:
+    """Where a run's settings came from. It plays no part in whether two are equal."""
+
+    given: set[str] = field(default_factory=set, compare=False)
+    """The dotted keys that the user set, as opposed to a recipe or a default."""
+    recipe: str | None = field(default=None, compare=False)
+
+
 class Settings(Section):
     model: str | Callable[..., Any]
     """A hub id, a folder, or `file.py:name` that returns a module and a tokenizer. From Python,
     also a loaded model, which is left unchanged."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub model. By default `main`. The run stays on the commit that
+    it names at the start."""
     tokenizer: str | Callable[..., Any] | None = None
     """By default the model's own. A loaded model needs it."""
     adapters: list[str] = Field(default_factory=list)
@@ -138,6 +152,9 @@ class Settings(Section):
     start_from: str | None = None
     """`RUN@STEP` or `RUN@best`: begin this run from that checkpoint's weights, optimizer, place in
     the data and reference. Its steps, stages and schedule count from 1."""
+    accept_changes: bool = False
+    """Resume although the code or `options` of a reward, an environment or a tool have changed.
+    The run records the change. It holds for this one resume."""
     steps: PositiveInt = 100
     """Rounds of sampling and learning. Raising it extends a finished run."""
     epochs: PositiveFloat | None = None
@@ -177,6 +194,12 @@ class Settings(Section):
     stages: list[StageSettings] = Field(default_factory=list)
     """A curriculum. The run lasts for the sum of their steps, unless `steps` cuts it short or
     lengthens the last."""
+
+    _provenance: Provenance = PrivateAttr(default_factory=Provenance)
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._provenance
 
     @model_validator(mode="before")
     @classmethod

@@ -12,6 +12,8 @@ class TeacherSettings(Section):
 
     model: str | None = None
     """A hub id or a folder. It must have the student's token ids."""
+    revision: str | None = None
+    """A branch, tag or commit of a `model` on the hub."""
     base: bool = False
     """The policy with its adapter off: the starting model."""
     url: str | list[str] | None = None
@@ -29,4 +31,6 @@ class TeacherSettings(Section):
     def _is_one_kind(self) -> Self:
         if sum(map(bool, (self.model, self.base, self.url))) != 1:
             raise ValueError("a teacher needs exactly one of `model`, `base = true` and `url`.")
+        if self.revision and not self.model:
+            raise ValueError("a teacher's `revision` needs a `model` on the hub.")
         return self

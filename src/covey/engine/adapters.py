@@ -16,7 +16,8 @@ from covey.errors import InputError, suggest
 from covey.seeds import derive
 
 
-def with_new_adapter(model: Any, lora: LoraSettings, seed: int) -> Any:
+def with_new_adapter(model: Any, lora: LoraSettings, seed: int, commit: str | None = None) -> Any:
+    """`commit` is the model's on the hub, which the adapter names when it is saved."""
     if lora.targets != "all-linear":
         _check_targets(model, lora.targets)
     alpha = lora.alpha or lora.rank
@@ -32,7 +33,7 @@ def with_new_adapter(model: Any, lora: LoraSettings, seed: int) -> Any:
     with seeded(seed, 0), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right by itself.
         try:
-            return get_peft_model(model, config)
+            return get_peft_model(model, config, revision=commit)
         except ValueError as error:
             raise InputError(
                 f"lora.targets: PEFT cannot adapt these modules. Name others, or set lora.rank = 0."
@@ -40,11 +41,11 @@ def with_new_adapter(model: Any, lora: LoraSettings, seed: int) -> Any:
             ) from error
 
 
-def with_saved_adapter(model: Any, adapter: str) -> Any:
+def with_saved_adapter(model: Any, adapter: str, commit: str | None) -> Any:
     with explained(adapter, "adapters"), warnings.catch_warnings():
         # PEFT would only warn, and go on with an adapter that is partly blank.
         warnings.filterwarnings("error", "Found missing adapter keys")
-        return PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+        return PeftModel.from_pretrained(model, adapter, revision=commit, torch_device="cpu")
 
 
 def merged(model: Any) -> Any:

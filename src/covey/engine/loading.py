@@ -48,9 +48,9 @@ def load_model(
         own_model.warn_if_partly_frozen(source.module)
     model.requires_grad_(trains_all)
     if apart:
-        model = with_saved_adapter(model, apart)
+        model = with_saved_adapter(model, apart, source.commits.get(apart))
     elif lora and lora.rank:
-        model = with_new_adapter(model, lora, seed)
+        model = with_new_adapter(model, lora, seed, source.commit)
     return model.eval()
 
 
@@ -58,6 +58,7 @@ def load_saved(source: ModelSource, device: torch.device, dtype: torch.dtype, *,
     with explained(source.name):
         model, report = AutoModelForCausalLM.from_pretrained(
             source.name,
+            revision=source.commit,
             dtype=dtype,
             device_map={"": device},
             trust_remote_code=source.trust_remote_code,
@@ -79,10 +80,11 @@ def load_result(folder: Path, start: Any, trust_remote_code: bool, *, nf4: bool)
     options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
     if (folder / "adapter_config.json").exists():
         options |= {"quantization_config": nf4_config(torch.float32)} if nf4 else {}
-        base = PeftConfig.from_pretrained(folder).base_model_name_or_path
-        model = PeftModel.from_pretrained(
-            AutoModelForCausalLM.from_pretrained(base, **options), folder
+        config = PeftConfig.from_pretrained(folder)
+        base = AutoModelForCausalLM.from_pretrained(
+            config.base_model_name_or_path, revision=config.revision, **options
         )
+        model = PeftModel.from_pretrained(base, folder)
         keep_trainable(model)
     elif (folder / "config.json").exists():
         model = AutoModelForCausalLM.from_pretrained(folder, **options)
@@ -115,7 +117,7 @@ def _assembled(
     if isinstance(model, PeftModel):
         model = merged(model)
     for adapter in adapters:
-        model = merged(with_saved_adapter(model, adapter))
+        model = merged(with_saved_adapter(model, adapter, source.commits.get(adapter)))
     # Parameters only: buffers such as rotary frequencies must keep their precision.
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)

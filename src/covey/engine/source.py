@@ -1,8 +1,8 @@
 """All that can be known of a model before its weights load."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
-from covey.engine import hub, own_model
+from covey.engine import hub, identity, own_model
+from covey.engine.identity import Identity, labelled
 from covey.errors import InputError
 
 
@@ -26,6 +27,13 @@ class ModelSource:
     module: Any = None
     """The model itself, if it was built in Python."""
     trust_remote_code: bool = False
+    commits: Mapping[str, str | None] = field(default_factory=dict)
+    """By name, the commit of the model and of each adapter that is on the hub."""
+
+    @property
+    def commit(self) -> str | None:
+        """The model's commit, if it is on the hub."""
+        return self.commits.get(self.name)
 
     @property
     def context(self) -> int | None:
@@ -53,8 +61,28 @@ class ModelSource:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells these starting weights from others, wherever their folders have moved to."""
+        """A quick digest of samples of the weights, which run folders and servers store."""
         return "+".join(map(hub.fingerprint, (self.name, *self.adapters)))
+
+    @cached_property
+    def identity(self) -> Identity:
+        """All of the model, its adapters and its tokenizer that decides results, by label."""
+        table = self.weights_identity("model")
+        table["model: end tokens"] = identity.short(self.end_tokens)
+        return table | labelled("tokenizer", identity.of_tokenizer(self.tokenizer))
+
+    def weights_identity(self, owner: str) -> Identity:
+        """The part of `identity` that decides the logits. `owner` begins the labels."""
+        if self.module is None:
+            table = identity.of_saved_model(self.name, self.commit, self.config)
+        else:
+            table = identity.of_loaded_model(self.module)
+        table = labelled(owner, table | {"number of adapters": str(len(self.adapters))})
+        prefix = "" if owner == "model" else f"{owner}."
+        for index, name in enumerate(self.adapters):
+            adapter = identity.of_adapter(name, self.commits.get(name))
+            table |= labelled(f"{prefix}adapters[{index}]", adapter)
+        return table
 
     def decode(self, tokens: Sequence[int], keep: Container[int] = ()) -> str:
         """Ids that the tokenizer lacks, and special tokens not in `keep`, decode to nothing."""
@@ -79,7 +107,11 @@ class ModelSource:
 
 
 def inspect_model(
-    model: Any, tokenizer: Any = None, adapters: Sequence[str] = (), trust_remote_code: bool = False
+    model: Any,
+    tokenizer: Any = None,
+    adapters: Sequence[str] = (),
+    trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> ModelSource:
     """`model` and `tokenizer` are each a name or the thing itself."""
     if (
@@ -89,35 +121,47 @@ def inspect_model(
         and not Path(model).exists()
     ):
         model, tokenizer = own_model.build(model)
+    if isinstance(model, str):
+        model = hub.locate(model, "model")
+    hub.refuse_revision(model, revision)
     if isinstance(tokenizer, str):
-        tokenizer = _load_tokenizer(hub.locate(tokenizer, "tokenizer"), trust_remote_code)
+        name = hub.locate(tokenizer, "tokenizer")
+        commit = hub.commit_of(name, revision if name == model else None)
+        tokenizer = _load_tokenizer(name, commit, trust_remote_code)
     if not isinstance(model, str):
         module = own_model.adopt(model, tokenizer)
-        _, chain = hub.resolve(None, adapters)
+        _, chain, pins = hub.resolve(None, adapters)
         ends = _end_tokens(tokenizer, module.config, getattr(module, "generation_config", None))
         label = own_model.label(module)
-        return ModelSource(label, tuple(chain), module.config, tokenizer, ends, module)
+        return ModelSource(
+            label, tuple(chain), module.config, tokenizer, ends, module, commits=pins
+        )
 
-    name, chain = hub.resolve(hub.locate(model, "model"), adapters)
+    name, chain, pins = hub.resolve(model, adapters, revision)
     with hub.explained(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(
+            name, revision=pins[name], trust_remote_code=trust_remote_code
+        )
     remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not remote:
         raise InputError(f"model: {name!r} is a {config.model_type}, no causal language model.")
     if tokenizer is None:
         # An adapter may have been trained with a template or an end token of its own.
         own = [link for link in chain if Path(link, "tokenizer_config.json").is_file()]
-        tokenizer = _load_tokenizer([name, *own][-1], trust_remote_code)
+        holder = [name, *own][-1]
+        tokenizer = _load_tokenizer(holder, pins[holder], trust_remote_code)
     generation = None
     with suppress(OSError):
-        generation = GenerationConfig.from_pretrained(name)
+        generation = GenerationConfig.from_pretrained(name, revision=pins[name] or "main")
     ends = _end_tokens(tokenizer, config, generation)
-    return ModelSource(name, tuple(chain), config, tokenizer, ends, None, trust_remote_code)
+    return ModelSource(name, tuple(chain), config, tokenizer, ends, None, trust_remote_code, pins)
 
 
-def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def _load_tokenizer(name: str, commit: str | None, trust_remote_code: bool) -> Any:
     with hub.explained(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=commit, trust_remote_code=trust_remote_code
+        )
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"model: {name!r} has no tokenizer. Save one there, or set `tokenizer`.")
     return tokenizer

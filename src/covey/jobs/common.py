@@ -65,7 +65,11 @@ def job() -> Iterator[Job]:
 
 def model_source(settings: Settings) -> ModelSource:
     return inspect_model(
-        settings.model, settings.tokenizer, settings.adapters, settings.trust_remote_code
+        settings.model,
+        settings.tokenizer,
+        settings.adapters,
+        settings.trust_remote_code,
+        settings.revision,
     )
 
 

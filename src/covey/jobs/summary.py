@@ -7,7 +7,11 @@ from covey.jobs.plan import Plan, PlannedStage
 
 
 def summary(settings: Settings, plan: Plan, backend: Backend) -> dict[str, str]:
-    lines = {"model": " + ".join([plan.source.name, *plan.source.adapters]), **backend.summary}
+    pins = {
+        name: plan.source.commits.get(name) for name in (plan.source.name, *plan.source.adapters)
+    }
+    models = [f"{name}@{commit[:7]}" if commit else name for name, commit in pins.items()]
+    lines = {"model": " + ".join(models), **backend.summary}
     done = 0
     for number, each in enumerate(plan.stages, 1):
         prefix = f"stage {number} " if settings.stages else ""

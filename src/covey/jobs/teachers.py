@@ -87,7 +87,7 @@ class Faculty:
             name, start = ", ".join(hidden(own.urls)), partial(self._reach, key, own.urls)
         elif own.model:
             with _about(key):
-                source = inspect_model(own.model, None, (), self._settings.trust_remote_code)
+                source = teacher_source(self._settings, own)
             _require_same_ids(key, self._student, source)
             name, start = own.model, partial(self._load, key, source)
         else:
@@ -119,6 +119,10 @@ class Faculty:
         with _about(f"{key}.url"):
             teacher = VllmTeacher(urls, self._student, self._settings.sampler.timeout, resources)
         return Reader(teacher, teacher.vocabulary, teacher.context)
+
+
+def teacher_source(settings: Settings, teacher: TeacherSettings) -> ModelSource:
+    return inspect_model(teacher.model, None, (), settings.trust_remote_code, teacher.revision)
 
 
 def _require_same_ids(key: str, student: ModelSource, teacher: ModelSource) -> None:

@@ -52,7 +52,7 @@ class Found:
 
 
 def find(source: str | Callable[..., Any], options: Mapping[str, Any], max_tokens: int) -> Found:
-    if _is_model(source):
+    if is_model(source):
         from covey.rewards.model import reward_model  # It imports torch.
 
         path = source if isinstance(source, str) else getattr(source, "name_or_path", "")
@@ -79,7 +79,7 @@ def find(source: str | Callable[..., Any], options: Mapping[str, Any], max_token
     )
 
 
-def _is_model(source: Any) -> bool:
+def is_model(source: Any) -> bool:
     if not isinstance(source, str):
         torch = sys.modules.get("torch")
         return bool(torch and isinstance(source, torch.nn.Module) and hasattr(source, "config"))

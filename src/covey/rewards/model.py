@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
+from covey.engine import hub, identity
 from covey.errors import InputError
 from covey.replies import REASONING_KEYS, split_reply
 from covey.rewards.signature import ORM
@@ -21,15 +22,28 @@ class RewardModel(ORM):
     The weights load at the first call.
     """
 
-    def __init__(self, model: Any, tokenizer: Any = None, device: str | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        device: str | None = None,
+        revision: str | None = None,
+    ) -> None:
         """`model` and `tokenizer` are each a folder, a hub id, or already loaded."""
         self._source = model
         self._device = device
         name = model if isinstance(model, str) else model.name_or_path
+        hub.refuse_revision(model, revision)
+        self._commit = hub.commit_of(model, revision) if isinstance(model, str) else None
         try:
-            config = AutoConfig.from_pretrained(model) if isinstance(model, str) else model.config
+            if isinstance(model, str):
+                config = AutoConfig.from_pretrained(model, revision=self._commit)
+            else:
+                config = model.config
             if tokenizer is None or isinstance(tokenizer, str):
-                tokenizer = AutoTokenizer.from_pretrained(tokenizer or name)
+                holder = tokenizer or name
+                commit = self._commit if holder == model else hub.commit_of(holder, None)
+                tokenizer = AutoTokenizer.from_pretrained(holder, revision=commit)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"rewards: cannot read the reward model {name!r} and its tokenizer. Give a folder "
@@ -41,6 +55,7 @@ class RewardModel(ORM):
                 f"rewards: {name!r} is no reward model. It must be a sequence classifier with one "
                 "output. To use another kind of model, call it from a function of your own."
             )
+        self._config = config
         self._tokenizer = tokenizer
         config = config.get_text_config()
         self._pad = getattr(config, "pad_token_id", None)
@@ -64,6 +79,16 @@ class RewardModel(ORM):
             batch = order[len(scores) : len(scores) + size]
             scores.update(zip(batch, self._logits([rows[i] for i in batch]), strict=True))
         return [scores[index] for index in range(len(rows))]
+
+    def identity(self) -> identity.Identity:
+        """All of the model and its tokenizer that decides the scores, by label."""
+        if isinstance(self._source, str):
+            table = identity.of_saved_model(self._source, self._commit, self._config)
+        else:
+            table = identity.of_loaded_model(self._source)
+        table["context"] = str(self._context)
+        table["chat template"] = identity.short(self._tokenizer.chat_template)
+        return table | identity.labelled("tokenizer", identity.of_tokenizer(self._tokenizer))
 
     def _ids(self, messages: list[Message]) -> list[int]:
         if self._tokenizer.chat_template:
@@ -90,7 +115,9 @@ class RewardModel(ORM):
             return (self._source.to(self._device) if self._device else self._source).eval()
         device = self._device or ("cuda" if torch.cuda.is_available() else "cpu")
         dtype = "float32" if device == "cpu" else "auto"
-        model = AutoModelForSequenceClassification.from_pretrained(self._source, dtype=dtype)
+        model = AutoModelForSequenceClassification.from_pretrained(
+            self._source, revision=self._commit, dtype=dtype
+        )
         return model.to(device).eval()
 
 
@@ -111,8 +138,9 @@ def _visible(message: Message) -> Message:
 
 
 def reward_model(model: Any, options: Mapping[str, Any]) -> RewardModel:
-    for option in options.keys() - {"tokenizer", "device"}:
+    for option in options.keys() - {"tokenizer", "device", "revision"}:
         raise InputError(
-            f"rewards: a reward model has no option {option!r}. Choose from: device, tokenizer."
+            f"rewards: a reward model has no option {option!r}. "
+            "Choose from: device, revision, tokenizer."
         )
     return RewardModel(model, **options)
