@@ -1,34 +1,159 @@
 """Keep passwords and keys out of a run folder, which gets copied and shared."""
 
 import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 MARK = "NOT-STORED"
 
-_NAME = r"(?:\w+[_-])?(?:api[_-]?key|client[_-]secret|(?:access|api|auth|bearer|hf)[_-]token)"
-_AFTER_SCHEME = re.compile(r"://\S+")
-_USER = re.compile(r"(?<=://)[^/?#]+@")
-_QUERY = re.compile(
-    r"""([?&;#][\w.-]*(?:key|token|secret|pass|pwd|sig|auth|credential)[\w.-]*=)[^&#"']+""", re.I
+_CREDENTIAL = re.compile(
+    r"\w*(pass(word|wd|phrase|code)|pwd|secret|credential|cookie|authori[sz]ation)s?"
+    r"|(api|access|auth|private|secret|license|session|bearer|refresh|hf)(key|token)s?|\w+apikey"
+    r"|o?auth|authentication|bearer|creds?|dsn|jwt|pw|pat|sig|signature|headers"
+    r"|conn(ection)?str(ing)?|sessionid|webhook"
 )
-_IN_COMMAND = re.compile(rf"""(--{_NAME}[ =]+|\b{_NAME}=)("[^"]*"|'[^']*'|[^\s&]+)""", re.I)
-_OPTION = re.compile(rf"{_NAME}|authorization", re.I)
+_AMBIGUOUS = re.compile(r"keys?|\w*token|pass")
+"""Words that mean a credential unless the word before says otherwise, as in `answer_key`."""
+_HARMLESS_BEFORE = re.compile(
+    r"answers?|gold|label|target|solution|reference|prompt|question|response|completion|text|input"
+    r"|output|result|score|reward|column|field|row|json|dict|sort|group|cache|required|expected"
+    r"|stop|eos|bos|eot|pad|unk|sep|cls|mask|special|start|end|think|open|close|yes|no|per|max|min"
+    r"|first|second|last|next|single|must|all|on"
+)
+_HARMLESS_LAST = re.compile(
+    r"limit|count|budget|penalty|bonus|cost|length|len|weights?|rate|ratio|threshold|score|reward"
+    r"|level|k|ids|column|field|file|path|dir|env|var|name|type|words?|phrases|points|terms|facts"
+    r"|advantages|timeout"
+)
+_WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")
+
+_AFTER_SCHEME = re.compile(r"://\S+")
+_USER = re.compile(r"(?<=://)([^/?#]+)@")
+_QUERY = re.compile(
+    r"""[?&;#][\w.-]*(?:key|token|secret|pass|pwd|sig|auth|credential)[\w.-]*=([^&#"']+)""", re.I
+)
+_VALUE = r"""(?P<value>"[^"]*"|'[^']*'|[^\s&;"']+)"""
+_ALWAYS = (
+    re.compile(rf"(?<!\S)(?:-H|--headers?)[ =]+{_VALUE}"),
+    re.compile(rf"""(?<!\S)(?:-u|--user)[ =]+(?=\S+:){_VALUE}"""),
+    re.compile(r"\bBearer (?P<value>(?=[\w.~+/=-]*[\d_-])[\w.~+/=-]+)"),
+)
+_IF_NAMED = (
+    re.compile(rf"(?<![\w-])--(?P<name>[\w.-]+) +(?!--)(?={_VALUE})"),
+    re.compile(rf"(?<![\w.-])(?P<name>[\w.-]+)=(?={_VALUE})"),
+    re.compile(rf"""["'](?P<name>[\w.-]+)["']: *(?=["'])(?={_VALUE})"""),
+)
+_FLAG = re.compile(r"--[\w-]+")
+_NO_CREDENTIALS = re.compile(
+    r"(stages\.)?(data\.(system|template|chat_template|columns|balance)|rollout)"
+)
+"""Settings that hold prompts, or the names and values of columns."""
+_SHORTEST_MASKED = 6
 
 
-def hidden(value: Any) -> Any:
-    """Plain data with `MARK` in place of each credential that can be recognised."""
+def is_credential(name: object) -> bool:
+    """Whether a value of this name could be a password, a key or the like."""
+    if not isinstance(name, str) or ": " in name:
+        return False
+    joined = re.sub(
+        r"\b(api|access|auth|conn|connection|session) (?=keys?\b|tokens?\b|str|id\b)",
+        r"\1",
+        " ".join(_WORD.findall(name)).lower(),
+    )
+    words = joined.split()
+    if not words or _HARMLESS_LAST.fullmatch(words[-1]):
+        return False
+    return any(
+        _CREDENTIAL.fullmatch(word)
+        or (_AMBIGUOUS.fullmatch(word) and not _HARMLESS_BEFORE.fullmatch(before))
+        for before, word in zip(["", *words], words, strict=False)
+    )
+
+
+def hidden(value: Any, key: str = "") -> Any:
+    """Plain data with `MARK` in place of each credential. `key` is the data's dotted setting."""
+    if _NO_CREDENTIALS.fullmatch(key):
+        return value
     if isinstance(value, dict):
         return {
-            key: MARK if isinstance(item, str) and _OPTION.fullmatch(str(key)) else hidden(item)
-            for key, item in value.items()
+            name: _marked(item) if is_credential(name) else hidden(item, _below(key, name))
+            for name, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [hidden(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    text = _AFTER_SCHEME.sub(lambda url: _hidden_in_url(url[0]), value)
-    return _IN_COMMAND.sub(rf"\g<1>{MARK}", text)
+        return [
+            _marked(item) if _introduces_credential(before) else hidden(item, key)
+            for before, item in zip([None, *value], value, strict=False)
+        ]
+    return _hidden_in_text(value) if isinstance(value, str) else value
 
 
-def _hidden_in_url(url: str) -> str:
-    return _QUERY.sub(rf"\g<1>{MARK}", _USER.sub(f"{MARK}@", url))
+def secrets_in(value: Any) -> set[str]:
+    """The texts that `hidden` takes out of the data, if long enough to be told from other text."""
+    found = {part for text in _removed(value, hidden(value)) for part in _parts(text)}
+    return {text for text in found if len(text) >= _SHORTEST_MASKED} - {MARK}
+
+
+def masked(text: str, secrets: Iterable[str]) -> str:
+    """A message with `MARK` in place of each known secret, and of any URL's credentials."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, MARK)
+    return _hidden_in_urls(text)
+
+
+def _below(key: str, name: object) -> str:
+    return f"{key}.{name}".removeprefix(".")
+
+
+def _marked(value: Any) -> Any:
+    """A table keeps its names, and a switch or an empty value is no secret."""
+    if isinstance(value, dict):
+        return {name: _marked(item) for name, item in value.items()}
+    return value if value is None or isinstance(value, bool) or value in ("", []) else MARK
+
+
+def _introduces_credential(item: Any) -> bool:
+    """Whether the next item of a list is a credential, as in `["--password", "x"]`."""
+    if not isinstance(item, str):
+        return False
+    is_header = item in ("-H", "--header", "Authorization")
+    return is_header or bool(_FLAG.fullmatch(item) and is_credential(item))
+
+
+def _hidden_in_text(text: str) -> str:
+    text = _hidden_in_urls(text)
+    for pattern in (*_ALWAYS, *_IF_NAMED):
+        pieces, done = [], 0
+        for match in pattern.finditer(text):
+            if match.start() >= done and (pattern in _ALWAYS or is_credential(match["name"])):
+                pieces += [text[done : match.start("value")], MARK]
+                done = match.end("value")
+        text = "".join(pieces) + text[done:]
+    return text
+
+
+def _hidden_in_urls(text: str) -> str:
+    def without_credentials(url: re.Match[str]) -> str:
+        rest = _USER.sub(f"{MARK}@", url[0])
+        return _QUERY.sub(lambda pair: pair[0].removesuffix(pair[1]) + MARK, rest)
+
+    return _AFTER_SCHEME.sub(without_credentials, text)
+
+
+def _removed(value: Any, shown: Any) -> Iterator[str]:
+    """Each piece of `value` where `shown` has `MARK`."""
+    if isinstance(value, Mapping) and isinstance(shown, dict):
+        for name, item in value.items():
+            yield from _removed(item, shown[name])
+    elif isinstance(value, list | tuple) and isinstance(shown, list | str):
+        for index, item in enumerate(value):
+            yield from _removed(item, shown[index] if isinstance(shown, list) else MARK)
+    elif isinstance(value, str | int) and isinstance(shown, str) and MARK in shown:
+        pattern = "(.*?)".join(map(re.escape, shown.split(MARK)))
+        if match := re.fullmatch(pattern, str(value), re.S):
+            yield from match.groups()
+
+
+def _parts(secret: str) -> set[str]:
+    """A message may quote only the end of `Bearer abc` or `user:abc`."""
+    whole = secret.strip("\"'")
+    return {whole, re.split(r"[ :]", whole)[-1]}

@@ -1,0 +1,88 @@
+"""The content of numbers, texts, paths and arrays, as text that any process gives alike."""
+
+import math
+import os
+import re
+import sys
+import tempfile
+import time
+from datetime import date, datetime, timedelta
+from hashlib import sha256
+from numbers import Number
+from pathlib import Path, PurePath
+from string import Template
+from typing import Any
+
+from covey.run.credentials import masked
+
+_ARRAY_ITEMS = 2**22
+_RECENT_SECONDS = 30 * 24 * 3600
+_SHORTEST_VARIABLE = 8
+
+
+def digest(content: str | bytes) -> str:
+    data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+    return sha256(data).hexdigest()[:16]
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, str | bytes | Number | PurePath | date | None)
+
+
+def content(value: Any) -> str | None:
+    """None for a value that is made of other values, or has no content that lasts."""
+    if isinstance(value, str | PurePath):
+        return _text(str(value))
+    if isinstance(value, bytes | bytearray):
+        return digest(bytes(value))
+    if isinstance(value, float) and abs(value - time.time()) < _RECENT_SECONDS:
+        return "a time"
+    if isinstance(value, datetime) and value.microsecond:
+        return "a time"
+    if isinstance(value, int):
+        return f"{value:x}" if value.bit_length() > 64 else repr(value)
+    if isinstance(value, Number | range | slice | date | timedelta | None):
+        return str(value)
+    if isinstance(value, re.Pattern):
+        return repr((value.pattern, value.flags))
+    if isinstance(value, Template):
+        return repr(value.template)
+    return _array(value)
+
+
+def is_from_environment(value: Any) -> bool:
+    """Whether a text is an environment variable's value. A short one may be so by chance."""
+    is_long = isinstance(value, str) and len(value) >= _SHORTEST_VARIABLE
+    return is_long and value in os.environ.values()
+
+
+def _text(text: str) -> str:
+    """A path counts by its last part, so that a project can move."""
+    if text.startswith(os.sep) and (path := Path(text)).parts[1:]:
+        if path.is_relative_to(Path.cwd()):
+            return f"the path {path.relative_to(Path.cwd()).name}"
+        if path.is_relative_to(tempfile.gettempdir()):
+            return "a temporary path"
+        if os.path.exists(text):  # noqa: PTH110 - takes any text
+            return f"the path {path.name}"
+    return repr(masked(text, ()) if "://" in text else text)
+
+
+def _array(value: Any) -> str | None:
+    """A huge array counts by its shape and an evenly spaced sample."""
+    numpy, torch, pandas = map(sys.modules.get, ("numpy", "torch", "pandas"))
+    if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
+        return digest(value.iloc[:: len(value) // 50_000 + 1].to_csv()) + str(value.shape)
+    is_tensor = torch and isinstance(value, torch.Tensor)
+    if not (is_tensor or (numpy and isinstance(value, numpy.ndarray | numpy.generic))):
+        return None
+    if is_tensor and (value.is_meta or value.is_sparse):
+        return None
+    sample = value.reshape(-1)[:: math.prod(value.shape) // _ARRAY_ITEMS + 1]
+    if is_tensor:
+        sample = sample.detach().cpu().double().numpy()
+    if sample.dtype.hasobject:
+        data = repr([content(item) for item in sample]).encode()
+    else:
+        data = sample.tobytes()
+    return f"{tuple(value.shape)} {digest(data)}"
