@@ -87,9 +87,7 @@ def test_parquet(read):
         read("a.parquet", parquet(ROWS)[:-20])
 
 
-@pytest.mark.parametrize("chunk", [1, 2, 3, 7, 64])
-def test_an_array_reads_the_same_wherever_its_chunks_end(read, monkeypatch, chunk):
-    monkeypatch.setattr(jsonl, "_CHUNK", chunk)
+def test_each_row_of_an_array_has_its_line(read):
     rows = [
         {"prompt": "😀" * n + "Q", "a": [True, None, -1.5e-07, float("-inf")]} for n in range(9)
     ]

@@ -52,13 +52,6 @@ def test_a_file_reads_the_same_however_it_was_saved(read, form):
     assert data.fingerprint(examples) == data.fingerprint(data.load(ROWS, "data.train"))
 
 
-def test_windows_rows_in_a_utf8_file_garble_nothing_and_warn_once(read, caplog):
-    examples = read(TEXT.encode() + TEXT.encode("cp1252") * 2)
-    assert [example.columns for example in examples] == ROWS * 3
-    [warning] = caplog.messages
-    assert "line 3 is not UTF-8" in warning
-
-
 def test_only_a_newline_ends_a_line(read):
     [example] = read('{"prompt": "a\u2028b\x85c\td"}')
     assert example.messages[0]["content"] == "a\u2028b\x85c\td"
@@ -88,8 +81,6 @@ def test_a_number_is_text_as_the_answer_and_a_number_as_a_column(read, typed):
         (b'"Q"', "a row needs named columns"),
         (b'{"prompt": "Q", "answer": 1, "answer": 2}', "the key 'answer' has two values"),
         (b'{"prompt": "\\ud83d"}', "half of a character"),
-        (b'{"prompt": "\x81"}', "neither UTF-8 nor Windows-1252"),
-        (b'{"prompt": "\xc3\xa9 \xe9"}', "neither UTF-8 nor Windows-1252"),
         pytest.param(b'{"a": ' + b"9" * 5000 + b"}", "too many digits", id="digits"),
         pytest.param(b'{"a": ' + b"[" * 200 + b"]" * 200 + b"}", "levels deep", id="deep"),
         pytest.param(b'{"a": ' + b"[" * 100_000, "levels deep", id="deeper"),

@@ -1,6 +1,5 @@
 """Read a TOML, YAML or JSON file of settings, and note the line of each key."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -14,6 +13,7 @@ import yaml
 from covey.config.layer import Layer
 from covey.config.schema import Accepted, Key, dotted
 from covey.config.words import interpret
+from covey.decoding import decode
 from covey.errors import InputError
 
 _TOML_KEY = r"""[\w\-"'. \t]+"""
@@ -35,26 +35,16 @@ def read(path: Path, source: str) -> Layer:
     if parse is None:
         raise InputError(f"{source}: a config's name must end in .toml, .yaml, .yml or .json.")
     try:
-        text = _decode(path.read_bytes())
+        text = decode(path.read_bytes(), source)
     except OSError as error:
         raise InputError(f"{source}: cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{source}: is not text in a known encoding. Save it as UTF-8.") from None
+    text = _AROUND_KEY.sub(lambda found: found[0].replace("\xa0", " "), text)
     if not text.strip():
         raise InputError(f"{source}: the file is empty.")
     values, lines = parse(text, source)
     if not isinstance(values, dict):
         raise InputError(f"{source}: must hold keys and their values, such as model and steps.")
     return Layer(values, source, {key: f"{source}, line {line}" for key, line in lines.items()})
-
-
-def _decode(content: bytes) -> str:
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        text = content.removeprefix(codecs.BOM_UTF8).decode("cp1252")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return _AROUND_KEY.sub(lambda found: found[0].replace("\xa0", " "), text)
 
 
 def _parse_toml(text: str, source: str) -> tuple[Any, dict[Key, int]]:

@@ -12,7 +12,8 @@ from typing import IO, Any
 
 from covey.data import jsonl, parquet, table, workbook
 from covey.data.row import Row
-from covey.data.text import Text
+from covey.data.text import PADDING, Text
+from covey.decoding import decode
 from covey.errors import InputError, missing_extra
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
@@ -82,10 +83,11 @@ def _read(stream: IO[bytes], start: bytes, path: Path, chosen: Collection[str]) 
     if start.startswith(_ZIP):
         _check_workbook(stream, path)
         return workbook.rows(stream, str(path), chosen)
-    text = Text(stream, start, str(path))
-    if _ARRAY.match(text.opening) and suffix not in (".csv", ".tsv"):
+    text = Text(decode(stream.read(), str(path)), str(path))
+    opening = text.content[:_START].lstrip(PADDING)
+    if _ARRAY.match(opening) and suffix not in (".csv", ".tsv"):
         return jsonl.array_rows(text)
-    if "json" in suffix or text.opening.startswith('{"'):
+    if "json" in suffix or opening.startswith('{"'):
         return jsonl.line_rows(text)
     return table.rows(text, "," if suffix == ".csv" else "\t", chosen)
 

@@ -12,7 +12,6 @@ from covey.errors import InputError
 
 _SHAPE = 'Each line must be one whole object, such as {"prompt": "...", "answer": "..."}.'
 _GAP = re.compile(f"[{PADDING}]*")
-_CHUNK = 1 << 20
 
 
 def line_rows(text: Text) -> Iterator[Row]:
@@ -26,18 +25,30 @@ def line_rows(text: Text) -> Iterator[Row]:
 
 
 def array_rows(text: Text) -> Iterator[Row]:
-    """One row at a time, so that each has its line and the file is never in memory whole."""
-    cursor = _Cursor(text)
-    cursor.take("[")
-    number = 0
-    while not cursor.take("]"):
-        number += 1
-        yield cursor.row(number)
-        if not cursor.take(",") and cursor.peek() != "]":
-            found = repr(cursor.peek()) if cursor.peek() else "the end of the file"
-            raise InputError(f"{cursor.place}: expected , or ] after row {number}, not {found}.")
-    if cursor.peek():
-        raise InputError(f"{cursor.place}: the file goes on after its JSON array. {_SHAPE}")
+    """The rows of a JSON array, parsed one at a time so that each has its line number."""
+    source = text.content
+    at = _past_gap(source, source.index("[") + 1)
+    number, line, counted = 0, 1, 0
+    while not source.startswith("]", at):
+        number, line, counted = number + 1, line + source.count("\n", counted, at), at
+        place = f"{text.place(line)}, row {number}"
+        try:
+            value, end = _decode(source, at, place)
+        except json.JSONDecodeError as error:
+            if error.msg.startswith("Unterminated") and len(source) - at > MAX_CHARACTERS:
+                raise too_large(place) from None
+            ended = error.pos >= len(source)
+            cause = "the file ends before its JSON array does" if ended else _syntax(error, "")
+            raise _refusal(text, error.pos, f"{cause}.") from None
+        yield Row(place, value)
+        at = _past_gap(source, end)
+        if source.startswith(",", at):
+            at = _past_gap(source, at + 1)
+        elif not source.startswith("]", at):
+            found = repr(source[at]) if at < len(source) else "the end of the file"
+            raise _refusal(text, at, f"expected , or ] after row {number}, not {found}.")
+    if (rest := _past_gap(source, at + 1)) < len(source):
+        raise _refusal(text, rest, f"the file goes on after its JSON array. {_SHAPE}")
 
 
 def parse(source: str, place: str) -> Any:
@@ -66,69 +77,14 @@ def _decode(source: str, start: int, place: str) -> tuple[Any, int]:
     return value, end
 
 
-class _Cursor:
-    """A position in a text that is read as needed."""
+def _past_gap(source: str, position: int) -> int:
+    gap = _GAP.match(source, position)
+    return gap.end() if gap else position
 
-    def __init__(self, text: Text) -> None:
-        self._text = text
-        self._held = ""
-        self._at = 0
-        self._line = 1
 
-    @property
-    def place(self) -> str:
-        return self._text.place(self._line)
-
-    def peek(self) -> str:
-        """The next character that is not space, or nothing at the end."""
-        while True:
-            gap = _GAP.match(self._held, self._at)
-            self._move_to(gap.end() if gap else self._at)
-            if self._at < len(self._held) or not self._read_more():
-                return self._held[self._at : self._at + 1]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
-
-    def row(self, number: int) -> Row:
-        self.peek()
-        place = f"{self.place}, row {number}"
-        value, end = self._value(place)
-        raw = self._held[self._at : end]
-        if (mended := self._text.mended(raw, self._line)) is not raw:
-            value = parse(mended, place)
-        self._move_to(end)
-        return Row(place, value)
-
-    def _value(self, place: str) -> tuple[Any, int]:
-        while True:
-            try:
-                return _decode(self._held, self._at, place)
-            except json.JSONDecodeError as error:
-                # The longest word or escape that the end of a chunk can split has 12 characters.
-                cut_off = error.pos > len(self._held) - 12 or error.msg.startswith("Unterminated")
-                if cut_off and len(self._held) - self._at > MAX_CHARACTERS:
-                    raise too_large(place) from None
-                if not (cut_off and self._read_more()):
-                    raise self._refusal(error) from None
-
-    def _refusal(self, error: json.JSONDecodeError) -> InputError:
-        self._move_to(error.pos)
-        ended = error.pos >= len(error.doc)
-        cause = "the file ends before its JSON array does" if ended else _syntax(error, "")
-        return InputError(f"{self.place}: {cause}.")
-
-    def _move_to(self, position: int) -> None:
-        self._line += self._held.count("\n", self._at, position)
-        self._at = position
-
-    def _read_more(self) -> bool:
-        more = self._text.read(max(_CHUNK, len(self._held) - self._at))
-        if more:
-            self._held, self._at = self._held[self._at :] + more, 0
-        return bool(more)
+def _refusal(text: Text, position: int, cause: str) -> InputError:
+    line = text.content.count("\n", 0, position) + 1
+    return InputError(f"{text.place(line)}: {cause}")
 
 
 def _cause(error: json.JSONDecodeError) -> str:

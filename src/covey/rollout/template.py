@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 
 from covey.config.data import DataSettings
 from covey.data.messages import last_question
+from covey.decoding import decode
 from covey.errors import InputError
 from covey.replies import KNOWN_FORMATS, REASONING_KEYS, ReasoningFormat
 from covey.types import Message
@@ -214,8 +215,8 @@ def _read_template(template: str) -> str:
     if "{" in template:
         return template
     try:
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        return decode(Path(template).expanduser().read_bytes(), f"data.chat_template: {template}")
+    except OSError as error:
         raise InputError(
-            f"data.chat_template: {template!r} is neither a template nor a readable UTF-8 file."
+            f"data.chat_template: {template!r} is neither a template nor a readable file."
         ) from error

@@ -7,7 +7,6 @@ A reply looks like this. Reading one never evaluates it, and takes linear time o
     <triplet>[["G1", "activates", "G2"], ["G2", "inhibits", "G3"]]</triplet>
 """
 
-import codecs
 import json
 import logging
 import re
@@ -22,6 +21,7 @@ from reprlib import repr as brief
 from typing import Any, NamedTuple
 
 from covey import InputError
+from covey.decoding import decode
 
 _LABELS = {
     "3way": ("up", "down", "unchanged"),
@@ -369,17 +369,14 @@ def _named_type(path: Path) -> str | None:
 
 
 def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    for number, line in enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
+    for number, line in enumerate(decode(path.read_bytes(), str(path)).split("\n"), 1):
         place = f"{path}, line {number}"
         try:
             if line.strip():
-                yield place, json.loads(line.decode())
+                yield place, json.loads(line)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
-            raise InputError(f"{place}: this is not JSON in UTF-8 ({cause}). Mend it.") from None
+            raise InputError(f"{place}: this is not JSON ({cause}). Mend it.") from None
 
 
 def _completed(given: Any, place: str, task: str, pert_type: str | None, folder: str) -> _Row:
