@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from covey.config import other_trainers
 from covey.config.layer import ABSENT, Layer, lookup
 from covey.config.schema import Accepted, Key, all_keys, dotted
 from covey.config.settings import Settings
@@ -97,10 +98,13 @@ def _first_leaf(key: Key, values: dict[str, Any]) -> Key:
 
 
 def _unknown(key: Key, values: dict[str, Any]) -> str:
+    whole = _first_leaf(key, values)
+    if hint := other_trainers.hint(whole):
+        return f"unknown setting {dotted(whole)!r}. {hint}"
     name, table = str(key[-1]).lower(), key[:-1]
     beside = {field: dotted((*table, field)) for field in Accepted.at(table).fields}
     anywhere = {full.rpartition(".")[2]: full for full in reversed(list(all_keys()))}
-    leaf = str(_first_leaf(key, values)[-1]).lower()
+    leaf = str(whole[-1]).lower().rpartition(".")[2]
     nearest = (
         beside.get(name)
         or _closest(name, beside, 0.8)
