@@ -5,6 +5,7 @@ import pytest
 import torch
 from pytest import approx
 
+from covey.config.presets import PRESETS
 from covey.types import Turn
 from tests.learning.steps import advantages_of, episode, group, method
 
@@ -27,9 +28,30 @@ def test_a_step_with_no_score_at_all_has_no_advantages(scale):
 @pytest.mark.parametrize("advantage", ["group", "rloo", "reinforce++"])
 @pytest.mark.parametrize("scale", ["none", "group", "batch", "gdpo"])
 def test_flat_groups_get_exactly_zero(advantage, scale):
-    flat = [[0.1] * 7, [0.1 + 0.2, 0.3], [torch.tensor(0.7).item(), 0.7], [5.0], [1, None]]
+    flat = [[0.1] * 7, [0.1 + 0.2, 0.3], [1e9 + 0.1 + 0.2, 1e9 + 0.3], [5.0], [1, None]]
     found = credit(*flat, [0, 1], advantage=advantage, scale=scale)
     assert found[:-1] == [[0] * 7, [0, 0], [0, 0], [0], [0, None]]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"preset": name} for name in PRESETS),
+        *(
+            {"advantage": advantage, "scale": scale}
+            for advantage in ("group", "rloo", "reinforce++")
+            for scale in ("none", "group", "batch", "gdpo")
+        ),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("offset", [1e9, -1e9])
+def test_a_large_offset_leaves_the_advantages_alone(settings, offset):
+    def advantages(base):
+        rewards = [[0, 1, 0.25, 0.7], [0.5, 0.75]]
+        return credit(*([drifted(base + x, x) for x in own] for own in rewards), **settings)
+
+    assert advantages(offset) == [approx(own, abs=1e-5) for own in advantages(0)]
 
 
 def test_a_small_real_difference_is_not_flat():

@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 
 _EPSILON = 1e-4
-_ROUNDING = 2e-7
-"""Relative. A reward may have passed through float32."""
+_RELATIVE_ROUNDING = 8 * torch.finfo(torch.float64).eps
+_ABSOLUTE_ROUNDING = 1e-12
+"""Terms that cancel, as in 0.1 + 0.2 - 0.3, leave an error that is large beside their sum."""
 
 Estimator = Callable[[Tensor], Tensor]
 
 
 def is_flat(rewards: Tensor) -> bool:
-    """Whether the rewards agree to within rounding. Fewer than two always do."""
+    """Whether the rewards agree to within float64 rounding. Fewer than two always do."""
     values = rewards.tolist()
     if len(values) < 2:
         return True
-    return max(values) - min(values) <= _ROUNDING * abs(values[0]) + 1e-12
+    return max(values) - min(values) <= _RELATIVE_ROUNDING * abs(values[0]) + _ABSOLUTE_ROUNDING
 
 
 def less_mean(rewards: Tensor) -> Tensor:
