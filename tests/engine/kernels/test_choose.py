@@ -66,10 +66,10 @@ def test_a_build_is_cached_and_a_damaged_one_is_replaced(monkeypatch, tmp_path):
 
     damaged = tmp_path / "second" / "covey" / built.name
     damaged.parent.mkdir(parents=True)
-    damaged.touch()
+    damaged.write_bytes(built.read_bytes()[: built.stat().st_size // 2])
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "second"))
     Library(torch.float32)
-    assert damaged.stat().st_size == built.stat().st_size
+    assert damaged.read_bytes() == built.read_bytes()
 
 
 @needs_gcc

@@ -63,24 +63,30 @@ class Library:
 def _load(compiler: list[str], macros: str) -> ctypes.CDLL:
     texts = [source.read_text() for source in sorted(_SOURCES.glob("*.[ch]"))]
     digest = hashlib.sha256(repr((compiler, sorted(macros.splitlines()), texts)).encode())
-    name = f"kernels-{digest.hexdigest()[:20]}.so"
+    name = f"kernels-{digest.hexdigest()[:20]}"
     try:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return _load_or_build(compiler, cache / "covey" / name)
+        return _load_or_build(compiler, cache / "covey", name)
     except (OSError, RuntimeError):
         pass  # With no usable cache folder, every process builds its own.
     try:
         with tempfile.TemporaryDirectory() as folder:
-            return _load_or_build(compiler, Path(folder) / name)
+            return _load_or_build(compiler, Path(folder), name)
     except OSError as error:
         raise BuildError(str(error)) from error
 
 
-def _load_or_build(compiler: list[str], path: Path) -> ctypes.CDLL:
-    with suppress(OSError):
-        return ctypes.CDLL(str(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+def _load_or_build(compiler: list[str], cache: Path, name: str) -> ctypes.CDLL:
+    """Load an intact library from the cache, or else build one there.
+
+    Loading a damaged library can kill the process, so a file's name holds its checksum.
+    """
+    for path in cache.glob(f"{name}-*.so"):
+        with suppress(OSError):
+            if path.name == _name_with_checksum(name, path):
+                return ctypes.CDLL(str(path))
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as folder:
 
         def compile_one(source: Path) -> str:
             _run(*compiler, "-c", str(source), "-o", f"{folder}/{source.stem}.o")
@@ -88,10 +94,15 @@ def _load_or_build(compiler: list[str], path: Path) -> ctypes.CDLL:
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, sorted(_SOURCES.glob("*.c"))))
-        _run(*compiler, "-shared", *objects, "-lm", "-o", f"{folder}/{path.name}")
+        built = Path(folder, f"{name}.so")
+        _run(*compiler, "-shared", *objects, "-lm", "-o", str(built))
         # Another process may be loading it, so it appears whole or not at all.
-        Path(folder, path.name).replace(path)
+        path = built.replace(cache / _name_with_checksum(name, built))
     return ctypes.CDLL(str(path))
+
+
+def _name_with_checksum(name: str, library: Path) -> str:
+    return f"{name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:20]}.so"
 
 
 def _run(*command: str) -> str:
