@@ -20,7 +20,6 @@ from tests.run.folders import CONFIG, contents, groups, lines, names, record, tr
 def test_a_step_is_written_as_strict_json(tmp_path):
     with RunFolder(tmp_path).open(record()) as folder:
         folder.commit(1, groups(), {"step": 1, "gap": math.nan, "lr": torch.tensor(2.0)}, [{}])
-        folder.add_evaluation(Evaluation(0, 0.0, {}, []))
         folder.add_evaluation(Evaluation(0, 0.25, {"number": 0.25}, groups()))
     assert names(tmp_path) == ["config.json", "evals", "evals.jsonl", "metrics.jsonl", "rollouts"]
     assert lines(tmp_path / "metrics.jsonl") == [{"step": 1, "gap": None, "lr": 2.0}]
@@ -224,7 +223,7 @@ def test_other_rows_are_refused(tmp_path):
 )
 def test_what_leaves_the_training_the_same_may_change(tmp_path, override):
     earlier = train(tmp_path, [1]).check(record(override) | {"engine": {"device": "x"}})
-    assert earlier == record() | {"origin": None}
+    assert earlier == record() | {"origin": None, "changes": []}
 
 
 def test_a_key_that_an_older_run_lacks_counts_as_its_default(tmp_path):
@@ -298,11 +297,13 @@ def test_an_environment_and_tools_from_python_must_be_given_again(tmp_path):
     assert opening.for_inference(tmp_path, grades=False)[1].step == 1
 
 
-def test_an_edited_environment_gets_a_warning(tmp_path, caplog):
-    for code, warned in [("a = 1", False), ("a = 1", False), ("a = 2", True)]:
-        (tmp_path / "game.py").write_text(code)
-        train(tmp_path / "run", [1], [1], env=f"{tmp_path}/game.py:Game")
-        assert ("tool Game has changed" in caplog.text) == warned
+def test_an_edited_environment_is_refused_in_a_run_that_has_only_its_files_digest(tmp_path):
+    (tmp_path / "game.py").write_text("a = 1")
+    folder = train(tmp_path / "run", [1], [1], env=f"{tmp_path}/game.py:Game")
+    assert folder.check(record(env=f"{tmp_path}/game.py:Game"))
+    (tmp_path / "game.py").write_text("a = 2")
+    with pytest.raises(InputError, match=r"(?s)code of Game has changed.*accept_changes=true"):
+        folder.check(record(env=f"{tmp_path}/game.py:Game"))
 
 
 def test_a_teacher_may_move_to_another_server_but_not_change_its_weights(tmp_path):

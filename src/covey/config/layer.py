@@ -77,6 +77,18 @@ def lookup(value: Any, key: Key) -> Any:
     return value
 
 
+def leaves(values: Mapping[str, Any], accepted: Accepted | None = None) -> dict[str, Any]:
+    """The values by dotted key. Only sections are opened: a list or a free table is one value."""
+    accepted, flat = accepted or Accepted(), {}
+    for name, value in values.items():
+        field = accepted.field(name)
+        if field.fields and isinstance(value, Mapping):
+            flat |= {f"{name}.{key}": item for key, item in leaves(value, field).items()}
+        else:
+            flat[name] = value
+    return flat
+
+
 def merge(earlier: Any, later: Any, accepted: Accepted | None = None) -> Any:
     """Tables of settings merge key by key. Anything else, a list too, is replaced whole."""
     accepted = accepted or Accepted()

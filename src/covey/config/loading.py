@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,15 @@ from typing import Any
 from covey.config import files, stored
 from covey.config import overrides as command_line
 from covey.config.checking import validate
-from covey.config.layer import ABSENT, Layer, lookup
-from covey.config.settings import Settings
+from covey.config.layer import ABSENT, Layer, leaves, lookup, merge
+from covey.config.settings import Provenance, Settings
 from covey.errors import InputError, suggest
 
 _RECIPES = Path(__file__).parent.parent / "recipes"
 _logger = logging.getLogger("covey")
+
+StoredDefaults = Callable[[Path, Provenance, dict[str, Any]], dict[str, Any]]
+"""From a run folder, and the settings that are set so far, to more of them by dotted key."""
 
 
 def load(
@@ -24,10 +27,12 @@ def load(
     settings: Mapping[str, Any] | None = None,
     *,
     over_stages: bool = False,
+    stored_defaults: StoredDefaults | None = None,
 ) -> Settings:
     """`config` is a file, a recipe's name, a run folder or a mapping. Later arguments win.
 
-    With `over_stages`, they also win over what the config's stages set.
+    With `over_stages`, they also win over what the config's stages set. `stored_defaults`
+    gives the values that a run in `out` keeps, in place of today's defaults and recipes.
     """
     base, name = _read(config)
     layers = [base, command_line.read(overrides), Layer(dict(settings or {}), "the arguments")]
@@ -37,13 +42,20 @@ def load(
             _forget(stage, layer.values)
     if base.source == _recipe_source(name):
         _drop_held_out_of_replaced_data(base, layers[1:])
+    recipe = name if base.source == _recipe_source(name) else None
+    typed = layers[1:] if recipe else layers
+    provenance = Provenance({key for layer in typed for key in leaves(layer.values)}, recipe)
     values: dict[str, Any] = reduce(command_line.laid_over, (layer.values for layer in layers), {})
     if values.get("out") is None:
         values["out"] = f"runs/{name}"
+    if stored_defaults and isinstance(values["out"], str):
+        kept = stored_defaults(Path(values["out"]).expanduser(), provenance, leaves(values))
+        values = merge(values, Layer(kept, "the run").values)
     for table, key in _paths(values):
         if table[key].startswith("~"):
             table[key] = os.path.expanduser(table[key])  # noqa: PTH111 - keeps the rest as typed
     checked = validate(values, layers)
+    checked._provenance = provenance
     for layer in layers[1:]:
         _warn_if_stages_override(base, layer)
     return checked
@@ -66,7 +78,7 @@ def _read(config: str | Path | Mapping[str, Any] | None) -> tuple[Layer, str]:
     if path.suffix and path.is_file():
         return files.read(path, text), path.stem
     if run := stored.find_run(text):
-        return _read_run(run[0]), run[0].name
+        return read_run(run[0]), run[0].name
     if recipe := recipes().get(text):
         return files.read(recipe, _recipe_source(text)), text
     raise InputError(_why_no_config(text, path))
@@ -85,7 +97,8 @@ def _why_no_config(text: str, path: Path) -> str:
     return f"{text}: no such file, run folder or recipe. {suggest(text, [*recipes(), *nearby])}"
 
 
-def _read_run(folder: Path) -> Layer:
+def read_run(folder: Path) -> Layer:
+    """A run's stored settings, with paths that hold in the working directory."""
     record = stored.read_record(folder) or {}
     layer = Layer(stored.settings_of(record), str(folder / stored.RECORD))
     then = record.get("directory", ".")

@@ -15,6 +15,7 @@ NOT_SETTINGS = (
     *("format", "versions", "directory", "engine"),
     *("data_fingerprint", "algorithm_given", "later_stages", "model_fingerprint", "reward_code"),
     *("env_code", "teacher_fingerprints", "origin"),
+    *("identity", "code", "commits", "given", "recipe", "changes"),
 )
 _PLACE = re.compile("path|file|folder|dir|root")
 

@@ -77,7 +77,7 @@ class Phases:
         if said := self._past_sampling():
             return said
         shard = shards.Shard(self._prepared(), index, count)
-        with shard.taken():
+        with shard.taken() as check_owner:
             rows = shard.rows[len(shard.read().groups) :]
             if not rows:
                 return f"Step {self.step}: {shard} is sampled already."
@@ -92,6 +92,7 @@ class Phases:
                             sampler, examples, self.step, 0, first=first, grades=False
                         )
                     )
+                    check_owner()
                     shard.add(first, groups, perf_counter() - start)
                 say(f"{shard}: {end - shard.rows.start:,} of {len(shard.rows):,} prompts")
         return f"Step {self.step}: {shard} is sampled."
@@ -118,6 +119,7 @@ class Phases:
             quota = Quota(stage.algorithm, stage.prompts)
             quota.add(groups)
             stage.fill(batch, quota, self.step - 1)
+            folder.check_owner()
             disk.recover(assignment.work)
             disk.write_folder(unfinished.graded(folder, self.step), batch.save)
         said = f"Step {self.step}: {len(groups):,} groups are graded."

@@ -27,6 +27,7 @@ from covey.rollout.evaluate import Evaluator
 from covey.rollout.failure_guard import FailureGuard
 from covey.rollout.generate import Generator
 from covey.rollout.teachers import Teachers, teacher_prompts
+from covey.run.defaults import with_stored_parts
 from covey.types import Evaluation, Example
 
 
@@ -118,6 +119,7 @@ def _plan_stage(
     examples, longest = common.fit(settings, chat, rows, "data.train")
     taught = bool(settings.teachers or teacher_prompts(examples))
     algorithm = _algorithm(settings, grader, taught=taught)
+    algorithm = with_stored_parts(algorithm, settings, stage=len(before))
     if algorithm.samples:
         if not (taught and algorithm.teacher_coef):
             common.require_reward(settings)

@@ -5,11 +5,13 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from covey import data, stopping
+from covey import commits, data, stopping
 from covey.backends.kit import Backend
+from covey.config import stored
 from covey.config.settings import Settings
 from covey.errors import InputError
 from covey.jobs import backends, common
+from covey.jobs.identity_of_models import model_identity
 from covey.jobs.plan import Plan, plan
 from covey.jobs.summary import summary
 from covey.loop import Loop
@@ -18,6 +20,9 @@ from covey.run import RunFolder
 from covey.run.journal import Callback, Journal, Stateful
 from covey.run.record import Record, describe
 from covey.run.result import Run
+from covey.run.resuming import run_to_resume
+from covey.run.user_code import code_identity
+from covey.seeds import derive
 from covey.types import Evaluation
 from covey.waiting import Waiter
 from covey.watch import watching
@@ -64,11 +69,20 @@ def training(
 
 @contextmanager
 def set_up(settings: Settings, progress: Progress) -> Iterator[Setup]:
-    with stopping.on_signals(), common.job() as job:
+    earlier = run_to_resume(str(settings.out)) or _origin_record(settings)
+    pinned = commits.pinned(earlier.get("commits", {}))
+    with stopping.on_signals(), common.job() as job, pinned as used_commits:
         progress.working("reading the data")
         planned = plan(settings, job)
         folder = RunFolder(str(settings.out))
-        yield Setup(settings, job, planned, folder, record_of(settings, planned))
+        record = record_of(settings, planned) | {"commits": used_commits}
+        yield Setup(settings, job, planned, folder, record)
+
+
+def _origin_record(settings: Settings) -> Record:
+    """The record of the run that `start_from` names, whose checkpoints fit only its commits."""
+    found = stored.find_run(settings.start_from or "")
+    return (found and stored.read_record(found[0])) or {}
 
 
 @contextmanager
@@ -122,6 +136,8 @@ def start_backend(
 
 
 def record_of(settings: Settings, planned: Plan) -> Record:
+    identity = model_identity(settings, planned.source) | _template_identity(planned)
+    code = code_identity(settings)
     if not isinstance(settings.model, str):
         settings = settings.model_copy(update={"model": planned.source.name})
     algorithms = [each.stage.algorithm.model_dump(mode="json") for each in planned.stages]
@@ -132,7 +148,17 @@ def record_of(settings: Settings, planned: Plan) -> Record:
         steps=planned.steps,
         data_fingerprint=fingerprints[0],
         later_stages=list(zip(algorithms, fingerprints, strict=True))[1:],
-    ) | {"model_fingerprint": planned.source.fingerprint}
+    ) | {"model_fingerprint": planned.source.fingerprint, "identity": identity, "code": code}
+
+
+def _template_identity(planned: Plan) -> dict[str, str]:
+    """A digest of each stage's chat template."""
+    identity = {}
+    for index, each in enumerate(planned.stages):
+        template = each.stage.collector.generator.chat.template
+        label = f"stages[{index}]: chat template" if index else "chat template"
+        identity[label] = f"{derive(str(template.source)):016x}" if template.in_use else "none"
+    return identity
 
 
 def _refuse_fewer_steps(folder: RunFolder, steps: int) -> None:

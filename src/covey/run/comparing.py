@@ -8,10 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from covey.config import load, stored
+from covey.run.credentials import hidden
 from covey.run.record import Record
 
 _MAY_CHANGE = (
-    *("out", "epochs", "eval", "checkpoint", "log", "trust_remote_code", r"data\.eval"),
+    *(
+        "out",
+        "epochs",
+        "accept_changes",
+        "eval",
+        "checkpoint",
+        "log",
+        "trust_remote_code",
+        r"data\.eval",
+    ),
     r"data\.train",  # The rows decide whether it is the same, whatever their file is called.
     r"data\.columns\.ignore",  # The rows' fingerprint covers its effect too.
     *("device", "dtype", "sampler", "learner", r"teachers\[\d+\]\.(url|timeout)"),
@@ -19,23 +29,64 @@ _MAY_CHANGE = (
     r"rewards\[\d+\]\.(timeout|concurrency|in_process)",
 )
 _FREE_KEY = re.compile(rf"(stages\[\d+\]\.)?({'|'.join(_MAY_CHANGE)})($|[.\[].*)")
+_MENDABLE_KEY = re.compile(
+    r"(stages\[\d+\]\.)?(rewards\[\d+\]\.(on_error|options)|env\.options)\b.*"
+)
+_UNLOGGED_KEY = re.compile(r"out|accept_changes|(stages\[\d+\]\.)?data\.train\b.*")
 
 
-def differences(then: Record, now: Record) -> list[str]:
-    """One line for each change that would make a resumed run another run."""
-    before, after = _binding(then, now), _binding(now, then)
-    if count := len(then.get("stages", [])):
-        added = tuple(f"stages[{index}]" for index in range(count, len(now["stages"])))
-        after = {key: value for key, value in after.items() if not key.startswith(added)}
+def may_change(key: str) -> bool:
+    """Whether a resume may change this setting, since it leaves the experiment the same."""
+    return key == "steps" or bool(_FREE_KEY.fullmatch(key))
+
+
+def other_experiment(then: Record, now: Record) -> list[str]:
+    """One line for each change that no resume can take."""
+    changes = _changed_settings(then, now)
     lines = [
-        change(key, before.get(key), after.get(key))
-        for key in before | after
-        if before.get(key) != after.get(key)
-        and _anchored(key, before.get(key), then) != _anchored(key, after.get(key), now)
+        line
+        for key, line in changes.items()
+        if not (may_change(key) or _MENDABLE_KEY.fullmatch(key))
     ]
     if on_tinker(then) != on_tinker(now):
         lines.append("learner.backend: a run cannot move to or from Tinker")
-    return lines + list(_other_weights(then, now)) + list(_other_rows(then, now))
+    models = other_identity(then, now) or list(_other_weights(then, now))
+    return lines + models + list(_other_rows(then, now))
+
+
+def mended_code(then: Record, now: Record) -> list[str]:
+    """One line for each change to the user's code or its options, which `accept_changes` allows."""
+    changes = _changed_settings(then, now)
+    lines = [line for key, line in changes.items() if _MENDABLE_KEY.fullmatch(key)]
+    if "code" not in then:  # Such a run has only a digest of each function or file.
+        for key in ("reward_code", "env_code"):
+            edited = (
+                name for name, old in then.get(key, {}).items() if now[key].get(name, old) != old
+            )
+            lines += [f"the code of {name} has changed" for name in edited]
+        return lines
+    before, after = then["code"], _without_added_stages(now["code"], then, now)
+    return lines + [
+        f"{label} has changed" for label in before | after if before.get(label) != after.get(label)
+    ]
+
+
+def free_changes(then: Record, now: Record) -> dict[str, str]:
+    """By key, a line for each changed setting that a resume may change."""
+    changes = _changed_settings(then, now).items()
+    return {
+        key: line for key, line in changes if may_change(key) and not _UNLOGGED_KEY.fullmatch(key)
+    }
+
+
+def other_identity(then: Record, now: Record) -> list[str]:
+    """One line for each difference in the models, the tokenizer or the chat template."""
+    before, after = then.get("identity", {}), now.get("identity", {})
+    return [
+        f"{label}: was {old}, is {after[label]}"
+        for label, old in before.items()
+        if after.get(label, old) != old
+    ]
 
 
 def change(key: str, old: Any, new: Any) -> str:
@@ -47,11 +98,23 @@ def on_tinker(record: Record) -> bool:
     return bool(record.get("learner", {}).get("backend") == "tinker")
 
 
-def edited_code(then: Record, now: Record) -> Iterator[str]:
-    """Mending a reward and resuming is fair, so this is a matter for a warning."""
-    for key, kind in (("reward_code", "reward"), ("env_code", "environment or tool")):
-        before = then.get(key, {})
-        yield from (f"{kind} {name}" for name, c in now[key].items() if before.get(name, c) != c)
+def _changed_settings(then: Record, now: Record) -> dict[str, str]:
+    """By key, a line for each setting that differs."""
+    # An earlier version hid fewer credentials.
+    before, after = _flat_settings(hidden(then), now), _flat_settings(hidden(now), then)
+    after = _without_added_stages(after, then, now)
+    return {
+        key: change(key, before.get(key), after.get(key))
+        for key in before | after
+        if before.get(key) != after.get(key)
+        and _anchored(key, before.get(key), then) != _anchored(key, after.get(key), now)
+    }
+
+
+def _without_added_stages(table: dict[str, Any], then: Record, now: Record) -> dict[str, Any]:
+    count = len(then.get("stages", []))
+    added = tuple(f"stages[{index}]" for index in range(count, len(now["stages"]))) if count else ()
+    return {key: value for key, value in table.items() if not key.startswith(added)}
 
 
 def _other_weights(then: Record, now: Record) -> Iterator[str]:
@@ -74,8 +137,8 @@ def _other_rows(then: Record, now: Record) -> Iterator[str]:
             yield f"stages[{index}].data.train: its rows have changed"
 
 
-def _binding(record: Record, other: Record) -> dict[str, Any]:
-    """The settings that a resume must keep. Those that an older run lacks get their defaults."""
+def _flat_settings(record: Record, other: Record) -> dict[str, Any]:
+    """A record's settings by dotted key. Those that an older run lacks get their defaults."""
     values = json.loads(load(stored.settings_of(record)).model_dump_json())
     # A part of the algorithm counts as resolved if both versions know it, and else as given.
     resolved = _shared(record.get("algorithm", {}), other.get("algorithm", {}))
@@ -85,7 +148,7 @@ def _binding(record: Record, other: Record) -> dict[str, Any]:
     del values["steps"]
     if values["stages"] and len(values["stages"]) == len(other.get("stages", [])):
         del values["stages"][-1]["steps"]
-    return {key: value for key, value in _flatten(values) if not _FREE_KEY.fullmatch(key)}
+    return dict(_flatten(values))
 
 
 def _shared(value: Any, other: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from covey.config import stored
 from covey.config.keeping import CheckpointSettings
 from covey.data import fingerprint
-from covey.run import disk, labels, logs, resuming
+from covey.run import disk, labels, lock, logs, resuming
 from covey.run.checkpoints import Checkpoint
 from covey.run.episodes import rollout_lines, save_completions
 from covey.run.layout import Layout, step_file
@@ -29,6 +29,9 @@ class RunFolder:
         self.model_path = self._in.model
         self._keeping = CheckpointSettings()
         self._unsynced: set[Path] = set()
+        self._reward_version = 0
+        self.check_owner: lock.OwnerCheck = lambda: None
+        """Call it before each write. Once the folder is open, it raises if that has been lost."""
 
     def metrics(self) -> list[Metrics]:
         return logs.read(self._in.metrics)
@@ -78,13 +81,16 @@ class RunFolder:
     def open(self, record: Record) -> Iterator["RunFolder"]:
         """Take the folder for this process, as it was at its `resume_point`."""
         self._keeping = CheckpointSettings(**record["checkpoint"])
-        with resuming.taken(self._in, record):
+        with resuming.taken(self._in, record) as self.check_owner:
+            changes = (stored.read_record(self.path) or {}).get("changes", [])
+            self._reward_version = sum(change["accepted"] for change in changes)
             yield self
 
     def commit(
         self, step: int, groups: Sequence[Group], metrics: Metrics, updates: Sequence[Metrics]
     ) -> None:
         """The metrics line comes last, so whoever sees it finds the rest of the step."""
+        self.check_owner()
         self._in.rollouts.mkdir(exist_ok=True)
         self._append(step_file(self._in.rollouts, step), list(rollout_lines(groups)))
         if len(updates) > 1:
@@ -93,15 +99,17 @@ class RunFolder:
         self._append(self._in.metrics, [{"step": step, **metrics}])
 
     def add_evaluation(self, evaluation: Evaluation) -> None:
-        """It replaces an earlier evaluation of the same step."""
+        """Record the evaluation of a step that has none."""
+        self.check_owner()
         save_completions(evaluation, step_file(self._in.completions, evaluation.step))
         line = {
             "step": evaluation.step,
             **evaluation.figures(),
             "data": fingerprint([group.example for group in evaluation.groups]),
         }
-        by_step = {entry["step"]: entry for entry in [*self.evaluations(), line]}
-        disk.write_file(self._in.evals, logs.encode(by_step[step] for step in sorted(by_step)))
+        if self._reward_version:
+            line["reward_version"] = self._reward_version
+        disk.write_file(self._in.evals, logs.encode([*self.evaluations(), line]))
 
     def save_checkpoint(
         self,
@@ -112,12 +120,18 @@ class RunFolder:
         within: bool = False,
     ) -> Path:
         """After `step`, or `within` the next one. Returns the checkpoint's folder."""
+        self.check_owner()
         # A power cut must not leave a checkpoint whose steps are missing from the logs.
         for path in self._unsynced:
             with suppress(FileNotFoundError):
                 disk.sync(path)
         self._unsynced.clear()
-        saved = self._checkpoints.save(step, state, write, within)
+
+        def write_and_check(folder: Path) -> None:
+            write(folder)
+            self.check_owner()  # Writing a large model takes minutes.
+
+        saved = self._checkpoints.save(step, state, write_and_check, within)
         if not within:
             self._prune(step)
         return saved
@@ -127,9 +141,11 @@ class RunFolder:
 
         def write_with_step(folder: Path) -> None:
             write(folder)
+            self.check_owner()
             step = max(self._checkpoints.steps(), default=0)
             (folder / _MODEL_STEP).write_text(json.dumps({"step": step}) + "\n")
 
+        self.check_owner()
         disk.write_folder(self.model_path, write_with_step)
 
     def _append(self, path: Path, lines: list[logs.Line]) -> None:

@@ -19,6 +19,7 @@ from covey.progress import Progress
 from covey.run.batch import Batch
 from covey.run.checkpoints import Checkpoint
 from covey.run.folder import RunFolder
+from covey.run.lock import FolderLost
 from covey.run.unfinished import Unfinished
 from covey.types import Evaluation, Group, Metrics
 
@@ -64,6 +65,7 @@ class Journal:
     """The parts' state as of the last commit, until a checkpoint holds it."""
     _evaluated: int | None = None
     _learner_at_done: bool = True
+    _has_trained: bool = False
     _saved_at: float = field(default_factory=monotonic)
 
     def __post_init__(self) -> None:
@@ -84,8 +86,7 @@ class Journal:
 
     def begin(self, free_sampler: Callable[[], None]) -> None:
         """Evaluate the starting model, or a step whose evaluation was cut short."""
-        known = self.done in (line["step"] for line in self.folder.evaluations())
-        if self._learner_at_done and self._evaluates(self.done) and not known:
+        if self._learner_at_done and self._evaluates(self.done) and not self._is_evaluated():
             free_sampler()
             self._evaluate(self.done)
 
@@ -124,7 +125,7 @@ class Journal:
                     raise  # A request is met below, once the step has been shown.
             finally:  # A failed evaluation must not cost the step.
                 self.folder.commit(step, batch.sampled, metrics, batch.outcome.updates)
-                self.done, self._unsaved = step, state
+                self.done, self._unsaved, self._has_trained = step, state, True
             self._unfinished.forget()
             self.progress.stepped(metrics)
             results = [callback(dict(metrics), batch.sampled) for callback in self.callbacks]
@@ -134,16 +135,17 @@ class Journal:
         return not any(map(_is_true, results))
 
     def finish(self, save_tokenizer: Callable[[Path], object], *, evaluate: bool = True) -> None:
-        self._save()
-        self.progress.working("saving the model")
+        """Save the model and evaluate it, unless an earlier process has done so at this step."""
 
         def write(folder: Path) -> None:
             self.learner.export(folder)
             save_tokenizer(folder)
 
-        self.folder.save_model(write)
-        # An earlier process may have had other held-out data.
-        if evaluate and self._evaluated != self.done:
+        self._save()
+        if self._has_trained or self.folder.model_step() != self.done:
+            self.progress.working("saving the model")
+            self.folder.save_model(write)
+        if evaluate and not self._is_evaluated():
             self._evaluate(self.done)
         self.progress.finished(self.folder.path)
 
@@ -157,7 +159,7 @@ class Journal:
                 self._save()
             raise
         except BaseException as error:
-            if not (isinstance(error, BrokenWeights) or unless()):
+            if not (isinstance(error, BrokenWeights | FolderLost) or unless()):
                 try:
                     self._save()
                 except Exception as second:  # The first failure is the one to explain.
@@ -180,6 +182,9 @@ class Journal:
         if step == 0:
             return self.eval_settings.at_start
         return step in self.stage_ends or _is_multiple(step, self.eval_settings.every)
+
+    def _is_evaluated(self) -> bool:
+        return self.done in (line["step"] for line in self.folder.evaluations())
 
     def _evaluate(self, step: int) -> Metrics:
         self.progress.working("evaluating")

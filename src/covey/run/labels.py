@@ -37,7 +37,9 @@ def best_step(evaluations: Sequence[logs.Line], steps: Container[int]) -> int | 
 
 def yardstick(evaluation: logs.Line) -> str:
     """Its rows and rewards. Only evaluations that have the same can be compared."""
-    return f"{evaluation.get('data')}: {', '.join(sorted(evaluation.get('rewards', ())))}"
+    rewards = ", ".join(sorted(evaluation.get("rewards", ())))
+    version = evaluation.get("reward_version")
+    return f"{evaluation.get('data')}: {rewards}" + (f" (version {version})" if version else "")
 
 
 def _alike(evaluations: Sequence[logs.Line], steps: Container[int]) -> dict[int, float]:

@@ -1,32 +1,51 @@
-"""One process at a time writes to a run folder."""
+"""One process at a time writes to a run folder, and only while the folder is still its own."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from covey.errors import InputError
+from covey.errors import InputError, RunError
 
 FILE = ".lock"
 
+OwnerCheck = Callable[[], None]
+"""Raises `FolderLost` unless the folder at the locked path is still the one that was locked."""
+
+
+class FolderLost(RunError):
+    """The folder was deleted, moved or replaced while this process was using it."""
+
 
 @contextmanager
-def held(folder: Path) -> Iterator[None]:
-    """The system releases the lock when its process dies, however that happens."""
-    lock = FileLock(folder / FILE, blocking=False)
+def held(folder: Path, busy: str | None = None) -> Iterator[OwnerCheck]:
+    """Lock a folder. The system releases the lock when its process dies, however that happens.
+
+    `busy` is the message for a folder that another process has locked.
+    """
+    path = folder.absolute() / FILE
     try:
-        lock.acquire()
+        lock = FileLock(path, blocking=False).acquire()
     except Timeout:
         raise InputError(
-            f"out: another process is training in {folder}. "
+            busy
+            or f"out: another process is training in {folder}. "
             "Wait for it to end, or set out to another folder."
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+    with lock:
+        # The lock keeps its file open, so no new file can be given the same inode.
+        locked = path.stat()
+
+        def check_owner() -> None:
+            if not (path.exists() and os.path.samestat(locked, path.stat())):
+                raise FolderLost(
+                    f"{folder} was deleted, moved or replaced during the run, so this process "
+                    "stops without writing to it. If it was moved, resume it in its new place."
+                )
+
+        yield check_owner
 
 
 def check_writable(folder: Path) -> None:

@@ -13,6 +13,7 @@ from covey.config.stages import at_step, stretches
 from covey.errors import InputError
 from covey.run import credentials
 from covey.run.checkpoints import Checkpoint
+from covey.run.defaults import stored_defaults
 from covey.run.folder import locate
 from covey.run.refusal import NeedsNewRun
 
@@ -29,7 +30,7 @@ def for_training(
     config: Config, overrides: Sequence[str] = (), keywords: Mapping[str, Any] | None = None
 ) -> Settings:
     """`RUN@300` with another `out` is that run's settings, with `start_from` that checkpoint."""
-    settings = _checked(load(config, overrides, keywords))
+    settings = _checked(load(config, overrides, keywords, stored_defaults=stored_defaults))
     folder, label = stored.find_run(_text(config)) or (None, None)
     if folder and label is not None:
         if Path(str(settings.out)).resolve() == folder.resolve():

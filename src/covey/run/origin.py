@@ -12,7 +12,7 @@ from covey.config.settings import LoraSettings
 from covey.errors import InputError
 from covey.run import labels
 from covey.run.checkpoints import Checkpoint
-from covey.run.comparing import change, on_tinker
+from covey.run.comparing import change, on_tinker, other_identity
 from covey.run.layout import Layout
 from covey.run.record import Record
 
@@ -90,6 +90,8 @@ def misfits(then: Record, now: Record) -> list[str]:
     keys = ["rank"] if old["rank"] != new["rank"] else ["alpha", "targets"] * bool(old["rank"])
     keys += ["merge"] * old["merge"]  # What was merged is in no adapter.
     found = [change(f"lora.{key}", old[key], new[key]) for key in keys if old[key] != new[key]]
+    # A new run may have another template, tokenizer, teacher or reward model.
+    found += [line for line in other_identity(then, now) if line.startswith(("model:", "adapters"))]
     if then.get("model_fingerprint") != now.get("model_fingerprint"):
         found.append("the weights in `model` or `adapters` are not those that it started from")
     if on_tinker(then) != on_tinker(now):

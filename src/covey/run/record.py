@@ -43,6 +43,8 @@ def describe(
         "steps": steps,
         "algorithm": dict(algorithm),
         "algorithm_given": settings.algorithm.model_dump(exclude_unset=True),
+        "given": sorted(settings.provenance.given),
+        "recipe": settings.provenance.recipe,
         "data_fingerprint": data_fingerprint,
         "later_stages": [{"algorithm": a, "data_fingerprint": rows} for a, rows in later_stages],
         "reward_code": _code(reward.name for reward in (*settings.rewards, *in_stages)),

@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from filelock import FileLock, Timeout
-
 from covey.errors import InputError
-from covey.run import episode_files
+from covey.run import episode_files, lock
 from covey.types import Example, Group
 
 
@@ -54,16 +52,11 @@ class Shard:
         return self.assignment.work / f"shard-{self.index}-of-{self.count}"
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
+    def taken(self) -> Iterator[lock.OwnerCheck]:
         self.path.mkdir(exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock", blocking=False).acquire()
-        except Timeout:
-            raise InputError(
-                f"Another process is sampling {self}. Give each process its own --shard."
-            ) from None
-        with lock:
-            yield
+        busy = f"Another process is sampling {self}. Give each process its own --shard."
+        with lock.held(self.path, busy) as check_owner:
+            yield check_owner
 
     def add(self, first: int, groups: Sequence[Group], seconds: float) -> None:
         """`first` is the place of the first group's example."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import methodcaller
 from pathlib import Path
 from time import monotonic
@@ -10,6 +10,7 @@ from time import monotonic
 from covey.config.log import LogSettings
 from covey.progress import Progress
 from covey.run import RunFolder, logs
+from covey.run.lock import FolderLost
 from covey.types import Evaluation, Metrics
 from covey.watch import report
 from covey.watch.diagnosis import Diagnosis
@@ -99,8 +100,9 @@ class Watcher(Progress):
         self._display.finished(folder)
 
     def close(self, *, failed: bool) -> None:
-        if self._stale and self._folder.path.exists():
-            self._refresh()
+        with suppress(FolderLost):
+            if self._stale and self._folder.path.exists():
+                self._refresh()
         for tracker in self._trackers:
             tracker.close(failed)
 
@@ -127,6 +129,7 @@ class Watcher(Progress):
 
     def _refresh(self) -> None:
         self._stale = False
+        self._folder.check_owner()
         with self._throttle.timing(), self._guarded("The report"):
             report.write([History.read(self._folder)], self._folder.path / report.NAME)
 
