@@ -3,6 +3,7 @@ import torch
 
 from covey.engine import hardware
 from covey.errors import InputError
+from covey.machine import container_headroom
 
 
 def write(root, files):
@@ -23,7 +24,7 @@ def test_a_limit_on_an_ancestor_group_counts_and_so_does_reclaimable_cache(tmp_p
             f"{job}/task/memory.max": "max\n",
         },
     )
-    assert hardware.container_headroom(tmp_path) == [450]
+    assert container_headroom(tmp_path) == [450]
 
 
 def test_a_version_1_container_sees_only_the_top_group(tmp_path):
@@ -37,7 +38,7 @@ def test_a_version_1_container_sees_only_the_top_group(tmp_path):
             f"{top}/memory.stat": "total_inactive_file 100\n",
         },
     )
-    assert hardware.container_headroom(tmp_path) == [1600]
+    assert container_headroom(tmp_path) == [1600]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covey.config.settings import LoraSettings, OptimizerSettings
-from covey.engine import hardware, kernels
+from covey.engine import hardware, kernels, threads
 from covey.engine.adapters import unwrap
 from covey.engine.budget import Budget, Footprint
 from covey.engine.fast.families import obstacle
@@ -68,6 +68,7 @@ class Engine:
         With `routes`, experts can be recorded and replayed. With `overlaps`, the sampler runs
         while the learner learns.
         """
+        threads.share_cpus(self)
         self._source = source
         self._overlaps = overlaps
         self.device = hardware.choose_device(device)

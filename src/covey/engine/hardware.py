@@ -1,11 +1,10 @@
 """What this machine offers: a device, a dtype and memory."""
 
-from pathlib import Path
-
 import psutil
 import torch
 
 from covey.errors import InputError
+from covey.machine import container_headroom
 
 
 def choose_device(name: str) -> torch.device:
@@ -39,38 +38,6 @@ def free_memory(device: torch.device) -> int:
     if device.type == "mps":
         return min(free, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     return free
-
-
-def container_headroom(root: Path = Path("/")) -> list[int]:
-    """Bytes left under each control group's limit: a container's, or a SLURM job's."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return []
-    headroom = []
-    for membership in memberships:
-        _, controllers, group = membership.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        files = _CGROUP_V1 if controllers else _CGROUP_V2
-        # A limit can be on any ancestor, and inside a container only the top one may exist.
-        leaf = Path(group.lstrip("/"))
-        for level in (leaf, *leaf.parents):
-            headroom += _headroom(root / "sys/fs/cgroup" / controllers / level, *files)
-    return headroom
-
-
-_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
-
-
-def _headroom(group: Path, limit: str, usage: str, reclaimable: str) -> list[int]:
-    try:
-        left = int((group / limit).read_text()) - int((group / usage).read_text())
-        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # No such group, or its limit is "max".
-        return []
-    return [left + int(stats.get(reclaimable, 0))]
 
 
 def _has_bfloat16(device: torch.device) -> bool:

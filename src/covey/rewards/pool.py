@@ -5,7 +5,6 @@ on time whatever the training thread is busy with.
 """
 
 import asyncio
-import os
 import threading
 import weakref
 from concurrent.futures import Future
@@ -13,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
+from covey.machine import usable_cpus
 from covey.rewards.function import TIME_OUT, Failure, Result
 from covey.rewards.process import Launch, Process
 from covey.rewards.worker import Setup
@@ -26,9 +26,7 @@ _SPARES, _SPARES_OF_A_CLASS = 16, 3
 
 
 def usual_workers() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return min(max(cores, 2), 8)
+    return min(max(usable_cpus(), 2), 8)
 
 
 @dataclass(frozen=True)
