@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from covey import data
-from covey.data import hub
+from covey import commits, data
+from covey.config.data import DataSettings
 from covey.errors import InputError
 
 datasets = pytest.importorskip("datasets")
@@ -47,7 +47,7 @@ def dead_hub(monkeypatch):
         port.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{port.getsockname()[1]}"
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
-        monkeypatch.setattr(hub, "_PATIENCE", 0.1)
+        monkeypatch.setattr(commits, "PATIENCE", 0.1)
         yield port
 
 
@@ -127,3 +127,33 @@ def test_a_folder_that_datasets_saved():
     assert prompts("saved") == ["train"]
     assert prompts("saved", "data.eval") == prompts("saved::test") == ["test"]
     assert prompts("saved/test") == ["test"]
+
+
+def test_offline_each_revision_reads_its_own_cached_commit(dead_hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "hub")
+    copies, refs = Path("cache/owner___sums/main/0.0.0"), Path("hub/datasets--owner--sums/refs")
+    copies.mkdir(parents=True)
+    (refs / "refs/pr").mkdir(parents=True)
+    for ref, commit in (("refs/pr/1", "a" * 40), ("main", "b" * 40)):
+        Path("sums/main-train.jsonl").write_text(json.dumps({"question": ref, "answer": 1}))
+        prompts("sums:main")
+        next(Path("cache/sums/main/0.0.0").glob("*/")).rename(copies / commit)
+        (refs / ref).write_text(commit)
+
+    assert prompts(["owner/sums@refs/pr/1:main:train", "owner/sums:main"]) == ["refs/pr/1", "main"]
+    settings = DataSettings(train=["owner/sums:main", "owner/sums@main:main"], revision="a" * 40)
+    rows = data.training_rows(settings, 0)
+    assert [row.messages[0]["content"] for row in rows] == ["refs/pr/1", "main"]
+    with commits.pinned({"dataset:owner/sums@main": "a" * 40}):
+        assert prompts("owner/sums:main") == ["refs/pr/1"]
+    with pytest.raises(InputError, match=r"owner/sums@v9.*no copy is cached"):
+        prompts("owner/sums@v9:main")
+
+
+def test_local_data_has_no_revision():
+    with pytest.raises(InputError, match="sums is local"):
+        prompts("sums@v1:main")
+    with pytest.raises(InputError, match=r"data\.revision: only a data set on the hub"):
+        data.training_rows(DataSettings(train="sums:main", revision="v1"), 0)
+    with pytest.raises(InputError, match="there is no file"):
+        prompts("sums/pass@1.jsonl")

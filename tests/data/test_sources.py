@@ -73,7 +73,7 @@ def test_a_hub_name_splits_into_its_parts(source, expected, monkeypatch):
     monkeypatch.setattr(hub, "rows", lambda *parts: asked.append(parts) or [])
     with pytest.raises(InputError, match="is empty"):
         data.load(source, "data.train")
-    assert asked == [(*expected, "data.train")]
+    assert asked == [(*expected, "data.train", None)]
 
 
 def test_a_missing_extra_gets_one_line_with_the_command():

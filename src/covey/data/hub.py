@@ -6,26 +6,31 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from covey import commits
 from covey.data import memory
 from covey.data.row import Row, within_limits
 from covey.errors import InputError
 
-_PATIENCE = 5
-"""Seconds for the hub to answer at all. Left alone, its client retries for minutes."""
 
-
-def rows(name: str, subset: str, split: str, key: str) -> Iterator[Row]:
+def rows(
+    name: str, subset: str, split: str, key: str, revision: str | None = None
+) -> Iterator[Row]:
     """The rows of one split. An empty `subset` or `split` means the usual one for `key`."""
     datasets = _library(name, key)
     local = Path(name).is_dir()
     obstacle = None if local else _obstacle(name, datasets.config.HF_ENDPOINT)
+    commit = None if local else commits.resolve("dataset", name, revision, offline=bool(obstacle))
     try:
         with _quiet(datasets), _offline(datasets, obstacle is not None):
-            loaded = _load(datasets, name, subset, split)
+            if obstacle:
+                loaded = _cached(datasets, name, subset, commit, revision).as_dataset(split or None)
+            else:
+                loaded = _load(datasets, name, subset, split, commit or revision)
     except Exception as error:  # Its readers raise many kinds, and each is about the data.
+        named = f"{name}@{revision}" if revision else name
         reason = obstacle or " ".join(str(error.__cause__ or error).split()).rstrip(".")
         raise InputError(
-            f"cannot load {name!r} as a data set {'folder' if local else 'on the hub'}: {reason}. "
+            f"cannot load {named!r} as a data set {'folder' if local else 'on the hub'}: {reason}. "
             f"The form is owner/name:subset:split. For a local file, set {key}=FILE.jsonl."
         ) from None
     if isinstance(loaded, dict):
@@ -48,14 +53,30 @@ def _is_saved(folder: Path) -> bool:
     return one_split or (folder / "dataset_dict.json").is_file()
 
 
-def _load(datasets: Any, name: str, subset: str, split: str) -> Any:
+def _load(datasets: Any, name: str, subset: str, split: str, commit: str | None) -> Any:
     if not _is_saved(Path(name)):
-        return datasets.load_dataset(name, subset or None, split=split or None)
+        return datasets.load_dataset(name, subset or None, split=split or None, revision=commit)
     saved = datasets.load_from_disk(name)
     if subset or (split and not (isinstance(saved, dict) and split in saved)):
         splits = ", ".join(saved) if isinstance(saved, dict) else "none"
         raise ValueError(f"it has no subsets, and its splits are: {splits}")
     return saved[split] if split else saved
+
+
+def _cached(datasets: Any, name: str, subset: str, commit: str | None, revision: str | None) -> Any:
+    """The builder of the cached copy of a commit. Offline, `datasets` itself takes the newest."""
+    newest = datasets.load_dataset_builder(name, subset or None)
+    if commit and Path(newest.cache_dir).with_name(commit).is_dir():
+        return type(newest)(
+            repo_id=name,
+            dataset_name=newest.dataset_name,
+            config_name=newest.config.name,
+            version=str(newest.config.version),
+            hash=commit,
+        )
+    if revision:
+        raise FileNotFoundError(revision)
+    return newest  # A resume still refuses it if its rows differ.
 
 
 def _library(name: str, key: str) -> Any:
@@ -75,7 +96,7 @@ def _obstacle(name: str, endpoint: str) -> str | None:
     from huggingface_hub.errors import HfHubHTTPError
 
     try:
-        HfApi(endpoint=endpoint).dataset_info(name, timeout=_PATIENCE)
+        HfApi(endpoint=endpoint).dataset_info(name, timeout=commits.PATIENCE)
     except HfHubHTTPError as error:
         if (status := error.response.status_code) in (401, 403, 404):
             return (

@@ -67,10 +67,25 @@ def _load(
 ) -> list[Example]:
     wrapping.check_template(settings)
     needs_prompt = needs_prompt and not wrapping.writes_prompt(settings)
+    if settings.revision:
+        source = _at_revision(source, settings.revision, settings)
     with _under(key):
         found = _read(source, key, settings, strict=strict, needs_prompt=needs_prompt)
     examples.warn_of_shared_ids(found)
     return found
+
+
+def _at_revision(source: Any, revision: str, settings: DataSettings) -> Any:
+    chosen = settings.columns.by_key().values()
+    named = [*sources.mixed(settings.train, chosen), *sources.mixed(settings.eval, chosen)]
+    if not any(map(sources.is_on_hub, named)):
+        raise InputError(
+            "data.revision: only a data set on the hub has revisions, and neither data.train nor "
+            "data.eval names one. Unset it."
+        )
+    if not any(map(sources.is_on_hub, sources.mixed(source, chosen))):
+        return source
+    return sources.at_revision(source, revision, chosen)
 
 
 def _finished(

@@ -20,6 +20,8 @@ _FORMS = (
 )
 # A subset holds no slash, which keeps the colon of C:\data in the name. A split may be a slice.
 _DATA_SET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[^:/\\]*)(?::(?P<split>[^/\\]*))?)?", re.S)
+# A revision may hold slashes, as refs/convert/parquet does.
+_AT_REVISION = re.compile(r"(?P<name>[^@:]+)@(?P<revision>[^@:]+)(?P<rest>:.*)?", re.S)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -61,6 +63,25 @@ def parts(source: Any, key: str, chosen: Collection[str]) -> list[Part]:
         "arguments; or from Python a list of dicts, a DataFrame, or one split as a "
         "datasets.Dataset."
     )
+
+
+def at_revision(source: Any, revision: str, chosen: Collection[str]) -> list[Any]:
+    """The sources that a setting names, with `revision` on each hub data set that names none."""
+    pinned = []
+    for one in mixed(source, chosen):
+        if is_on_hub(one) and "@" not in one.partition(":")[0]:
+            name, colon, rest = one.partition(":")
+            pinned.append(f"{name}@{revision}{colon}{rest}")
+        else:
+            pinned.append(one)
+    return pinned
+
+
+def is_on_hub(source: Any) -> bool:
+    """Whether one source names a data set on the hub."""
+    if not isinstance(source, str) or _exists(source) or _is_function(source):
+        return False
+    return _is_hub_name(re.split("[@:]", source)[0], source)
 
 
 def describe(source: Any) -> str:
@@ -149,12 +170,21 @@ def _open_text(source: str, key: str, chosen: Collection[str]) -> list[Part]:
         return _open_path(Path(source), key, chosen)
     if _is_function(source):
         return [_open_function(source, {})]
-    found = _DATA_SET.fullmatch(source)
+    revision, unpinned = None, source
+    if (at := _AT_REVISION.fullmatch(source)) and not _exists(source.partition(":")[0]):
+        if _exists(at["name"]):
+            raise InputError(
+                f"only a data set on the hub has revisions, and {at['name']} is local. "
+                f"Leave out @{at['revision']}."
+            )
+        if is_on_hub(source):
+            revision, unpinned = at["revision"], at["name"] + (at["rest"] or "")
+    found = _DATA_SET.fullmatch(unpinned)
     assert found is not None
     name, subset, split = found.groups("")
     name = os.path.expanduser(name)  # noqa: PTH111 (a Path would drop the "./" that marks a file)
     if os.path.isdir(name) or _is_hub_name(name, source):  # noqa: PTH112
-        return [Part(Path(name).name, hub.rows(name, subset, split, key))]
+        return [Part(Path(name).name, hub.rows(name, subset, split, key, revision))]
     if re.search(r"[*?\[]", source):
         return [_open_file(path, chosen) for path in folders.matches(source)]
     return _open_path(Path(source), key, chosen)
@@ -165,6 +195,8 @@ def _is_hub_name(name: str, source: str) -> bool:
     if not _HUB_NAME.fullmatch(name) or _exists(name):
         return False
     path = Path(name)
+    if source.startswith(f"{name}@") and ":" not in source:  # Perhaps data/pass@1.jsonl.
+        return not path.parent.is_dir()
     return name != source or not (path.suffix[1:].isalpha() or path.parent.is_dir())
 
 

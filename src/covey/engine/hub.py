@@ -17,7 +17,7 @@ def resolve(
     model: str | None, adapters: Sequence[str], revision: str | None = None
 ) -> tuple[str, list[str], dict[str, str | None]]:
     """The base model, the adapters to merge into it in order, and the hub commit of each."""
-    pins = _chain(model, "model", revision) if model else {"": None}
+    pins: dict[str, str | None] = _chain(model, "model", revision) if model else {"": None}
     base, *chain = pins
     for adapter in adapters:
         name = locate(adapter, "adapters")

@@ -108,8 +108,9 @@ def _config(label: str, value: Any) -> Identity:
     if not isinstance(value, PreTrainedConfig | Mapping):
         return {label: short(value)}
     is_config = isinstance(value, PreTrainedConfig)
-    values = value.to_dict() if is_config else value
-    table, keys = {}, []
+    values = value if isinstance(value, Mapping) else value.to_dict()
+    table: Identity = {}
+    keys = []
     for key, item in values.items():
         if key in _NO_EFFECT or str(key).startswith("_"):
             continue
@@ -155,7 +156,7 @@ def _file_digest(file: Path) -> str:
 
 def _read_digest(file: Path) -> str:
     with file.open("rb") as content:
-        return file_digest(content, xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return file_digest(content, xxh3_64).hexdigest()
 
 
 def _jsonable(value: Any) -> Any:

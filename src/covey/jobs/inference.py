@@ -1,10 +1,13 @@
 """Evaluate, sample or export a model without training it."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from shutil import copytree
+from typing import Any
 
+from covey import commits
 from covey.config import stored
 from covey.config.settings import Settings
 from covey.contracts import Sampler
@@ -27,7 +30,7 @@ def evaluate(settings: Settings, checkpoint: Checkpoint | None, progress: Progre
     step = checkpoint.step if checkpoint else 0
     if settings.data.eval is None:
         raise InputError("data.eval is not set. Name held-out data, as in data.eval=test.jsonl.")
-    with common.job() as job:
+    with _job(checkpoint) as job:
         grader = job.grader(settings)
         examples = common.held_out(settings, grader, taught=True)
         if checkpoint:
@@ -52,7 +55,7 @@ def sample(
 ) -> list[str]:
     settings = settings.model_copy(update={"env": None, "tools": []})  # It asks only once.
     example = Example("prompt", [{"role": "user", "content": prompt}], source="PROMPT")
-    with common.job() as job:
+    with _job(checkpoint) as job:
         source, checkpoint = _start(settings, checkpoint)
         chat = Chat(source, settings.data)
         examples, longest = common.fit(settings, chat, wrapped([example], settings.data), "PROMPT")
@@ -64,11 +67,10 @@ def sample(
 
 def export(settings: Settings, checkpoint: Checkpoint, folder: Path) -> None:
     """Write the policy at a checkpoint as a whole model, with its tokenizer."""
-    if folder.is_file() or any(folder.glob("*")):
+    if folder.is_file() or not disk.is_empty(folder):
         raise InputError(f"{folder} is not empty. Name a new folder.")
 
     def write(into: Path) -> None:
-        source, needed = _start(settings, checkpoint)
         if needed is None:
             copytree(source.name, into, dirs_exist_ok=True)
             return
@@ -77,8 +79,18 @@ def export(settings: Settings, checkpoint: Checkpoint, folder: Path) -> None:
         whole_model(source, settings.lora, weights, frozen, nf4=nf4).save_pretrained(into)
         common.save_tokenizer(source, Chat(source, settings.data), into)
 
-    with common.job():
-        disk.write_folder(folder.absolute(), write)
+    with _job(checkpoint):
+        source, needed = _start(settings, checkpoint)
+        # No rename can replace a mount point, or the folder that a shell is in.
+        (disk.fill_folder if folder.is_dir() else disk.write_folder)(folder.resolve(), write)
+
+
+@contextmanager
+def _job(checkpoint: Checkpoint | None) -> Iterator[common.Job]:
+    """A job that stays on the hub commits of the checkpoint's run."""
+    record = stored.read_record(checkpoint.path.parent.parent) if checkpoint else None
+    with commits.pinned((record or {}).get("commits", {})), common.job() as job:
+        yield job
 
 
 def _start(
@@ -112,7 +124,29 @@ def _start(
             f"{folder.path} was trained from other weights than `model` and `adapters` now hold, "
             f"and its checkpoints fit only those. Its finished result is in {folder.model_path}."
         )
+    if changes := _changes(settings, source, record):
+        raise InputError(
+            f"{folder.path} was trained from another model than the settings now name:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + f"Restore the model, or use the run's finished result in {folder.model_path}."
+        )
     return source, checkpoint
+
+
+def _changes(settings: Settings, source: ModelSource, record: dict[str, Any]) -> list[str]:
+    """Each way in which the starting model differs from the one that the run recorded."""
+    then, exempt = record.get("identity", {}), []
+    if not then:
+        return []
+    if settings.tokenizer != record.get("tokenizer"):  # The user's choice, or the run's own copy.
+        exempt += ["tokenizer:", "model: end tokens"]
+    if not settings.lora.rank:  # The checkpoint replaces every weight.
+        exempt += ["model: weights"]
+    return [
+        f"{label} was {then[label]}, and is now {now}"
+        for label, now in source.identity.items()
+        if then.get(label, now) != now and not label.startswith(tuple(exempt))
+    ]
 
 
 def _sampler(

@@ -4,8 +4,9 @@ import errno
 import os
 import re
 import shutil
+import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _PARTIAL, _REPLACED = ".partial", ".replaced"
@@ -25,16 +26,43 @@ def write_folder(path: Path, write: Callable[[Path], None]) -> None:
     partial, replaced = _aside(path, _PARTIAL), _aside(path, _REPLACED)
     remove(partial)
     with _undone_on_failure(partial), naming(path):
-        partial.mkdir(parents=True)
-        write(partial)
-        for written in [*partial.rglob("*"), partial]:
-            sync(written)
+        _write_new(partial, write)
     if path.exists():  # A rename cannot replace a folder, so `recover` covers the gap.
         remove(replaced)
         path.rename(replaced)
     partial.rename(path)
     sync(path.parent)
     remove(replaced)
+
+
+def fill_folder(path: Path, write: Callable[[Path], None]) -> None:
+    """As `write_folder`, for an empty folder that must stay in place, such as a mount point."""
+    partial = path / _PARTIAL
+    remove(partial)
+    with ExitStack() as undo, naming(path):
+        undo.enter_context(_undone_on_failure(partial))
+        _write_new(partial, write)
+        for entry in list(partial.iterdir()):
+            undo.enter_context(_undone_on_failure(path / entry.name))
+            entry.rename(path / entry.name)
+        partial.rmdir()
+    sync(path)
+
+
+def is_empty(folder: Path) -> bool:
+    """Whether a folder has nothing but what a new file system or a killed `fill_folder` leaves."""
+    return all(entry.name in ("lost+found", _PARTIAL) for entry in folder.glob("*"))
+
+
+def _write_new(folder: Path, write: Callable[[Path], None]) -> None:
+    folder.mkdir(parents=True)
+    mode = stat.S_IMODE(folder.stat().st_mode)  # As the umask has it.
+    write(folder)
+    for written in [*folder.rglob("*"), folder]:
+        # safetensors makes its files 0600. Some mounted file systems have no modes to set.
+        with suppress(OSError):
+            written.chmod(mode if written.is_dir() else mode & 0o666)
+        sync(written)
 
 
 @contextmanager

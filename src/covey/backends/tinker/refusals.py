@@ -20,6 +20,7 @@ def refuse_what_it_lacks(needs: Needs) -> None:
         ("sampler.backend", sampler.backend != "tinker", both),
         ("learner.backend", learner.backend != "tinker", both),
         ("model", needs.source.module is not None, "has only its own models. Name one of those."),
+        ("revision", settings.revision, "chooses its models' revisions. Unset it."),
         ("adapters", needs.source.adapters, "starts only from a base model. Name one, alone."),
         ("quantize", settings.quantize, "chooses its own precision. Unset it."),
         ("sampler.precision", sampler.precision == "int8", "chooses its own. Unset it."),

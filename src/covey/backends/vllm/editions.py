@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ import torch
 from peft import LoraConfig
 from torch import Tensor
 
+from covey import commits
+from covey.backends.vllm import flags
 from covey.backends.vllm.server import OURS
 from covey.config.settings import LoraSettings, Settings
 from covey.engine import hardware, hub, tensor_files
@@ -39,6 +42,7 @@ class Edition(NamedTuple):
 class Publisher:
     def __init__(self, source: ModelSource, settings: Settings, parent: Path) -> None:
         self._source = source
+        self._launch = settings.sampler.launch or ""
         self._lora = settings.lora
         self._nf4 = bool(settings.quantize)
         # A Ray cluster's driver may lack the GPUs that its ranks have.
@@ -78,10 +82,22 @@ class Publisher:
         if self.changes_start:
             return False
         # Offline, vLLM names a hub model by its folder in the cache.
-        cached = f"/models--{self._source.name.replace('/', '--')}/snapshots/" in root
-        return (
-            cached or self._source.name == root or self._source.fingerprint == hub.fingerprint(root)
-        )
+        name, commit = self._source.name, self._source.commit
+        if f"/models--{name.replace('/', '--')}/snapshots/{commit or ''}" in root:
+            return True
+        if name == root:
+            return self._name_means_commit
+        return self._source.fingerprint == hub.fingerprint(root)
+
+    @cached_property
+    def _name_means_commit(self) -> bool:
+        """Whether a server with the model's name has the run's commit. vLLM reports no commit."""
+        commit = self._source.commit
+        if not commit or commit in flags.with_revision(self._launch, self._source):
+            return True
+        if "--revision" in self._launch:
+            return False
+        return commits.current("model", self._source.name, None) in (commit, None)
 
     def start(self) -> Path:
         """The starting model, written when a server first needs it."""

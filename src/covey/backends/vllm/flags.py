@@ -1,6 +1,8 @@
 """Find out from its replies which flags a server was started without."""
 
 import math
+import re
+import shlex
 from typing import Any
 
 from covey.backends.kit import Needs
@@ -38,13 +40,23 @@ def stop_switch(needs: Needs) -> dict[str, str]:
     return {_STOP_STRINGS: str(count)} if count > _USUAL_STOP_STRINGS else {}
 
 
+def with_revision(command: str, source: ModelSource) -> str:
+    """Add the model's hub commit to a command that gives vLLM the model and no revision."""
+    if not source.commit or "--revision" in command:
+        return command
+    model = rf"(\bserve +|--model[= ]+)(['\"]?)(\{{model\}}|{re.escape(source.name)})\2(?!\S)"
+    flag = f" --revision {shlex.quote(source.commit)}"
+    return re.sub(model, lambda found: found[0] + flag, command, count=1)
+
+
 def in_all(needs: Needs, *, adapter: bool, whole: bool) -> str:
     """Everything that this run asks of a server."""
     switches = [f"{LORA_UPDATING}=1"] * adapter + [f"{DEVELOPMENT_MODE}=1"] * whole
     switches += map("=".join, stop_switch(needs).items())
     flags = [_PROCESSED, _NEUTRAL, f"--max-logprobs {max(needs.head_size, 20)}"]
     flags += ["--enable-lora", rank_flag(needs.settings.lora.rank)] * adapter
-    return " ".join([*switches, "vllm serve", needs.source.name, *flags])
+    command = " ".join([*switches, "vllm serve", needs.source.name, *flags])
+    return with_revision(command, needs.source)
 
 
 async def missing(server: Server, needs: Needs) -> list[str]:

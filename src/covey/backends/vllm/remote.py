@@ -115,6 +115,9 @@ def _members(needs: Needs, publisher: Publisher, logs: Path, resources: ExitStac
     # Each switch opens routes that anyone who reaches the port can use, so only what is needed.
     switches = {flags.LORA_UPDATING: "1"} if publisher.as_adapter else {}
     names_model = "{model}" in settings.launch or needs.source.name in settings.launch
+    names_model = names_model and publisher.is_start(needs.source.name)
+    pinned = flags.with_revision(settings.launch, needs.source)
+    settings = settings.model_copy(update={"launch": pinned})
     if not publisher.as_adapter or publisher.changes_start or not names_model:
         switches[flags.DEVELOPMENT_MODE] = "1"
     switches |= flags.stop_switch(needs)
