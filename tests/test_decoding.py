@@ -1,6 +1,6 @@
 import pytest
 
-from covey.decoding import decode
+from covey.decoding import decode_text
 from covey.errors import InputError
 
 WESTERN = "Zoë’s café sells 7 × 2 for €1. How many?"
@@ -21,7 +21,7 @@ SAMPLES = [
 @pytest.mark.parametrize(("encoding", "question"), SAMPLES)
 def test_a_short_file_reads_as_written_and_only_a_guess_warns(encoding, question, caplog):
     text = f"question;answer\n{question};3\n"
-    assert decode(text.replace("\n", "\r\n").encode(encoding), "a.csv") == text
+    assert decode_text(text.replace("\n", "\r\n").encode(encoding), "a.csv") == text
     assert bool(caplog.messages) != encoding.startswith("utf")
 
 
@@ -39,12 +39,12 @@ def test_a_short_file_reads_as_written_and_only_a_guess_warns(encoding, question
     ],
 )
 def test_valid_utf8_is_utf8(text, caplog):
-    assert decode(text.encode(), "a.csv") == text
+    assert decode_text(text.encode(), "a.csv") == text
     assert not caplog.messages
 
 
 def test_a_stray_windows_byte_in_utf8_is_reported_with_the_garbled_text(caplog):
-    text = decode("q\nthe café\n".encode() + "It’s".encode("cp1252"), "a.csv")
+    text = decode_text("q\nthe café\n".encode() + "It’s".encode("cp1252"), "a.csv")
     [warning] = caplog.messages
     assert "a.csv is not valid UTF-8" in warning and "line 2" in warning
     assert text.split("\n")[1] in warning
@@ -61,4 +61,4 @@ def test_a_stray_windows_byte_in_utf8_is_reported_with_the_garbled_text(caplog):
 )
 def test_a_file_that_cannot_be_decoded_is_refused(content, cause):
     with pytest.raises(InputError, match=rf"^a\.csv.*{cause}"):
-        decode(content, "a.csv")
+        decode_text(content, "a.csv")

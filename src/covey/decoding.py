@@ -20,7 +20,7 @@ _CODE_PAGES = (
 short Windows files, and escape codes such as UTF-7, which would rewrite plain ASCII."""
 
 
-def decode(content: bytes, name: str) -> str:
+def decode_text(content: bytes, name: str) -> str:
     """The text of a file, with every line end as a newline. `name` is for messages."""
     # By default chardet examines only 200,000 bytes. It names no encoding for data with many
     # control characters, which a short file that ends in Ctrl-Z has too.

@@ -13,7 +13,7 @@ import yaml
 from covey.config.layer import Layer
 from covey.config.schema import Accepted, Key, dotted
 from covey.config.words import interpret
-from covey.decoding import decode
+from covey.decoding import decode_text
 from covey.errors import InputError
 
 _TOML_KEY = r"""[\w\-"'. \t]+"""
@@ -35,7 +35,7 @@ def read(path: Path, source: str) -> Layer:
     if parse is None:
         raise InputError(f"{source}: a config's name must end in .toml, .yaml, .yml or .json.")
     try:
-        text = decode(path.read_bytes(), source)
+        text = decode_text(path.read_bytes(), source)
     except OSError as error:
         raise InputError(f"{source}: cannot be read: {error.strerror}.") from None
     text = _AROUND_KEY.sub(lambda found: found[0].replace("\xa0", " "), text)

@@ -13,7 +13,7 @@ from typing import IO, Any
 from covey.data import jsonl, parquet, table, workbook
 from covey.data.row import Row
 from covey.data.text import PADDING, Text
-from covey.decoding import decode
+from covey.decoding import decode_text
 from covey.errors import InputError, missing_extra
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
@@ -83,7 +83,7 @@ def _read(stream: IO[bytes], start: bytes, path: Path, chosen: Collection[str]) 
     if start.startswith(_ZIP):
         _check_workbook(stream, path)
         return workbook.rows(stream, str(path), chosen)
-    text = Text(decode(stream.read(), str(path)), str(path))
+    text = Text(decode_text(stream.read(), str(path)), str(path))
     opening = text.content[:_START].lstrip(PADDING)
     if _ARRAY.match(opening) and suffix not in (".csv", ".tsv"):
         return jsonl.array_rows(text)

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 
 from covey.config.data import DataSettings
 from covey.data.messages import last_question
-from covey.decoding import decode
+from covey.decoding import decode_text
 from covey.errors import InputError
 from covey.replies import KNOWN_FORMATS, REASONING_KEYS, ReasoningFormat
 from covey.types import Message
@@ -215,7 +215,9 @@ def _read_template(template: str) -> str:
     if "{" in template:
         return template
     try:
-        return decode(Path(template).expanduser().read_bytes(), f"data.chat_template: {template}")
+        return decode_text(
+            Path(template).expanduser().read_bytes(), f"data.chat_template: {template}"
+        )
     except OSError as error:
         raise InputError(
             f"data.chat_template: {template!r} is neither a template nor a readable file."

@@ -20,8 +20,7 @@ from random import Random
 from reprlib import repr as brief
 from typing import Any, NamedTuple
 
-from covey import InputError
-from covey.decoding import decode
+from covey import InputError, decode_text
 
 _LABELS = {
     "3way": ("up", "down", "unchanged"),
@@ -369,7 +368,7 @@ def _named_type(path: Path) -> str | None:
 
 
 def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(decode(path.read_bytes(), str(path)).split("\n"), 1):
+    for number, line in enumerate(decode_text(path.read_bytes(), str(path)).split("\n"), 1):
         place = f"{path}, line {number}"
         try:
             if line.strip():
