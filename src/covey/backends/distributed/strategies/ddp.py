@@ -14,7 +14,7 @@ class Ddp(Spread):
     def __init__(self, working: Mapping[str, Tensor], settings: OptimizerSettings) -> None:
         masters = Masters(working)
         self._module = DistributedDataParallel(masters, gradient_as_bucket_view=True)
-        super().__init__(working, masters, settings)
+        super().__init__(working, masters.by_name(), settings)
 
     def _reduce(self) -> None:
         self._module().backward()

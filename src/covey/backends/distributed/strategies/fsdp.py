@@ -31,7 +31,7 @@ class Fsdp(Spread):
         for module in modules:
             fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
             module.set_unshard_in_backward(False)
-        super().__init__(working, self._module, settings)
+        super().__init__(working, self._module.by_name(), settings)
         self._matrices = matrices
         self._hold_matrices_in(matrices)
         self._publish()
@@ -46,12 +46,6 @@ class Fsdp(Spread):
         finally:
             self._hold_matrices_in(self._matrices)
 
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        with torch.no_grad():
-            for name, master in self._masters.items():
-                master.copy_(self._own_part(self._working[name].detach().flatten()))
-        super().restore(tensors)
-
     def _reduce(self) -> None:
         self._published.backward()
 
@@ -63,11 +57,11 @@ class Fsdp(Spread):
     def _norm(self) -> Tensor:
         return self._gather(super()._norm())
 
-    def _gather(self, part: Tensor, field: str = "") -> Tensor:
+    def _gather(self, part: Tensor, name: str = "") -> Tensor:
         assert isinstance(part, DTensor)
         return part.full_tensor()
 
-    def _own_part(self, whole: Tensor) -> Tensor:
+    def _own_part(self, whole: Tensor, name: str) -> Tensor:
         return distribute_tensor(whole, self._mesh, [Shard(0)], src_data_rank=None)
 
     @torch.enable_grad()

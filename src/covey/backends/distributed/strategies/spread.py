@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, distributed
 
-from covey.backends.distributed.strategies.masters import Masters
 from covey.config.settings import OptimizerSettings
 from covey.engine.optimizer import Optimizer
 
@@ -20,11 +19,17 @@ class Spread(Optimizer, ABC):
     """
 
     def __init__(
-        self, working: Mapping[str, Tensor], masters: Masters, settings: OptimizerSettings
+        self,
+        working: Mapping[str, Tensor],
+        masters: Mapping[str, Tensor],
+        settings: OptimizerSettings,
     ) -> None:
-        super().__init__(masters.by_name(), settings)
+        """`masters` are this rank's parts of the flat float32 weights, which it updates."""
+        super().__init__(masters, settings)
         self._working = working
-        self._masters = masters.by_name()
+        self._masters = masters
+        self._unused: set[str] = set()
+        """The weights for which no rank has a gradient in the current step."""
 
     def step(self, lr: float) -> float:
         own = [self._working[name].grad is not None for name in self._masters]
@@ -34,9 +39,10 @@ class Spread(Optimizer, ABC):
             return 0.0
         with torch.enable_grad():
             self._reduce()
-        for master, anywhere in zip(self._parameters, used.tolist(), strict=True):
-            if not anywhere:  # As in one process, no momentum or decay may move it.
-                master.grad = None
+        counts = zip(self._masters, used.tolist(), strict=True)
+        self._unused = {name for name, count in counts if not count}
+        for name in self._unused:  # As in one process, no momentum or decay may move it.
+            self._masters[name].grad = None
         return self._apply(lr)
 
     def discard(self) -> None:
@@ -49,10 +55,10 @@ class Spread(Optimizer, ABC):
 
     def state(self) -> dict[str, Tensor]:
         state = {}
-        for key, part in self._state_parts().items():
+        for key, part in super().state().items():
             name, field = key.rsplit("/", 1)
             whole = (
-                part if field == "step" else self._gather(part, field).view_as(self._working[name])
+                part if field == "step" else self._gather(part, name).view_as(self._working[name])
             )
             if distributed.get_rank() == 0:
                 state[key] = whole.cpu()
@@ -60,10 +66,13 @@ class Spread(Optimizer, ABC):
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         """The working tensors have just been overwritten, and the masters follow them."""
-        parts = {
-            key: tensor if key.endswith("/step") else self._own_part(tensor.flatten())
-            for key, tensor in tensors.items()
-        }
+        with torch.no_grad():
+            for name, master in self._masters.items():
+                master.copy_(self._own_part(self._working[name].detach().flatten(), name))
+        parts = {}
+        for key, tensor in tensors.items():
+            name, field = key.rsplit("/", 1)
+            parts[key] = tensor if field == "step" else self._own_part(tensor.flatten(), name)
         super().restore(parts)
 
     @abstractmethod
@@ -73,11 +82,8 @@ class Spread(Optimizer, ABC):
     def _apply(self, lr: float) -> float:
         return super().step(lr)
 
-    def _state_parts(self) -> dict[str, Tensor]:
-        return super().state()
-
-    def _gather(self, part: Tensor, field: str) -> Tensor:
+    def _gather(self, part: Tensor, name: str) -> Tensor:
         return part
 
-    def _own_part(self, whole: Tensor) -> Tensor:
+    def _own_part(self, whole: Tensor, name: str) -> Tensor:
         return whole

@@ -3,56 +3,59 @@
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from covey.backends.distributed.strategies.masters import Masters
 from covey.backends.distributed.strategies.spread import Spread
 from covey.config.settings import OptimizerSettings
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _LARGEST_BUCKET = 50_000_000
 
 
 class Zero2(Spread):
+    """DeepSpeed reduces, clips and gathers. The optimizer runs on each weight's local shard.
+
+    DeepSpeed would update a rank's whole partition as one tensor with one step count, and so could
+    not leave out a weight that has no gradient.
+    """
+
     def __init__(self, working: Mapping[str, Tensor], settings: OptimizerSettings) -> None:
         masters = Masters(working)
-        super().__init__(working, masters, settings)
-        os.environ["DS_ACCELERATOR"] = self._parameters[0].device.type
+        weights: dict[str, Any] = masters.by_name()
+        os.environ["DS_ACCELERATOR"] = next(iter(weights.values())).device.type
         import deepspeed
 
         deepspeed.logger.setLevel(logging.ERROR)
         # On a CPU it would compile its own all-reduce, which leaves files in shared memory and
         # spins for ever when a rank dies.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-        bucket = min(_LARGEST_BUCKET, sum(master.numel() for master in self._parameters))
+        bucket = min(_LARGEST_BUCKET, sum(weight.numel() for weight in weights.values()))
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": settings.max_grad_norm,
-            "zero_allow_untested_optimizer": True,  # SGD.
+            "zero_allow_untested_optimizer": True,
             "zero_optimization": {"stage": 2, "reduce_bucket_size": bucket},
         }
-        self._engine, *_ = deepspeed.initialize(model=masters, optimizer=self._inner, config=config)
-        self._utils = deepspeed.utils
-        for name, master in self._masters.items():  # It has moved them into one buffer.
-            working[name].data = master.data.view_as(working[name])
-        # It has no state to restore into before its first step, and this one changes nothing.
-        self._reduce()
-        self._apply(lr=0.0)
-        self.restore({})
+        optimizer = _PartitionOptimizer(weights.values(), self._update_shards)
+        self._engine, *_ = deepspeed.initialize(model=masters, optimizer=optimizer, config=config)
 
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, master in self._masters.items():
-            self._utils.safe_set_full_fp32_param(master, master.detach())
-            for field in _MOMENTS if self._counters() else ():
-                value = tensors.get(f"{name}/{field}")
-                value = torch.zeros_like(master) if value is None else value
-                self._utils.safe_set_full_optimizer_state(master, value, field)
-        steps = [float(tensor) for key, tensor in tensors.items() if key.endswith("/step")]
-        for counter in self._counters():
-            counter.fill_(max(steps, default=0))
+        shards = {}
+        self._in_weight: dict[str, slice] = {}
+        self._in_partition: dict[str, slice] = {}
+        for name, weight in weights.items():
+            working[name].data = weight.data.view_as(working[name])  # Now in DeepSpeed's buffer.
+            if mapping := weight._hp_mapping:
+                shards[name] = mapping.hp_fragment.detach()
+                self._in_weight[name] = _slice(mapping.lp_fragment_address)
+                self._in_partition[name] = _slice(mapping.hp_fragment_address)
+            else:  # An empty shard still counts the weight's steps.
+                shards[name] = weight.data.new_empty(0)
+                self._in_weight[name] = self._in_partition[name] = slice(0)
+        super().__init__(working, shards, settings)
 
     def _reduce(self) -> None:
         self._engine.backward(self._engine())
@@ -64,19 +67,34 @@ class Zero2(Spread):
             return math.inf
         return float(self._engine.get_global_grad_norm())
 
-    def _state_parts(self) -> dict[str, Tensor]:
-        """A master stands for its moments, which are somewhere in the ranks' flat partitions."""
-        parts = {}
-        for counter in filter(None, self._counters()):
-            for name, master in self._masters.items():
-                parts[f"{name}/step"] = counter.clone()
-                parts |= {f"{name}/{field}": master for field in _MOMENTS}
-        return parts
+    def _update_shards(self, gradient: Tensor) -> None:
+        """`gradient` is that of this rank's partition, summed and clipped."""
+        for name, shard in self._masters.items():
+            shard.grad = None if name in self._unused else gradient[self._in_partition[name]]
+        self._inner.step()
+        self._inner.zero_grad()
 
-    def _gather(self, part: Tensor, field: str) -> Tensor:
-        whole: Tensor = self._utils.safe_get_full_optimizer_state(part, field)
+    def _gather(self, part: Tensor, name: str) -> Tensor:
+        whole = part.new_zeros(self._working[name].numel())
+        whole[self._in_weight[name]] = part
+        distributed.all_reduce(whole)
         return whole
 
-    def _counters(self) -> list[Tensor]:
-        """AdamW's count of steps: one for the whole partition. SGD has none."""
-        return [state["step"] for state in self._inner.state.values() if "step" in state]
+    def _own_part(self, whole: Tensor, name: str) -> Tensor:
+        return whole[self._in_weight[name]]
+
+
+class _PartitionOptimizer(torch.optim.Optimizer):
+    """The optimizer that DeepSpeed sees. It passes the partition's gradient to `update`."""
+
+    def __init__(self, weights: Iterable[Tensor], update: Callable[[Tensor], None]) -> None:
+        super().__init__(list(weights), {"lr": 0.0})
+        self._update = update
+
+    def step(self, closure: Any = None) -> Any:
+        [partition] = self.param_groups[0]["params"]
+        self._update(partition.grad)
+
+
+def _slice(address: Any) -> slice:
+    return slice(address.start, address.start + address.numel)
