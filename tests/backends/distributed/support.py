@@ -68,6 +68,16 @@ def ranks(by=None):
     return sorted(found, key=lambda process: process.environ()["LOCAL_RANK"])
 
 
+def listening(by):
+    """The IP addresses on which process `by` and its descendants accept connections."""
+    found = set()
+    for process in (psutil.Process(by), *started("", by)):
+        with suppress(psutil.NoSuchProcess):
+            sockets = process.net_connections("tcp")
+            found |= {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    return found
+
+
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -44,7 +45,8 @@ def config(tiny_model, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def launch():
+def launch(monkeypatch):
+    monkeypatch.setenv("COVEY_RANK_SECRET", secrets.token_hex(16))
     with ExitStack() as launched:
 
         def end(process):
@@ -107,6 +109,7 @@ def test_a_script_with_no_guard_runs_once_and_saves_when_everyone_is_signalled(c
     driver = launch("script.py")
     support.wait_until(lambda: Path("stepped").exists() or driver.poll() is not None)
     ranks = support.ranks(driver.pid)
+    assert support.listening(driver.pid) == {"127.0.0.1"}
     for rank in ranks:
         for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM):
             rank.send_signal(number)
@@ -127,6 +130,27 @@ def test_nothing_outlives_a_driver_that_is_killed(config, launch):
         driver.kill()
         driver.wait()
         support.wait_until(lambda: all(map(support.is_gone, everyone)))
+
+
+def test_torchrun_on_one_node_listens_only_on_loopback(config, launch, monkeypatch, tmp_path):
+    """With the flags that the docs give for keeping torchrun's own store closed."""
+    monkeypatch.delenv("COVEY_RANK_SECRET")
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth0")  # As a cluster's login profile may.
+    meeting = [
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={tmp_path}/r",
+    ]
+    command = ["-m", "covey", "train", config, "learner.strategy=deepspeed"]
+    launcher = launch("-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, *command)
+    seen = set()
+    support.wait_until(
+        lambda: launcher.poll() is not None or seen.update(support.listening(launcher.pid))
+    )
+    assert launcher.returncode == 0, launcher.stderr.read()
+    assert seen == {"127.0.0.1"}
+    assert_like_one_process(config, 2)
 
 
 def two_nodes(launch, *arguments):

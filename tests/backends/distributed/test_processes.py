@@ -1,7 +1,7 @@
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from multiprocessing import Pipe
 
 import pytest
 
@@ -19,10 +19,11 @@ def test_a_path_object_on_the_import_path_does_not_break_a_worker(tmp_path, monk
 def test_a_fork_cannot_keep_a_worker_alive_after_its_driver(monkeypatch):
     # Its threads would hold the socket too, and those of a driver that is killed do not.
     monkeypatch.setattr(processes.Link, "_read", lambda self: None)
-    ours, theirs = socket.socketpair()
+    ours, theirs = Pipe()
     with theirs, ExitStack() as resources:
         resources.callback(processes.Link("rank", ours).close)
         child = support.fork(resources)
         ours.close()
-        assert theirs.recv(1) == b""
+        with pytest.raises(EOFError):
+            theirs.recv_bytes()
         assert not support.is_gone(child)

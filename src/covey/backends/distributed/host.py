@@ -89,12 +89,8 @@ class Host:
 
     def listen(self) -> tuple[str, int]:
         """On rank 0: open the place where the ranks meet."""
-        listener = network.listener(self._address)
-        place = self._address, listener.getsockname()[1]
-        self._store = distributed.TCPStore(
-            *place, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return place
+        self._store = network.open_store(self._address)
+        return self._address, self._store.port
 
     def join(self, place: tuple[str, int] | None, memory: int) -> None:
         """All take the same budget, so that a resumed run cuts its batches as before."""
@@ -129,7 +125,7 @@ class Host:
 
     def _meet(self, address: str, port: int, rank: int) -> None:
         if network.is_loopback(address):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+            os.environ.update(network.LOOPBACK_COLLECTIVES)
         device = self._engine.device
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",

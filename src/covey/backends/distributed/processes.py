@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from threading import Thread
 from typing import IO, Any, NoReturn
@@ -21,7 +22,7 @@ DRIVERS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 _STDERR = 2
 
-lifelines: WeakSet[socket.socket | IO[Any]] = WeakSet()
+lifelines: WeakSet[Connection | IO[Any]] = WeakSet()
 """Those at their other ends exit when they close, so no fork by the user's code may hold them."""
 
 
@@ -37,7 +38,7 @@ class Link(Worker):
     """Its worker ends as soon as the socket closes, so it never outlives the driver."""
 
     def __init__(
-        self, name: str, channel: socket.socket, process: subprocess.Popen[bytes] | None = None
+        self, name: str, channel: Connection, process: subprocess.Popen[bytes] | None = None
     ) -> None:
         super().__init__(name)
         self._channel, self._process = channel, process
@@ -61,8 +62,7 @@ class Link(Worker):
 
     def _kill(self) -> None:
         self._outbox.put(None)
-        with suppress(OSError):
-            self._channel.shutdown(socket.SHUT_RDWR)
+        network.hang_up(self._channel)
         if self._process:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -73,7 +73,7 @@ class Link(Worker):
                 wire.write(self._channel, *frame)
 
     def _read(self) -> None:
-        with suppress(OSError):
+        with suppress(OSError, EOFError):
             while True:
                 self._replied(*wire.read(self._channel))
         self.end(self._fate())
@@ -92,8 +92,10 @@ def spawn(count: int, resources: ExitStack, address: str = network.LOOPBACK) -> 
     """Ranks 0 to `count - 1`, on this machine, which other ranks know by `address`."""
     links = []
     for rank in range(count):
-        channel, theirs = socket.socketpair()
-        with theirs:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            theirs.setblocking(True)  # Whatever default time-out the user's code has set.
+            channel = network.connection(ours)
             process = subprocess.Popen(
                 command(__name__, str(theirs.fileno()), address),
                 stdin=subprocess.DEVNULL,
@@ -115,18 +117,17 @@ def command(module: str, *arguments: str) -> list[str]:
 
 def environment(workers: int) -> dict[str, str]:
     """For one of so many workers on this machine, which divide its cores unless told otherwise."""
-    import torch
+    from covey.engine.threads import fit_to_cpus  # It imports torch.
 
-    return {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // workers)), **os.environ}
+    return {"OMP_NUM_THREADS": str(max(1, fit_to_cpus() // workers)), **os.environ}
 
 
 def main(descriptor: str, address: str) -> NoReturn:
-    channel = socket.socket(fileno=int(descriptor))
-    channel.set_inheritable(False)
-    serve(channel, address)
+    os.set_inheritable(int(descriptor), False)
+    serve(Connection(int(descriptor)), address)
 
 
-def serve(channel: socket.socket, address: str) -> NoReturn:
+def serve(channel: Connection, address: str) -> NoReturn:
     """Answer the driver's calls, and exit when it hangs up."""
     for number in DRIVERS_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -1,18 +1,17 @@
-"""Calls and replies as bytes, and as frames on a socket. A reply that is an exception is raised."""
+"""Calls and replies as bytes. A reply that is an exception is raised."""
 
 import io
 import pickle
-import socket
-import struct
 import sys
 import traceback
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
 from covey.errors import InputError, RunError
 
-_HEADER = struct.Struct("<QQ")
+_NUMBER_BYTES = 8
 
 
 def call(method: str, *arguments: Any) -> bytes:
@@ -45,22 +44,14 @@ def portable(error: Exception) -> Exception:
     return error
 
 
-def write(channel: socket.socket, number: int, message: bytes) -> None:
-    channel.sendall(_HEADER.pack(number, len(message)))
-    channel.sendall(message)
+def write(channel: Connection, number: int, message: bytes) -> None:
+    """Send a call or a reply, after the number that pairs the two."""
+    channel.send_bytes(number.to_bytes(_NUMBER_BYTES))
+    channel.send_bytes(message)
 
 
-def read(channel: socket.socket) -> tuple[int, bytes]:
-    number, length = _HEADER.unpack(read_exactly(channel, _HEADER.size))
-    return number, read_exactly(channel, length)
-
-
-def read_exactly(channel: socket.socket, length: int) -> bytes:
-    data = io.BytesIO()
-    while missing := length - data.tell():
-        if not data.write(channel.recv(min(missing, 1 << 20))):
-            raise ConnectionError("The other end has closed.")
-    return data.getvalue()
+def read(channel: Connection) -> tuple[int, bytes]:
+    return int.from_bytes(channel.recv_bytes(_NUMBER_BYTES)), channel.recv_bytes()
 
 
 class _Pickler(cloudpickle.Pickler):
