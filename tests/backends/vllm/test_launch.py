@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from covey.backends.vllm import guard, launch, pool
+from covey.backends.vllm.server import Server
 from covey.config.machines import SamplerSettings
 from covey.errors import InputError
 from tests import runs
@@ -129,6 +130,35 @@ def test_only_covey_fields_are_filled_in_and_a_model_stays_one_word():
     [(url, command)] = launch.commands(given, "/my models/a; b").items()
     port = url.rpartition(":")[2]
     assert command == f"""serve '/my models/a; b' -O '{{"level": 1}}' ${{port}} -p {port}"""
+
+
+@pytest.mark.parametrize(
+    ("given", "urls", "expected"),
+    [
+        ("serve", [], "serve --host 127.0.0.1 --port {port}"),
+        ("serve --port {port} | tee log", [], "serve --host 127.0.0.1 --port {port} | tee log"),
+        ("serve --port=8123", [], "serve --host 127.0.0.1 --port=8123"),
+        ("serve", ["http://localhost:8000"], "serve --host 127.0.0.1"),
+        ("serve --host 0.0.0.0 --port {port}", [], "serve --host 0.0.0.0 --port {port}"),
+        ("ssh node1 serve --port {port}", ["http://node1:8000"], "ssh node1 serve --port {port}"),
+    ],
+)
+def test_a_server_that_is_reached_on_loopback_listens_only_there(given, urls, expected):
+    [(url, command)] = launch.commands(SamplerSettings(launch=given, urls=urls), "m").items()
+    assert command == expected.format(port=url.rpartition(":")[2])
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"), [("", ("127.0.0.1", "lo")), ("--nnodes 2", (None, "en"))]
+)
+def test_a_server_on_one_machine_is_told_to_keep_its_workers_on_loopback(
+    tmp_path, monkeypatch, flags, expected
+):
+    monkeypatch.delenv("VLLM_HOST_IP", raising=False)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "en0")
+    server = Server("http://127.0.0.1:9", 1)
+    environment = launch.Process(f"serve {flags}", server, {}, tmp_path, 1)._environment
+    assert (environment.get("VLLM_HOST_IP"), environment["NCCL_SOCKET_IFNAME"][:2]) == expected
 
 
 def test_named_servers_get_their_own_ports():

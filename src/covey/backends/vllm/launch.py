@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from covey.backends.distributed import network
 from covey.backends.vllm import guard
 from covey.backends.vllm.server import Server, address
 from covey.config.machines import SamplerSettings
@@ -23,6 +24,9 @@ from covey.run.credentials import hidden
 _EAGER = "--enforce-eager"
 _OF_TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+")
 """With these set, a server would try to join the learner's ranks."""
+_HOST_FLAG = re.compile(r"--host\b")
+_PORT_FLAG = re.compile(r"--port\b")
+_SEVERAL_NODES = re.compile(r"--nnodes|--data.parallel.address|backend[= ]+ray\b")
 _EXCEPTION = re.compile(r"(?!.*WARNING).*\wError: ")
 _TAIL = 12
 
@@ -39,10 +43,12 @@ def commands(settings: SamplerSettings, model: str) -> dict[str, str]:
         if fixed:
             urls = urls or [f"http://127.0.0.1:{fixed[1]}"]
         elif not urls:
-            command += " --host 127.0.0.1" * ("--host" not in command) + " --port {port}"
+            command += " --port {port}"
     urls = urls or [f"http://127.0.0.1:{port}" for port in _free_ports(settings.workers)]
     return {
-        url: _filled(command, index=index, port=address(url).port or 80, model=model)
+        url: _filled(
+            _with_host(command, url), index=index, port=address(url).port or 80, model=model
+        )
         for index, url in enumerate(urls)
     }
 
@@ -57,6 +63,12 @@ class Process:
         self._server = server
         inherited = {key: v for key, v in os.environ.items() if not _OF_TORCHRUN.fullmatch(key)}
         self._environment = {"VLLM_NO_USAGE_STATS": "1", **switches, **inherited}
+        # vLLM's own processes talk on the machine's public address unless told otherwise.
+        chosen = "VLLM_HOST_IP" in inherited or "VLLM_HOST_IP" in command
+        if network.is_loopback(server.address.host) and not (
+            chosen or _SEVERAL_NODES.search(command)
+        ):
+            self._environment |= {"VLLM_HOST_IP": network.LOOPBACK, **network.LOOPBACK_COLLECTIVES}
         self._log = logs / f"{socket.gethostname()}-{server.address.port}.log"
         self._log_start = 0
         self._timeout = timeout
@@ -145,6 +157,18 @@ class Process:
             f"sampler.launch: the server for {self._server.name} {what}, in eager mode too. "
             f"From {self._log}:{tail}"
         )
+
+
+def _with_host(command: str, url: str) -> str:
+    """Add `--host` for a server on loopback, since vLLM's default is every interface."""
+    host = address(url).host
+    if _HOST_FLAG.search(command) or not network.is_loopback(host):
+        return command
+    flag = f"--host {network.LOOPBACK if host == 'localhost' else shlex.quote(host)}"
+    if _PORT_FLAG.search(command):  # Beside the port, since a pipe or a comment may follow.
+        return _PORT_FLAG.sub(f"{flag} --port", command)
+    # A command that takes the port in some other way is not vLLM's, and may not know the flag.
+    return command if "{port}" in command else f"{command} {flag}"
 
 
 def _filled(command: str, **values: object) -> str:
