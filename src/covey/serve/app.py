@@ -9,11 +9,10 @@ from fastapi import APIRouter, Body, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from covey.config.serve import Limits
 from covey.errors import InputError
-from covey.serve import checkpoint_routes
+from covey.serve import bodies, checkpoint_routes
 from covey.serve.gate import Gate
-from covey.serve.refusals import Gone, Missing
+from covey.serve.refusals import Gone, Missing, shortened
 from covey.serve.service import Service
 
 Json = dict[str, Any]
@@ -22,19 +21,18 @@ Text = Annotated[str, Body(embed=True)]
 _POLL_SECONDS = 30  # The SDK waits for 45.
 
 
-def build(service: Service, key: str, limits: Limits) -> FastAPI:
-    most_bytes = int(limits.request_mb * 2**20)
+def build(service: Service, key: str) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.add_middleware(Gate, key=key, most_bytes=most_bytes)
+    app.add_middleware(Gate, key=key, bounds=service.bounds)
     for kind in (InputError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refusal)
-    app.include_router(_sessions(service, most_bytes), prefix="/api/v1")
+    app.include_router(_sessions(service), prefix="/api/v1")
     app.include_router(_work(service), prefix="/api/v1")
     app.include_router(checkpoint_routes.build(service.store))
     return app
 
 
-def _sessions(service: Service, most_bytes: int) -> APIRouter:
+def _sessions(service: Service) -> APIRouter:
     routes, base, sessions = APIRouter(), service.base, service.sessions
 
     @routes.post("/client/config")
@@ -44,8 +42,8 @@ def _sessions(service: Service, most_bytes: int) -> APIRouter:
             "parallel_fwdbwd_chunks": False,
             # A call that is sent in one piece is refused whole. The SDK sizes a custom loss's
             # pieces before it knows their weights, which can make them several times as large.
-            "fwdbwd_max_chunk_bytes_count": most_bytes // 4,
-            "fwdbwd_max_chunk_len": 65_536,
+            "fwdbwd_max_chunk_bytes_count": service.bounds.size // 4,
+            "fwdbwd_max_chunk_len": bodies.MOST_DATA,
             # Each holds a socket or two, and many systems let a process have only 1,024.
             "sample_max_concurrent_requests": 256,
         }
@@ -136,12 +134,12 @@ async def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"][1:])) or "The body"
-        return _json(400, {"detail": f"{where}: {first['msg']}."})
+        return _json(400, {"detail": shortened(f"{where}: {first['msg']}.")})
     if isinstance(error, HTTPException):
         unknown = f"covey serve does not have {request.method} {request.url.path}."
         detail = unknown if error.status_code in (404, 405) else error.detail
-        return _json(error.status_code, {"detail": detail})
-    return _json(getattr(error, "status", 400), {"detail": str(error)})
+        return _json(error.status_code, {"detail": shortened(detail)})
+    return _json(getattr(error, "status", 400), {"detail": shortened(str(error))})
 
 
 def _json(status: int, content: Json) -> Response:

@@ -31,9 +31,12 @@ class Bounds:
                 f"model's run from 0 to {self.vocabulary - 1}."
             )
 
+    def check_length(self, length: int, where: str) -> None:
+        if not 0 < length <= self.tokens:
+            raise InputError(f"{where} has {length} tokens, and must have 1 to {self.tokens}.")
+
     def check_sequence(self, tokens: Sequence[int], where: str) -> None:
-        if not 0 < len(tokens) <= self.tokens:
-            raise InputError(f"{where} has {len(tokens)} tokens, and must have 1 to {self.tokens}.")
+        self.check_length(len(tokens), where)
         self.check_ids(min(tokens), max(tokens), where)
 
 
@@ -93,6 +96,9 @@ def _datum(message: Any, loss: StockLoss, bounds: Bounds, where: str) -> Datum:
     chunks = message.model_input
     if not all(c.HasField("encoded_text") and len(c.encoded_text.tokens) % 4 == 0 for c in chunks):
         raise InputError(f"{where}.model_input: this server takes only token ids.")
+    bounds.check_length(
+        sum(len(c.encoded_text.tokens) for c in chunks) // 4, f"{where}.model_input"
+    )
     tokens = np.frombuffer(b"".join(c.encoded_text.tokens for c in chunks), np.int32).tolist()
     bounds.check_sequence(tokens, f"{where}.model_input")
 
@@ -144,6 +150,8 @@ def _filled_in(sparse: Any, shape: list[int], dtype: Any) -> Any:
         np.frombuffer(b, np.int64) for b in (sparse.crow_indices, sparse.col_indices)
     )
     if not (len(columns) == len(values) == starts[-1] == starts.max()) or starts.min() != 0:
+        raise ValueError
+    if len(starts) != shape[0] + 1:
         raise ValueError
     array = np.zeros(shape, dtype)
     rows = np.repeat(np.arange(shape[0]), np.diff(starts))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.errors import InputError, RunError
-from covey.serve.refusals import Busy, Gone
+from covey.serve.refusals import Busy, Gone, shortened
 
 Result = bytes | dict[str, Any]
 """Protobuf, or JSON."""
@@ -113,7 +113,7 @@ async def _answer(work: Awaitable[Result]) -> Reply:
     try:
         result = await work
     except InputError as error:
-        result = {"error": str(error), "category": "user"}
+        result = {"error": shortened(str(error)), "category": "user"}
     except Exception as error:
         expected = isinstance(error, RunError | OSError)
         logging.getLogger("covey").error("A request failed: %s", error, exc_info=not expected)

@@ -77,11 +77,12 @@ def assembled(settings: ServeSettings, key: str) -> Iterator[uvicorn.Server]:
 
     store = Store(Path(settings.out).expanduser())
     with job(), closing(Worker()) as worker:
-        app = build(Service(Base(settings), store, worker, settings.limits), key, settings.limits)
+        app = build(Service(Base(settings), store, worker, settings.limits), key)
         # An access log would hold download links, which are as good as a key to their files.
         options = uvicorn.Config(
             app,
             access_log=False,
+            http="h11",  # It limits the size of the URL and the headers, and httptools does not.
             log_config=None,
             lifespan="off",
             timeout_keep_alive=120,

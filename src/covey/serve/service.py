@@ -15,6 +15,7 @@ from covey.config.serve import Limits
 from covey.errors import InputError
 from covey.serve.base import Base
 from covey.serve.batches import Bounds, read_batch
+from covey.serve.bodies import check_protobuf
 from covey.serve.futures import Futures, Result
 from covey.serve.sampler import SharedSampler, Snapshot
 from covey.serve.sampling import read_job
@@ -34,7 +35,7 @@ class Service:
         self.futures = Futures(int(limits.queue_mb * 2**20))
         self._worker = worker
         self._limits = limits
-        self._bounds = Bounds(base.vocabulary, base.longest, int(limits.request_mb * 2**20))
+        self.bounds = Bounds(base.vocabulary, base.longest, int(limits.request_mb * 2**20))
         self._sampler = SharedSampler(base)
         self._creating = asyncio.Lock()
 
@@ -63,12 +64,14 @@ class Service:
         return self._create(asked, load)
 
     async def forward_backward(self, body: bytes) -> Promise:
+        descriptor = pb.ForwardBackwardRequest.DESCRIPTOR
+        await asyncio.to_thread(check_protobuf, body, descriptor, self.bounds.tokens)
         try:
             asked = pb.ForwardBackwardRequest.FromString(body)
         except DecodeError:
             raise InputError("The body is not a ForwardBackwardRequest in protobuf.") from None
         return self._in_order(
-            asked, lambda trainer: trainer.run(read_batch(asked, self._bounds)), len(body)
+            asked, lambda trainer: trainer.run(read_batch(asked, self.bounds)), len(body)
         )
 
     async def optim_step(self, asked: types.OptimStepRequest) -> Promise:
@@ -111,7 +114,7 @@ class Service:
         if asked.sampling_session_id is None or asked.seq_id is None:
             raise InputError("A sampling request needs a sampling_session_id and a seq_id.")
         snapshot = self.sessions.sampler(asked.sampling_session_id)
-        job = read_job(asked, self._bounds, self.base.source.end_tokens)
+        job = read_job(asked, self.bounds, self.base.source.end_tokens)
         request_id = f"{asked.sampling_session_id}:{asked.seq_id}"
         work = partial(
             self._worker.together, snapshot.key, partial(self._sampler.run, snapshot, job)
