@@ -43,21 +43,15 @@ def test_valid_utf8_is_utf8(text, caplog):
     assert not caplog.messages
 
 
-def test_a_stray_windows_byte_in_utf8_is_reported_with_the_garbled_text(caplog):
-    text = decode_text("q\nthe café\n".encode() + "It’s".encode("cp1252"), "a.csv")
-    [warning] = caplog.messages
-    assert "a.csv is not valid UTF-8" in warning and "line 2" in warning
-    assert text.split("\n")[1] in warning
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         ("é\né\nabcé".encode()[:-1], "line 3: .*damaged UTF-8"),
         ("a\nb\nc".encode("utf-16")[:-1], "line 3: .*damaged UTF-16"),
         (bytes(range(256)), "binary"),
+        ("q\nthe café\n".encode() + "It’s".encode("cp1252"), "line 3: .*damaged UTF-8"),
     ],
-    ids=["cut-off UTF-8", "cut-off UTF-16", "binary"],
+    ids=["cut-off UTF-8", "cut-off UTF-16", "binary", "a stray Windows byte"],
 )
 def test_a_file_that_cannot_be_decoded_is_refused(content, cause):
     with pytest.raises(InputError, match=rf"^a\.csv.*{cause}"):

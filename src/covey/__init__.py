@@ -8,19 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from covey.api import evaluate, train
-    from covey.decoding import decode_text
     from covey.errors import InputError
     from covey.run.result import Run
     from covey.types import Example, Step
 
-__all__ = ["Example", "InputError", "Run", "Step", "decode_text", "evaluate", "train"]
+__all__ = ["Example", "InputError", "Run", "Step", "evaluate", "train"]
 
 _HOMES = {
     "Example": "types",
     "InputError": "errors",
     "Run": "run.result",
     "Step": "types",
-    "decode_text": "decoding",
     "evaluate": "api",
     "train": "api",
 }

@@ -34,6 +34,8 @@ def decode_text(content: bytes, name: str) -> str:
     encoding = found["encoding"] or "utf-8"
     try:
         text = content.decode(encoding)
+        if encoding not in _UNICODE:
+            _refuse_damaged_utf8(content)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise InputError(
@@ -45,6 +47,14 @@ def decode_text(content: bytes, name: str) -> str:
     if encoding not in _UNICODE and not text.isascii():
         _warn_of_code_page(text, name, encoding)
     return text
+
+
+def _refuse_damaged_utf8(content: bytes) -> None:
+    """A stray byte makes a UTF-8 file pass for a code page, which would garble the rest of it."""
+    ascii_size = len(content.decode("ascii", "ignore"))
+    in_utf8 = len(content.decode("utf-8", "ignore").encode()) - ascii_size
+    if in_utf8 >= (len(content) - ascii_size) / 2:
+        content.decode("utf-8")
 
 
 def _warn_of_code_page(text: str, name: str, encoding: str) -> None:

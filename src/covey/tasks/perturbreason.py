@@ -20,7 +20,11 @@ from random import Random
 from reprlib import repr as brief
 from typing import Any, NamedTuple
 
-from covey import InputError, decode_text
+import chardet
+
+from covey import InputError
+
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
 
 _LABELS = {
     "3way": ("up", "down", "unchanged"),
@@ -368,7 +372,13 @@ def _named_type(path: Path) -> str | None:
 
 
 def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(decode_text(path.read_bytes(), str(path)).split("\n"), 1):
+    content = path.read_bytes()
+    found = chardet.detect(content, include_encodings=_UNICODE, no_match_encoding="utf-8")
+    try:
+        text = content.decode(found["encoding"] or "utf-8")
+    except UnicodeError as error:
+        raise InputError(f"{path}: {error}. Save the file as UTF-8.") from None
+    for number, line in enumerate(text.split("\n"), 1):
         place = f"{path}, line {number}"
         try:
             if line.strip():
