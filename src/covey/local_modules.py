@@ -1,6 +1,7 @@
 """Find the user's own Python files, and the files that they import, without running any."""
 
 import ast
+import inspect
 import site
 import sys
 import sysconfig
@@ -13,7 +14,11 @@ from pathlib import Path
 
 _LIBRARIES = [
     Path(folder).resolve()
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), Path(__file__).parent)
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        str(Path(__file__).parent),
+    )
 ]
 
 
@@ -27,7 +32,7 @@ def is_local(file: str | Path) -> bool:
 
 def file_of(module: object) -> Path | None:
     """The source file of a local module."""
-    file = getattr(module, "__dict__", {}).get("__file__")
+    file = inspect.getattr_static(module, "__file__", None)  # A lazy module stays unloaded.
     is_source = isinstance(file, str) and file.endswith(".py") and is_local(file)
     return Path(file).resolve() if is_source else None
 

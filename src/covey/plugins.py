@@ -3,21 +3,25 @@
 import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
-from importlib.util import find_spec, module_from_spec, spec_from_loader
+from importlib.util import cache_from_source, find_spec, module_from_spec, spec_from_loader
 from pathlib import Path
 from traceback import StackSummary, TracebackException
 from types import ModuleType
 from typing import Any
 
+from covey import local_modules
 from covey.errors import InputError, suggest
+from covey.masking import masked
 from covey.seeds import derive
 
 _MACHINERY = (Path(__file__).parent, Path(importlib.__file__).parent)
 
-_loaded: dict[Path, tuple[bytes, ModuleType]] = {}
-"""Each file's module, and the content that it was made from."""
+_loaded: dict[Path, ModuleType] = {}
+"""The module of each file that a `file.py:name` has named."""
+_contents: dict[Path, bytes] = {}
+"""What those files, and the local files that they import, held when they were last loaded."""
 
 
 def load(spec: str, what: str) -> Any:
@@ -28,6 +32,7 @@ def load(spec: str, what: str) -> Any:
         raise InputError(f"{what}: write {spec!r} as file.py:name or package.module:name.")
     path = _existing(place, what) if is_file else None
     try:
+        _unload_edited([path] if path else local_modules.find(place))
         module = _import(path) if path else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
@@ -57,7 +62,7 @@ def explain(error: BaseException) -> str:
         frames = [frame for frame in link.stack if not _is_machinery(frame.filename)]
         link.stack = StackSummary.from_list(frames)
         link = link.__cause__ or link.__context__
-    return "".join(report.format()).rstrip()
+    return masked("".join(report.format()).rstrip())
 
 
 def _existing(file: str, what: str) -> Path:
@@ -75,16 +80,35 @@ def _is_machinery(filename: str) -> bool:
     )
 
 
+def _unload_edited(files: list[Path]) -> None:
+    """Forget each edited file among these and their imports, and the modules that import it."""
+    contents = {file: local_modules.read(file) for file in local_modules.with_imports(files)}
+    edited = {file for file, now in contents.items() if _contents.get(file, now) != now}
+    _contents.update(contents)
+    if not edited:
+        return
+    stale = {file for file in _contents if edited & local_modules.with_imports([file])}
+    for file in stale:
+        _loaded.pop(file, None)
+    for file in edited:  # Cached bytecode misses an edit made within the same second.
+        with suppress(OSError):
+            Path(cache_from_source(str(file))).unlink()
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and local_modules.file_of(module) in stale:
+            del sys.modules[name]
+            package, _, attribute = name.rpartition(".")
+            # `from package import module` would still find the old one there.
+            getattr(sys.modules.get(package), "__dict__", {}).pop(attribute, None)
+
+
 def _import(path: Path) -> ModuleType:
-    """A file runs once, and again whenever its content has changed, but never as the script."""
+    """A file's module. The file runs once, and never as the script."""
     if _holds("__main__", path):
         return sys.modules["__main__"]
-    source = path.read_bytes()
-    if path not in _loaded and _holds(path.stem, path):  # A sibling has imported it.
-        _loaded[path] = source, sys.modules[path.stem]
-    if path not in _loaded or _loaded[path][0] != source:
-        _loaded[path] = source, _run(path, source)
-    return _loaded[path][1]
+    if path not in _loaded:
+        is_imported = _holds(path.stem, path)  # By a sibling, or by the script.
+        _loaded[path] = sys.modules[path.stem] if is_imported else _run(path, path.read_bytes())
+    return _loaded[path]
 
 
 def _holds(name: str, path: Path) -> bool:

@@ -1,9 +1,14 @@
+import os
+
 import pytest
 
+from covey import masking
 from covey.errors import InputError
 from covey.run import RunFolder, opening
-from covey.run.credentials import MARK, hidden
+from covey.run.credentials import MARK, hidden, secrets_in
+from tests import runs
 from tests.run.folders import contents, groups, record, write_weights
+from tests.watch.watched import train
 
 
 @pytest.mark.parametrize(
@@ -14,6 +19,8 @@ from tests.run.folders import contents, groups, record, write_weights
         "https://host/rows.jsonl?X-Amz-Signature={}",
         "HF_TOKEN={} vllm serve m --api-key {} --port 8000",
         "serve --api-key={} --proxy socks5://{}@host",
+        "DB_PASSWORD={} sh -c 'serve --password {} --tokenizer t' -H {}",
+        "Server=db;Pwd={};Timeout=3",
     ],
 )
 @pytest.mark.parametrize("secret", ["hunter2", "me:p@ss%20word"])
@@ -25,10 +32,69 @@ def test_only_the_credential_is_taken_out(text, secret):
 def test_all_else_stays():
     values = {
         "urls": ["http://node1:8000/a@b?page=2", "runs/a@300", "me@example.org"],
-        "options": {"stop_token": "</s>", "max_tokens": 5, "secret": "otter", "api_key": None},
+        "options": {"stop_token": "</s>", "max_tokens": 5, "use_auth": True, "api_key": None},
         "launch": "vllm serve m --tokenizer t --max-num-batched-tokens 9",
+        "data": {"system": "Write key=value.", "balance": {"kind": {"secret": 1.0}}},
+        "stages": [{"data": {"template": "Try --password {prompt}"}}],
     }
     assert hidden(values) == values
+
+
+NAMES = """
+token password pwd db_pass secret key auth cookie bearer credentials signature passphrase dsn
+connection_string apiKey APIKey openai_key judgeToken X-Auth X-Api-Key AWS_SECRET_ACCESS_KEY
+aws_access_key_id api_keys Authorization extra_headers clientsecret
+"""
+
+
+@pytest.mark.parametrize("name", NAMES.split())
+@pytest.mark.parametrize("value", ["text", 1234, ["me", "text"], {"X-Team": "text"}])
+def test_a_value_with_a_credentials_name_is_hidden(name, value):
+    shown = {"X-Team": MARK} if isinstance(value, dict) else MARK
+    expected = {"options": [{"client": {name: shown}}]}
+    assert hidden({"options": [{"client": {name: value}}]}) == hidden(expected) == expected
+
+
+def test_harmless_names_stay():
+    names = (
+        "max_tokens tokenizer stop_token eos_token_id answer_key keywords author monkey pass_rate "
+        "token_budget api_key_env sort_keys passage path"
+    )
+    values = dict.fromkeys(names.split(), "text")
+    assert hidden(values) == values
+
+
+def test_the_secrets_are_what_is_hidden():
+    values = {
+        "headers": {"A": "Bearer abcdef"},
+        "run": "x --password 'ghijkl' -n 123456",
+        "key": "a",
+    }
+    assert secrets_in(values) == {"Bearer abcdef", "abcdef", "ghijkl"}
+
+
+def test_an_exception_that_quotes_a_secret_reaches_no_file_or_warning(
+    tiny_model, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(masking, "_known", set())
+    monkeypatch.setenv("JUDGE_API_KEY", "made-up-2")
+    calls = []
+
+    def judge(completion, password, note):
+        calls.append(completion)
+        if len(calls) % 2:
+            raise PermissionError(f"{password} and {os.environ['JUDGE_API_KEY']} were refused")
+        return 1.0
+
+    options = {"password": "made-up-1", "note": "private text"}
+    rewards = [{"name": judge, "options": options, "in_process": True}]
+    run = train(tiny_model(), tmp_path / "run", steps=1, rewards=rewards)
+    errors = {line["errors"]["judge"] for line in runs.rollouts(run, 1) if "errors" in line}
+    assert errors == {f"PermissionError: {MARK} and {MARK} were refused"}
+    assert "were refused" in caplog.text
+    assert "made-up" not in caplog.text
+    assert not any(b"made-up" in content for content in contents(run.path).values())
+    assert "private text" not in (run.path / "report.html").read_text()
 
 
 def given(secret):

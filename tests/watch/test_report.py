@@ -47,6 +47,18 @@ def test_it_holds_the_folders_figures_and_groups(finished):
     assert groups[0]["answer"] == UNRULY  # `embedded` also finds no "<" in the data.
 
 
+def test_secrets_that_an_older_run_stored_are_left_out(copy):
+    record = json.loads((copy / "config.json").read_text())
+    options = {"token": "made-up-1", "note": {"made-up-2": "made-up-3"}, "limit": 3}
+    record["rewards"][0]["options"] = options
+    record["sampler"] |= {"launch": "serve made-up-4", "urls": ["http://me:made-up-5@node"]}
+    (copy / "config.json").write_text(json.dumps(record))
+    line = {"group": 0, "errors": {"judge": "KeyError: made-up-1"}}
+    (copy / "rollouts/step-000001.jsonl").write_text(json.dumps(line) + "\n")
+    assert digest(copy)["settings"]["rewards.0.options.limit"] == 3
+    assert "made-up" not in (copy / "report.html").read_text()
+
+
 def test_half_written_and_damaged_lines_and_pruned_steps_are_left_out(copy):
     first, _, third = (copy / "metrics.jsonl").read_text().splitlines()
     (copy / "metrics.jsonl").write_text(f"{first}\n\0\0\0\n{third}\n{third[:50]}")

@@ -117,6 +117,19 @@ def test_wandb_keeps_one_id_and_its_newest_file_has_each_step_once(tiny_model, t
 
 
 @pytest.mark.backends
+def test_wandb_gets_no_option_or_command_line(tiny_model, tmp_path, offline, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["covey", "train", "note=made-up-1"])
+    rewards = [{"name": lambda completion, note: 1.0, "options": {"note": "made-up-2"}}]
+    log = {"trackers": ["wandb"]}
+    run = train(tiny_model(), tmp_path / "run", steps=1, rewards=rewards, log=log)
+    (folder,) = (run.path / "wandb").glob("offline-run-*")
+    sent = "".join(map(str, wandb_records(folder)))
+    assert "rewards.0.options.note" in sent
+    files = [path for path in run.path.glob("wandb/**/*") if path.is_file()]
+    assert not [file for file in files if b"made-up" in file.read_bytes()]
+
+
+@pytest.mark.backends
 def test_trackers_that_fail_cost_a_warning_each(tiny_model, tmp_path, offline, caplog):
     train(tiny_model(), tmp_path / "run", steps=1)
     (tmp_path / "run/tensorboard").write_text("in the way")

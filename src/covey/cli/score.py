@@ -46,9 +46,11 @@ def score(
     from covey import data
     from covey.cli.failures import explained
     from covey.rewards import Grader
+    from covey.run.credentials import mask_in_messages
 
     with explained():
         settings = _settings([*reward, *(more or [])])
+        mask_in_messages(settings)
         rows = data.scorable(file, settings.data.columns)
         # What a reward function prints must not get between the reader and the JSON.
         with (

@@ -11,6 +11,7 @@ from typing import Any
 
 from covey import plugins
 from covey.envs.threads import Call, new_thread
+from covey.masking import masked
 from covey.rewards.function import finishes
 from covey.rewards.scores import HELD_UP
 from covey.slow_calls import CallMonitor
@@ -27,7 +28,7 @@ class Fault(Exception):
     """Fails one episode. Faults of one `kind` have their `details` shown once."""
 
     def __init__(self, kind: str, cause: str, details: str = "") -> None:
-        super().__init__(f"{kind}: {cause}")
+        super().__init__(f"{kind}: {masked(cause)}")
         self.kind = kind
         self.details = details
 
@@ -156,6 +157,6 @@ def _result(what: str, call: Call) -> Any:
 
 def _first_line(error: BaseException) -> str:
     try:
-        return str(error).strip().partition("\n")[0][:200] or "no message"
+        return masked(str(error)).strip().partition("\n")[0][:200] or "no message"
     except Exception:
         return "no message"

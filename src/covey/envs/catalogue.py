@@ -83,6 +83,6 @@ def _check(target: Callable[..., Any], options: Mapping[str, Any]) -> None:
     except (TypeError, ValueError) as error:
         hint = " A turn scheduler names the reply `completion`." * inspect.isfunction(target)
         raise InputError(
-            f"env: {name} does not take the env.options {brief(options)}: {error}."
+            f"env: {name} does not take the env.options {list(options)}: {error}."
             + hint * (target is not gym.make)
         ) from None

@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
 from covey.errors import InputError
+from covey.masking import masked
 from covey.rewards import arguments, worker
 from covey.rewards.catalogue import Found, find
 from covey.rewards.function import Call, Failure, Result
@@ -118,7 +119,7 @@ class Grader:
 
     def total_failure(self, name: str) -> str:
         """The message, with its traceback, for a reward that has failed for every episode."""
-        details = self._latest_failure[name].details.rstrip()
+        details = masked(self._latest_failure[name].details).rstrip()
         return f"The reward {name!r} failed for every episode.\n{details}"
 
     def _call(self, runner: Runner, example: Example, episode: Episode) -> Call:
@@ -198,12 +199,12 @@ class Grader:
     def _warn_once(self, key: tuple[str, str], message: str) -> None:
         if key not in self._reported:
             self._reported.add(key)
-            _logger.warning("%s", message)
+            _logger.warning("%s", masked(message))
 
 
 def _one_line(failure: Failure) -> str:
     """The kind of failure and its cause: for an exception, the traceback's line that names it."""
-    lines = failure.details.strip().splitlines()
+    lines = masked(failure.details).strip().splitlines()
     named = [line for line in lines if line.partition(":")[0].split(".")[-1] == failure.kind]
     return (named[-1] if named else f"{failure.kind}: {' '.join(lines[-1:])}")[:_LONGEST_ERROR]
 

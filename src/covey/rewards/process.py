@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from covey.errors import InputError
+from covey.masking import masked
 from covey.plugins import import_path
 from covey.rewards.function import Failure, Result, finishes, timed_out
 from covey.rewards.worker import Reply, Setup, receive, send
@@ -77,7 +78,9 @@ class Process:
         """Raises if the worker could not load its function."""
         reply = _raised(await asyncio.shield(self._ready))
         if isinstance(reply, Failure):
-            raise InputError(f"The reward {self._setup.name!r} did not load. {reply.details}")
+            raise InputError(
+                f"The reward {self._setup.name!r} did not load. {masked(reply.details)}"
+            )
 
     async def ask(self, call: bytes, seconds: float) -> Result | Failure:
         """Kills the worker if it has not replied in time. Its start-up does not count."""
@@ -145,5 +148,5 @@ class Process:
 
 def _raised(reply: Reply) -> Result | Failure:
     if isinstance(reply, Exception):
-        raise type(reply)(*reply.args)
+        raise type(reply)(masked(str(reply)))
     return reply

@@ -28,6 +28,8 @@ class Access:
     action: Literal["read", "assign", "mutate", "call"] = "read"
     arguments: tuple["Access | None", ...] = ()
     """For a call, the variables among its arguments, by position."""
+    method: str = ""
+    """For a mutation by a method, such as `append`, that method's name."""
 
 
 def is_mutator(name: object) -> bool:
@@ -103,7 +105,11 @@ def _accesses(code: CodeType) -> list[Access]:
                 found[index] = replace(access, action="assign")
             continue
         chain = [later for later in chains[_span(instruction)[0]] if later > index]
-        found[index], last = _follow(access, instructions, chain, index)
+        last = index
+        if name == "type" and chain[:1] == [index + 2]:  # `type(self)` is `self.__class__`.
+            access = Access(str(instructions[index + 1].argval), False, ("__class__",))
+            last = chain.pop(0)
+        found[index], last = _follow(access, instructions, chain, last)
         if name in aliases and found[index].action != "read":
             keys = aliases[name].keys + found[index].keys
             through_aliases.append(replace(aliases[name], keys=keys, action=found[index].action))
@@ -120,7 +126,7 @@ def _follow(
     access: Access, instructions: list[dis.Instruction], chain: list[int], last: int
 ) -> tuple[Access, int]:
     """The whole access that begins with a variable, and the index of its last instruction."""
-    keys: list[str | int] = []
+    keys = list(access.keys)
     is_exact = True  # False after a subscript that only a run would tell.
     action: Literal["read", "assign", "mutate", "call"] = "read"
     for index in chain:
@@ -132,8 +138,7 @@ def _follow(
         if not (is_subscript or name.endswith(("_ATTR", "_METHOD"))):
             continue
         if is_mutator(value) and name.startswith("LOAD"):
-            action = "mutate"
-            break
+            return replace(access, keys=tuple(keys), action="mutate", method=value), last
         is_write = name.startswith(("STORE", "DELETE"))
         # In `a.b += 1` the load and the store name the same place.
         if not (is_write and _span(instructions[index]) == _span(instructions[last])):

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from covey.run import bytecode
 MISSING: Any = object()
 
 _CHANGE_FIRST_ARGUMENT = {"heappush", "heappop", "heappushpop", "insort", "shuffle"}
+_CACHED = type(cache(len))
 
 
 class Place(NamedTuple):
@@ -35,8 +37,7 @@ class State:
     def holds(self, owner: Any, key: Any, value: Any) -> bool:
         return (_id(owner), key) in self._places or id(value) in self._containers
 
-    def add(self, function: FunctionType, *arguments: Any, **keywords: Any) -> None:
-        """Note what the function changes when it is called with these leading arguments."""
+    def _add(self, function: FunctionType, /, *arguments: Any, **keywords: Any) -> None:
         code = function.__code__
         given = dict(zip(code.co_varnames[: code.co_argcount], arguments, strict=False)) | keywords
         if (call := (id(function), *map(id, given.values()))) in self._analysed:
@@ -46,29 +47,52 @@ class State:
         for access in bytecode.accesses(code):
             path = list(places(function, access, given))
             is_whole = len(path) == len(access.keys) + 1
+            if not path:
+                continue
+            owner, key, value, _ = path[-1]
             if access.action == "assign" and is_whole:
-                self._places.add((_id(path[-1].owner), path[-1].key))
-            elif access.action in ("assign", "mutate") and path:
-                self._add_container(path[-1].value)
+                self._places.add((_id(owner), key))
+            elif access.action in ("assign", "mutate"):
+                if not self.add_method(value, access.method):
+                    self._add_container(value)
             elif access.action == "call":
                 values = [_value(function, each, given) for each in access.arguments]
                 if values and (access.variable, *access.keys)[-1] in _CHANGE_FIRST_ARGUMENT:
                     self._add_container(values[0])
-                elif is_whole:
-                    self._add_call(path[-1], values)
+                elif is_whole and not self.add_method(owner, key, *values):
+                    self.add_call(value, *values)
+            for place in path:
+                if isinstance(place.value, property):
+                    self.add_call(place.value.fget, place.owner)
+
+    def add_call(self, callee: Any, /, *arguments: Any, **keywords: Any) -> bool:
+        """Note what a call with these arguments changes. False if it runs no code of the user's."""
+        if isinstance(callee, MethodType):
+            callee, arguments = callee.__func__, (callee.__self__, *arguments)
+        callee = attribute(callee, "__wrapped__") if _is_cached(callee) else callee
+        if not (isinstance(callee, FunctionType) and is_users(callee)):
+            return self.add_method(callee, "__call__", *arguments)
+        self._add(callee, *arguments, **keywords)
+        return True
+
+    def add_method(self, owner: Any, name: Any, *arguments: Any) -> bool:
+        """`add_call` for a method and the inherited ones that `super()` may reach."""
+        kind = owner if isinstance(owner, type) else type(owner)
+        found = False
+        for method in (vars(base)[name] for base in kind.__mro__ if name in vars(base)):
+            if isinstance(method, classmethod):
+                found |= self.add_call(method.__func__, kind, *arguments)
+            elif isinstance(method, FunctionType) or _is_cached(method):
+                found |= self.add_call(method, owner, *arguments)
+        return found
 
     def _add_container(self, value: Any) -> None:
         if not isinstance(value, str | int | float | tuple | ModuleType | None):
             self._containers.add(id(value))
 
-    def _add_call(self, callee: Place, arguments: list[Any]) -> None:
-        function = callee.value
-        if isinstance(function, MethodType):
-            function, arguments = function.__func__, [function.__self__, *arguments]
-        elif callee.owner is not None and callee.key in dir(type(callee.owner)):
-            arguments = [callee.owner, *arguments]
-        if isinstance(function, FunctionType) and is_users(function):
-            self.add(function, *arguments)
+
+def _is_cached(function: Any) -> bool:
+    return isinstance(function, _CACHED)
 
 
 def is_users(function: FunctionType) -> bool:
@@ -86,7 +110,7 @@ def defaults(function: FunctionType) -> dict[str, Any]:
 def places(
     function: FunctionType, access: bytecode.Access, arguments: Mapping[str, Any]
 ) -> Iterator[Place]:
-    """The variable's place, then each key's, as far as they can be followed without running code."""
+    """The variable's place, then each key's, as far as they lead without running code."""
     name, free = access.variable, function.__code__.co_freevars
     if access.is_global:
         place = Place(function.__globals__, name, function.__globals__.get(name, MISSING), name)
@@ -112,6 +136,8 @@ def places(
 
 def attribute(owner: Any, name: str) -> Any:
     """An attribute as it is stored: no property or `__getattr__` runs."""
+    if name == "__class__":
+        return owner if isinstance(owner, type) else type(owner)
     value = inspect.getattr_static(owner, name, MISSING)
     if isinstance(value, MemberDescriptorType) and not isinstance(owner, type):
         return getattr(owner, name, MISSING)

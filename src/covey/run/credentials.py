@@ -1,10 +1,15 @@
 """Keep passwords and keys out of a run folder, which gets copied and shared."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-MARK = "NOT-STORED"
+from covey import masking
+from covey.config.settings import Settings
+from covey.masking import without_url_credentials
+
+MARK = masking.MARK
 
 _CREDENTIAL = re.compile(
     r"\w*(pass(word|wd|phrase|code)|pwd|secret|credential|cookie|authori[sz]ation)s?"
@@ -27,15 +32,12 @@ _HARMLESS_LAST = re.compile(
 )
 _WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")
 
-_AFTER_SCHEME = re.compile(r"://\S+")
-_USER = re.compile(r"(?<=://)([^/?#]+)@")
-_QUERY = re.compile(
-    r"""[?&;#][\w.-]*(?:key|token|secret|pass|pwd|sig|auth|credential)[\w.-]*=([^&#"']+)""", re.I
-)
 _VALUE = r"""(?P<value>"[^"]*"|'[^']*'|[^\s&;"']+)"""
 _ALWAYS = (
     re.compile(rf"(?<!\S)(?:-H|--headers?)[ =]+{_VALUE}"),
     re.compile(rf"""(?<!\S)(?:-u|--user)[ =]+(?=\S+:){_VALUE}"""),
+    re.compile(r"""--api-key +(?P<value>[\w.-]+(?: +\w[\w.-]*(?!\S))+)"""),  # vLLM takes several.
+    re.compile(r"""(?i)\b(?:authorization|cookie|x-api-key): *(?P<value>[^\s"'][^\n"']*)"""),
     re.compile(r"\bBearer (?P<value>(?=[\w.~+/=-]*[\d_-])[\w.~+/=-]+)"),
 )
 _IF_NAMED = (
@@ -93,11 +95,14 @@ def secrets_in(value: Any) -> set[str]:
     return {text for text in found if len(text) >= _SHORTEST_MASKED} - {MARK}
 
 
-def masked(text: str, secrets: Iterable[str]) -> str:
-    """A message with `MARK` in place of each known secret, and of any URL's credentials."""
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, MARK)
-    return _hidden_in_urls(text)
+def mask_in_messages(settings: Settings) -> None:
+    """Keep the credentials of the settings and of the environment out of errors and warnings."""
+    in_stages = [reward for stage in settings.stages for reward in stage.rewards or []]
+    sections = [*settings.rewards, *in_stages, settings.env]
+    options = [section.options for section in sections if section]
+    # `PWD` and `SSH_AUTH_SOCK` hold paths, which tracebacks need.
+    variables = {name: text for name, text in os.environ.items() if not text.startswith(os.sep)}
+    masking.remember(secrets_in([options, settings.sampler.launch, variables]))
 
 
 def _below(key: str, name: object) -> str:
@@ -108,7 +113,8 @@ def _marked(value: Any) -> Any:
     """A table keeps its names, and a switch or an empty value is no secret."""
     if isinstance(value, dict):
         return {name: _marked(item) for name, item in value.items()}
-    return value if value is None or isinstance(value, bool) or value in ("", []) else MARK
+    is_empty = isinstance(value, str | list) and not value
+    return value if is_empty or isinstance(value, bool | None) else MARK
 
 
 def _introduces_credential(item: Any) -> bool:
@@ -120,7 +126,7 @@ def _introduces_credential(item: Any) -> bool:
 
 
 def _hidden_in_text(text: str) -> str:
-    text = _hidden_in_urls(text)
+    text = without_url_credentials(text)
     for pattern in (*_ALWAYS, *_IF_NAMED):
         pieces, done = [], 0
         for match in pattern.finditer(text):
@@ -129,14 +135,6 @@ def _hidden_in_text(text: str) -> str:
                 done = match.end("value")
         text = "".join(pieces) + text[done:]
     return text
-
-
-def _hidden_in_urls(text: str) -> str:
-    def without_credentials(url: re.Match[str]) -> str:
-        rest = _USER.sub(f"{MARK}@", url[0])
-        return _QUERY.sub(lambda pair: pair[0].removesuffix(pair[1]) + MARK, rest)
-
-    return _AFTER_SCHEME.sub(without_credentials, text)
 
 
 def _removed(value: Any, shown: Any) -> Iterator[str]:

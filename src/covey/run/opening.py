@@ -68,6 +68,7 @@ def _text(config: Config) -> str:
 
 
 def _checked(settings: Settings) -> Settings:
+    credentials.mask_in_messages(settings)
     if isinstance(settings.model, str) and stored.find_run(settings.model):
         raise InputError(
             f"model: {settings.model} is a run, not a model. Give it in place of the config, as in "

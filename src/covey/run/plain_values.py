@@ -1,5 +1,6 @@
 """The content of numbers, texts, paths and arrays, as text that any process gives alike."""
 
+import json
 import math
 import os
 import re
@@ -9,13 +10,14 @@ import time
 from datetime import date, datetime, timedelta
 from hashlib import sha256
 from numbers import Number
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from string import Template
 from typing import Any
 
-from covey.run.credentials import masked
+from covey.masking import without_url_credentials
 
 _ARRAY_ITEMS = 2**22
+_CONTAINER_ITEMS = 2**20
 _RECENT_SECONDS = 30 * 24 * 3600
 _SHORTEST_VARIABLE = 8
 
@@ -50,6 +52,19 @@ def content(value: Any) -> str | None:
     return _array(value)
 
 
+def large_content(container: Any) -> str | None:
+    """A quick digest of a container of JSON data, or None. A huge container is sampled."""
+    try:
+        if isinstance(container, set | frozenset):
+            items = sorted(container)
+        else:
+            items = list(sorted(container.items()) if isinstance(container, dict) else container)
+        sample = json.dumps(items[:: len(items) // _CONTAINER_ITEMS + 1], sort_keys=True)
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return f"{len(items)} {digest(sample)}"
+
+
 def is_from_environment(value: Any) -> bool:
     """Whether a text is an environment variable's value. A short one may be so by chance."""
     is_long = isinstance(value, str) and len(value) >= _SHORTEST_VARIABLE
@@ -57,15 +72,14 @@ def is_from_environment(value: Any) -> bool:
 
 
 def _text(text: str) -> str:
-    """A path counts by its last part, so that a project can move."""
-    if text.startswith(os.sep) and (path := Path(text)).parts[1:]:
-        if path.is_relative_to(Path.cwd()):
-            return f"the path {path.relative_to(Path.cwd()).name}"
-        if path.is_relative_to(tempfile.gettempdir()):
-            return "a temporary path"
-        if os.path.exists(text):  # noqa: PTH110 - takes any text
-            return f"the path {path.name}"
-    return repr(masked(text, ()) if "://" in text else text)
+    """An absolute path counts by its last part, so that a project can move."""
+    parts = PurePath(text).parts if text.startswith(os.sep) else ()
+    if len(parts) > 2 and os.path.isdir(os.sep + parts[1]):  # noqa: PTH112 - takes any text
+        path = PurePath(text)
+        is_random = not path.suffix or path.name.startswith(tempfile.gettempprefix())
+        is_temporary = is_random and path.is_relative_to(tempfile.gettempdir())
+        return "a temporary path" if is_temporary else f"the path {path.name}"
+    return repr(without_url_credentials(text))
 
 
 def _array(value: Any) -> str | None:

@@ -12,14 +12,16 @@ from types import CodeType
 from typing import Any
 
 from covey import local_modules
+from covey.masking import MARK, without_url_credentials
 from covey.run import bytecode
-from covey.run.credentials import MARK, is_credential, masked
+from covey.run.credentials import is_credential
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _VOLATILE = re.compile(
     r"\b(environ|getenv|(time|monotonic|perf_counter)(_ns)?\(\)|(now|utcnow|today|strftime)\("
     r"|mk[ds]temp|gettempdir|\w*Temporary(File|Directory)|uuid[14]|getpid|gethostname|cpu_count"
     r"|getsockname|server_(port|address))"
+    r"|^(?!.*(read|load|open)).*(__file__|cwd\(|abspath\(|resolve\()"  # Where the project is.
 )
 
 
@@ -111,7 +113,7 @@ def _normal(original: ast.AST) -> str:
                 text.value = MARK
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            node.value = masked(node.value, ())
+            node.value = without_url_credentials(node.value)
         elif isinstance(body := getattr(node, "body", None), list):
             body[:] = [line for line in body if not (isinstance(line, ast.Expr) and _texts(line))]
     return ast.unparse(tree)

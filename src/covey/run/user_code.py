@@ -29,9 +29,10 @@ from covey.run.code_state import MISSING, State, is_users
 from covey.run.credentials import is_credential
 from covey.run.plain_values import digest
 
-_MAX_ITEMS = 100_000
-"""A larger container counts by its length and an evenly spaced sample."""
-_MAX_VALUES = 1_000_000
+_MAX_ITEMS = 2_000
+"""A larger container counts as plain data, or else by its length and an evenly spaced sample."""
+_MAX_VALUES = 200_000
+"""How many values are followed inside one value."""
 _MAX_DEPTH = 40
 _CALLED_BY_COVEY = ("__call__", "reset", "step", "close")
 _DESCRIPTORS = (staticmethod, classmethod, property, cached_property)
@@ -48,7 +49,7 @@ def code_identity(settings: Settings) -> dict[str, str]:
     state = State()
     for _, piece in pieces:  # First, as one piece may fill a list that another reads.
         _Walk(state).start(piece)
-    table = {}
+    table: dict[str, str] = {}
     for key, piece in pieces:
         parts = _Walk(state).start(piece)
         if key.startswith("tools") and parts:
@@ -172,7 +173,9 @@ class _Walk:
             path.append(place)
         owner, key, value, name = path[-1]
         is_secret = any(is_credential(place.key) for place in path[:-1])
-        if value is not MISSING and not (is_secret and not callable(value)):
+        if isinstance(value, ModuleType):
+            self._parts[self._home(function.__globals__)].add(f"{name} {self._text(value)}")
+        elif value is not MISSING and not (is_secret and not callable(value)):
             self._add_value(name, owner, key, value)
 
     def _add_class(self, kind: type) -> None:
@@ -183,7 +186,7 @@ class _Walk:
                 self._parts[home].add(f"{kind.__name__}.{name} {self._text(value)}")
             elif not (name.startswith("_") and name.endswith("_")) and name != "_abc_impl":
                 self._add_value(f"{kind.__name__}.{name}", kind, name, value)
-        self._note_methods(kind, kind)
+        self._note_methods(kind)
 
     def _add_value(self, label: str, owner: Any, key: Any, value: Any) -> None:
         if key in ("__file__", "__name__") or (text := self._entry(owner, key, value)) is None:
@@ -201,12 +204,10 @@ class _Walk:
         self._files.add(file)
         return _file_label(file)
 
-    def _note_methods(self, kind: type, instance: Any) -> None:
+    def _note_methods(self, instance: Any) -> None:
         """Note what covey's calls change. A setter that only the user calls changes no state."""
         for name in _CALLED_BY_COVEY:
-            method = code_state.attribute(kind, name)
-            if isinstance(method, FunctionType) and is_users(method):
-                self._state.add(method, instance)
+            self._state.add_method(instance, name)
 
     def _entry(self, owner: Any, key: Any, value: Any) -> str | None:
         """The text of a named value, or None if the value is no part of the identity."""
@@ -230,7 +231,7 @@ class _Walk:
 
     def _text(self, value: Any) -> str:
         """A value as text. Code in it is only named, and waits for its turn."""
-        self._values_left -= 1
+        self._values_left = self._values_left - 1 if self._open else _MAX_VALUES
         if not isinstance(value, Enum) and (text := plain_values.content(value)) is not None:
             return text
         if id(value) in self._open or len(self._open) > _MAX_DEPTH or self._values_left < 0:
@@ -252,13 +253,12 @@ class _Walk:
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, partial):
-            if isinstance(value.func, FunctionType) and is_users(value.func):
-                self._state.add(value.func, *value.args, **value.keywords)
+            self._state.add_call(value.func, *value.args, **value.keywords)
             parts = self._texts([value.func, *value.args])
             return f"{parts} {self._entries(None, value.keywords.items())}"
         if isinstance(value, MethodType):
-            if isinstance(value.__func__, FunctionType) and is_users(value.__func__):
-                self._state.add(value.__func__, value.__self__)
+            if not self._state.add_method(value.__self__, getattr(value, "__name__", "")):
+                self._state.add_call(value)
             return f"{self._texts([value.__func__, value.__self__])}"
         if isinstance(value, BuiltinMethodType):
             owner = None if bytecode.is_mutator(value.__name__) else value.__self__
@@ -269,7 +269,8 @@ class _Walk:
 
     def _function(self, function: FunctionType) -> str:
         if is_users(function):
-            self._state.add(function)
+            self._home(function.__globals__)
+            self._state.add_call(function)
             self._queue(function)
             # Two closures of one function differ only in their cells, as two lambdas do in code.
             own = digest(source_code.of_function(function.__code__))
@@ -299,17 +300,20 @@ class _Walk:
         if not isinstance(value, dict | MappingProxyType | list | tuple | deque | set | frozenset):
             return None
         kind = self._text(type(value))
+        stride = len(value) // _MAX_ITEMS + 1
+        is_large = stride > 1 and not isinstance(value, defaultdict)
+        if is_large and (text := plain_values.large_content(value)):
+            return f"{kind} {text}"
         if isinstance(value, set | frozenset):  # Its order follows the hash seed.
             return f"{kind} {digest(repr(sorted(self._texts(value))))}"
-        stride = len(value) // _MAX_ITEMS + 1
         if not isinstance(value, Mapping):
             return (
                 f"{kind} {len(value)} {digest(repr(self._texts(islice(value, 0, None, stride))))}"
             )
-        items = list(islice(value.items(), 0, None, stride))
+        items = list(value.items())
         if isinstance(value, defaultdict):  # Reading one adds keys, with a blank value.
             items = [(key, item) for key, item in items if not _is_blank(item)]
-        return f"{kind} {self._entries(value, items)}"
+        return f"{kind} {self._entries(value, items[:: len(items) // _MAX_ITEMS + 1])}"
 
     def _instance(self, value: Any) -> str:
         """An object of a library, such as a client or a lock, counts only by its type."""
@@ -323,7 +327,7 @@ class _Walk:
             return name
         if _is_users_class(kind):
             self._home(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
-            self._note_methods(kind, value)
+            self._note_methods(value)
         slots = [slot for base in kind.__mro__ for slot in vars(base).get("__slots__", ())]
         fields = [
             (field, code_state.attribute(value, field))
@@ -357,7 +361,8 @@ def _is_field(place: code_state.Place) -> bool:
         return isinstance(place.owner, dict)
     if isinstance(place.owner, dict):
         return not hasattr(type(place.owner), str(place.key))
-    has_fields = _is_record(place.owner) or _is_users_class(type(place.owner))
+    kind = place.owner if isinstance(place.owner, type) else type(place.owner)
+    has_fields = _is_record(place.owner) or _is_users_class(kind) or kind is FunctionType
     return has_fields and not hasattr(type(place.value), "__get__")
 
 

@@ -7,6 +7,8 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any, TypeVar
 
+from covey.masking import masked
+from covey.run.credentials import secrets_in
 from covey.run.labels import yardstick
 from covey.types import Metrics
 from covey.watch.history import History, Line, groups, settings_of
@@ -62,28 +64,29 @@ def _curves(metrics: Sequence[Metrics]) -> dict[str, Any]:
 
 def _rollouts(history: History) -> list[dict[str, Any]]:
     shown = []
+    secrets = secrets_in(history.record)  # An older run may have stored some.
     for step in _spread(history.rollout_steps(), _STEPS):
         own, size = [], 0
         for lines in groups(history.folder, step)[:_GROUPS]:
-            own.append(_group(lines))
+            own.append(_group(lines, secrets))
             if (size := size + len(str(own[-1]))) > _STEP_TEXT:
                 break
         shown += [{"step": step, "groups": own}] if own else []
     return shown
 
 
-def _group(lines: list[Line]) -> dict[str, Any]:
+def _group(lines: list[Line], secrets: set[str]) -> dict[str, Any]:
     first = lines[0]
     prompt = first.get("prompt")
     return {
         "id": first.get("example_id"),
         "prompt": _messages(prompt),
         "answer": first.get("answer") and _clipped(first["answer"]),
-        "episodes": [_episode(line, prompt) for line in lines],
+        "episodes": [_episode(line, prompt, secrets) for line in lines],
     }
 
 
-def _episode(line: Line, prompt: Any) -> dict[str, Any]:
+def _episode(line: Line, prompt: Any, secrets: set[str]) -> dict[str, Any]:
     messages = line.get("messages") or []
     if isinstance(prompt, list) and messages[: len(prompt)] == prompt:
         messages = messages[len(prompt) :]
@@ -91,7 +94,7 @@ def _episode(line: Line, prompt: Any) -> dict[str, Any]:
     failure = line.get("failure") or "; ".join(errors)
     return {key: line.get(key) for key in ("reward", "rewards", "advantage", "finish")} | {
         "injected": line.get("injected", False),
-        "failure": _clipped(failure) or None,
+        "failure": _clipped(masked(failure, secrets)) or None,
         "tokens": sum(line.get("mask", ())),
         "turns": _messages(messages or line.get("text")),
     }

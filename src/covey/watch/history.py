@@ -1,5 +1,6 @@
 """A run as its folder has it. The run may be pruned, or in the middle of a write."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from covey.config.stages import stretches
 from covey.errors import InputError
 from covey.replies import split_reply
 from covey.run import RunFolder, disk, logs
+from covey.run.credentials import hidden
 from covey.run.layout import Layout, step_file
 from covey.types import Metrics
 from covey.watch.diagnosis import Case, Diagnosis
@@ -22,6 +24,9 @@ from covey.watch.unread import explain
 Line = dict[str, Any]
 
 _ROLLOUT_BYTES = 4 * 2**20
+_NOT_SHOWN = "(not shown)"
+_FREE_FORM = re.compile(r"(.*\.)?(options\..*|headers|launch)")
+"""Settings whose text may hold a credential under any name."""
 
 
 @dataclass(frozen=True)
@@ -99,12 +104,14 @@ def _content(line: Line) -> str:
 
 
 def settings_of(record: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, for people: with the algorithm as resolved, and no record-keeping."""
+    """The settings to share, by dotted key: with the algorithm as resolved, and no secrets."""
     values = {key: value for key, value in record.items() if key not in stored.NOT_SETTINGS}
-    return dict(_flat(values))
+    return dict(_flat(hidden(values)))
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if _FREE_FORM.fullmatch(key) and not isinstance(value, int | float | None):
+        value = _NOT_SHOWN
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if isinstance(value, dict):

@@ -77,7 +77,15 @@ class WeightsAndBiases:
             config=settings_of(history.record),
             resume="allow" if online else None,
             reinit="create_new",  # The caller's own run, if there is one, is left alone.
-            settings=wandb.Settings(console="off", quiet=True, finish_timeout=_SECONDS_TO_FINISH),
+            settings=wandb.Settings(
+                console="off",
+                quiet=True,
+                finish_timeout=_SECONDS_TO_FINISH,
+                # The command line, the script and git's remote may each hold a credential.
+                x_disable_meta=True,
+                save_code=False,
+                disable_git=True,
+            ),
         )
         # Online, the service knows how far it got. Offline, each process writes the whole run.
         self.next_step: int = self._run.step
