@@ -137,6 +137,13 @@ def test_a_better_recipe_does_not_either(monkeypatch):
     assert (record["optimizer"]["lr"], record["seed"]) == (0.01, 0)
 
 
+def test_a_prompt_that_an_earlier_version_stored_in_part_is_no_change():
+    data = {"system": "use key=ab now"}
+    record = runs.record(train(data=data))
+    edit_json("run/config.json", data=record["data"] | {"system": "use key=NOT-STORED now"})
+    assert len(train(data=data, steps=2).metrics) == 2
+
+
 def test_leaving_out_a_setting_that_was_given_is_another_experiment():
     train(seed=1)
     with pytest.raises(InputError, match="seed: was 1, is 0"):

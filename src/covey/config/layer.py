@@ -79,7 +79,8 @@ def lookup(value: Any, key: Key) -> Any:
 
 def leaves(values: Mapping[str, Any], accepted: Accepted | None = None) -> dict[str, Any]:
     """The values by dotted key. Only sections are opened: a list or a free table is one value."""
-    accepted, flat = accepted or Accepted(), {}
+    accepted = accepted or Accepted()
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         field = accepted.field(name)
         if field.fields and isinstance(value, Mapping):

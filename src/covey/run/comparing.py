@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.config import load, stored
-from covey.run.credentials import hidden
+from covey.run.credentials import MARK, hidden
 from covey.run.record import Record
 
 _MAY_CHANGE = (
@@ -106,9 +106,16 @@ def _changed_settings(then: Record, now: Record) -> dict[str, str]:
     return {
         key: change(key, before.get(key), after.get(key))
         for key in before | after
-        if before.get(key) != after.get(key)
+        if not _could_be(before.get(key), after.get(key))
         and _anchored(key, before.get(key), then) != _anchored(key, after.get(key), now)
     }
+
+
+def _could_be(old: Any, new: Any) -> bool:
+    """Whether the values are equal, but for any parts of the old one that were not stored."""
+    if isinstance(old, str) and isinstance(new, str) and MARK in old:
+        return bool(re.fullmatch(".+".join(map(re.escape, old.split(MARK))), new, re.DOTALL))
+    return bool(old == new)
 
 
 def _without_added_stages(table: dict[str, Any], then: Record, now: Record) -> dict[str, Any]:
