@@ -1,3 +1,4 @@
+import json
 import math
 from dataclasses import MISSING, asdict, fields
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from covey.run import episode_files
 from covey.types import Episode, Head, ReplyParts, Turn
@@ -83,3 +85,16 @@ def test_a_file_that_is_cut_or_changed_anywhere_is_refused(tmp_path):
         file.write_bytes(content)
         with pytest.raises(episode_files.DamagedFile):
             episode_files.read(file)
+
+
+def test_the_names_in_a_file_are_those_of_format_1(tmp_path):
+    def first_episode(path):
+        groups = json.loads(load_file(path)["json"].numpy().tobytes())["groups"]
+        return groups[0][0]["Episode"]
+
+    episode_files.write(tmp_path / "new", [[full_episode()]])
+    [released] = (Path(__file__).parent / "format-1").rglob("episodes-*.safetensors")
+    old, new = first_episode(released), first_episode(tmp_path / "new")
+    assert old.keys() <= new.keys()
+    assert old["turns"][0]["Turn"].keys() == new["turns"][0]["Turn"].keys()
+    assert new["head"]["Head"].keys() == {"ids", "logprobs", "complete"}

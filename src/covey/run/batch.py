@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,13 +11,26 @@ from covey.data import Feed
 from covey.learning.update import Outcome, Update
 from covey.progress import Progress
 from covey.run import episode_files
+from covey.run.schema import Schema
 from covey.run.stopwatch import Stopwatch
 from covey.types import Group, Metrics
 
 _INDEX = "batch.json"
 _EPISODES = "episodes-*.safetensors"
 _GROUPS_PER_FILE = 64
-_PLAIN = ("step", "feed_before", "feed_after", "rows", "metrics", "credited")
+_UPDATE = Schema(
+    "Update",
+    Update,
+    {
+        "lr": "lr",
+        "loss": "loss",
+        "grad_norm": "grad_norm",
+        "tokens": "tokens",
+        "figures": "figures",
+        "counts": "counts",
+        "gap": "gap",
+    },
+)
 
 
 @dataclass
@@ -56,10 +69,16 @@ class Batch:
                 episodes = [g.episodes for g in self.sampled[start : start + _GROUPS_PER_FILE]]
                 episode_files.write(_file(folder, start), episodes)
         places = {id(group): place for place, group in enumerate(self.sampled)}
-        index = {name: getattr(self, name) for name in _PLAIN} | {
+        index = {
+            "step": self.step,
+            "feed_before": self.feed_before,
+            "feed_after": self.feed_after,
+            "rows": self.rows,
+            "metrics": self.metrics,
+            "credited": self.credited,
             "sampled": len(self.sampled),
             "groups": [places[id(group)] for group in self.groups],
-            "updates": [update and asdict(update) for update in self.updates],
+            "updates": [update and _UPDATE.dump(update) for update in self.updates],
             "learnt": self.outcome is not None,
             "seconds": self.timing.seconds(),
         }
@@ -77,11 +96,16 @@ class Batch:
         episodes = [group for file in files for group in episode_files.read(file)[0]]
         sampled = [Group(examples[row], own) for row, own in zip(rows, episodes, strict=True)]
         return cls(
-            **{name: index[name] for name in _PLAIN},
+            step=index["step"],
+            feed_before=index["feed_before"],
+            feed_after=index["feed_after"],
+            rows=index["rows"],
+            metrics=index["metrics"],
+            credited=index["credited"],
             timing=Stopwatch(progress, index["seconds"]),
             sampled=sampled,
             groups=[sampled[place] for place in index["groups"]],
-            updates=[update and Update(**update) for update in index["updates"]],
+            updates=[update and _UPDATE.load(update) for update in index["updates"]],
         )
 
 

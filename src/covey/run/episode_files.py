@@ -9,7 +9,6 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from covey.run import disk
-from covey.types import Episode, Head, ReplyParts, Turn
+from covey.run import disk, schema
+from covey.types import Episode
 
 Episodes = list[list[Episode]]
 """Of each group."""
 
-_RECORDS = {kind.__name__: kind for kind in (Episode, Head, ReplyParts, Turn)}
+_SCHEMAS = (schema.EPISODE, schema.TOP_K, schema.TURN, schema.REPLY_PARTS)
+_BY_TAG = {each.tag: each for each in _SCHEMAS}
+_BY_KIND = {each.kind: each for each in _SCHEMAS}
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, bytes)}
 
 
@@ -77,9 +78,9 @@ class _Encoder:
             return {"tensor": self._place(value)}
         if isinstance(value, Mapping):
             return {"dict": self.encode([list(item) for item in value.items()])}
-        if kind in _RECORDS.values():
-            values = {field.name: self.encode(getattr(value, field.name)) for field in fields(kind)}
-            return {kind.__name__: values}
+        if kind in _BY_KIND:
+            stored = _BY_KIND[kind].dump(value)
+            return {_BY_KIND[kind].tag: {key: self.encode(item) for key, item in stored.items()}}
         if kind in _COLLECTIONS.values():
             return {kind.__name__: self.encode(list(value))}
         return self.encode(value.tolist()) if hasattr(value, "tolist") else self._stand_in(value)
@@ -101,8 +102,8 @@ def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     if kind == "tensor":
         dtype, start, shape = content
         return tensors[dtype][start : start + math.prod(shape)].reshape(shape).clone()
-    if kind in _RECORDS:
-        return _RECORDS[kind](**{name: _decode(item, tensors) for name, item in content.items()})
+    if kind in _BY_TAG:
+        return _BY_TAG[kind].load({key: _decode(item, tensors) for key, item in content.items()})
     return (dict if kind == "dict" else _COLLECTIONS[kind])(_decode(content, tensors))
 
 

@@ -1,11 +1,10 @@
 """Episodes as the lines of `rollouts/` and `evals/`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from covey.replies import parts_of
-from covey.run import disk, logs
+from covey.run import disk, logs, schema
 from covey.types import Episode, Evaluation, Group
 
 
@@ -70,7 +69,7 @@ def _reply_parts(episode: Episode) -> logs.Line:
 def _where_present(episode: Episode) -> logs.Line:
     """What an environment or a failure adds to a line."""
     fields = {
-        "turns": [asdict(turn) for turn in episode.turns],
+        "turns": [schema.TURN.dump(turn) for turn in episode.turns],
         "messages": episode.messages,
         "env_info": episode.env_info,
         "failure": episode.failure,
