@@ -8,8 +8,9 @@ import pytest
 
 import covey
 from covey.config import loading, presets
-from covey.config.settings import OptimizerSettings, Settings
+from covey.config.settings import OptimizerSettings, Provenance, Settings
 from covey.errors import InputError
+from covey.run import defaults
 from covey.run.lock import FolderLost
 from tests import runs, tiny
 from tests.run.folders import contents
@@ -150,12 +151,20 @@ def test_leaving_out_a_setting_that_was_given_is_another_experiment():
         train()
 
 
-def test_a_run_that_does_not_say_what_was_given_keeps_its_settings(caplog):
+def test_in_a_run_that_does_not_say_what_was_given_it_is_what_was_no_default():
     train(seed=1)
     edit_json("run/config.json", given=None)
-    for steps in (2, 3):
-        assert runs.record(train(steps=steps))["seed"] == 1
-    assert "keeps its settings: seed=1" in caplog.text
+    with pytest.raises(InputError, match="seed: was 1, is 0"):
+        train(steps=2)
+    kept = defaults.stored_defaults(Path("run"), Provenance(), {})
+    assert kept["optimizer.eps"] == 1e-8 and not {"seed", "optimizer.lr"} & kept.keys()
+
+
+def test_a_finished_run_gains_no_evaluation():
+    train()
+    before = kept_files()
+    train(data=HELD_OUT)
+    assert kept_files() == before
 
 
 @pytest.mark.parametrize("when", ["grading", "after the step"])

@@ -101,11 +101,14 @@ def resumed(
     memory = earlier.get("engine", {}).get("memory")
     backend = start_backend(machines or settings, planned, job, memory)
     stages = [each.stage for each in planned.stages]
+    # The record of a finished run stays as it is, so it would not explain a new evaluation.
+    finished = folder.model_step() == planned.steps == earlier.get("steps")
+    lacks_held_out = finished and not folder.evaluations()
     journal = Journal(
         folder,
         backend.learner,
         setup.parts,
-        partial(_evaluate, planned, backend, job),
+        (lambda step: None) if lacks_held_out else partial(_evaluate, planned, backend, job),
         settings.eval,
         settings.checkpoint,
         [stage.last_step for stage in stages],

@@ -3,7 +3,6 @@
 A later version's better default, preset or recipe then neither blocks an old run nor changes it.
 """
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +12,67 @@ from covey.config.layer import leaves
 from covey.config.loading import read_run
 from covey.config.settings import Provenance, Settings
 from covey.config.stages import stretches
-from covey.run import credentials, logs
-from covey.run.comparing import may_change
-from covey.run.record import Record
 from covey.run.resuming import run_to_resume
 
 _LENGTH = {"steps", "epochs"}
+_FIRST_DEFAULTS = {
+    "steps": 100,
+    "device": "auto",
+    "dtype": "auto",
+    "reward_timeout": 60.0,
+    "env_timeout": 60.0,
+    "data": {"shuffle": True, "chat": "auto", "thinking": "auto", "overlong": "error"},
+    "rollout": {
+        "prompts": 8,
+        "group_size": 8,
+        "max_tokens": 256,
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "repetition_penalty": 1.0,
+        "max_turns": 1,
+    },
+    "lora": {"rank": 32, "targets": "all-linear"},
+    "optimizer": {
+        "name": "adamw",
+        "lr": 1e-05,
+        "max_grad_norm": 1.0,
+        "betas": [0.9, 0.999],
+        "eps": 1e-08,
+        "schedule": "constant",
+    },
+    "sampler": {
+        "backend": "builtin",
+        "precision": "auto",
+        "workers": 1,
+        "sync": "adapter",
+        "timeout": 600.0,
+    },
+    "learner": {"backend": "builtin", "workers": 1, "strategy": "auto", "timeout": 1800.0},
+    "eval": {"at_start": True, "samples": 1},
+    "checkpoint": {"keep": 2},
+    "log": {"project": "covey"},
+}
+"""The defaults of covey 0.1, whose runs do not say what was given. All others were empty or 0."""
 
 
 def stored_defaults(folder: Path, now: Provenance, values: dict[str, Any]) -> dict[str, Any]:
     """By dotted key, the stored values that the run in `folder` keeps. `values` are those set."""
     if (record := run_to_resume(folder)) is None:
         return {}
-    given_then = record.get("given")
+    stored_values = leaves(read_run(folder).values)
+    if (given_then := record.get("given")) is None:
+        given_then = _not_first_defaults(stored_values)
     same_recipe = now.recipe is not None and now.recipe == record.get("recipe")
-    given = {*(now.given if same_recipe else values), *(given_then or ()), "out"}
+    given = {*(now.given if same_recipe else values), *given_then, "out"}
     if given & _LENGTH:
         given |= _LENGTH
     if any(key.startswith("env.") for key in given):
         given.add("env")  # Its options belong to its name.
-    kept = {
+    return {
         key: value
-        for key, value in leaves(read_run(folder).values).items()
-        if given.isdisjoint({key, key.partition(".")[0]}) and _was_stored_whole(value)
+        for key, value in stored_values.items()
+        if given.isdisjoint({key, key.partition(".")[0]})
     }
-    if given_then is None:
-        # The run does not say what was given, so a resume keeps all that it may not change.
-        kept = {key: value for key, value in kept.items() if not may_change(key)}
-        _tell_what_is_kept(folder, kept, record)
-    return kept
 
 
 def with_stored_parts(algorithm: Algorithm, settings: Settings, stage: int) -> Algorithm:
@@ -60,15 +91,13 @@ def with_stored_parts(algorithm: Algorithm, settings: Settings, stage: int) -> A
     return Algorithm.model_validate(dict(algorithm) | kept)
 
 
-def _was_stored_whole(value: Any) -> bool:
-    """False for objects from Python and for credentials, of which a run keeps only a mark."""
-    if isinstance(value, dict | list):
-        return all(map(_was_stored_whole, value.values() if isinstance(value, dict) else value))
-    return not (stored.is_placeholder(value) or credentials.MARK in str(value))
-
-
-def _tell_what_is_kept(folder: Path, kept: dict[str, Any], record: Record) -> None:
-    plain = Settings(model="", env=record.get("env"), tools=record.get("tools", []))
-    defaults = logs.plain(leaves(plain.model_dump()))
-    if unusual := [f"{key}={value}" for key, value in kept.items() if value != defaults.get(key)]:
-        logging.getLogger("covey").warning("%s keeps its settings: %s.", folder, ", ".join(unusual))
+def _not_first_defaults(values: dict[str, Any]) -> set[str]:
+    """The keys that must have been given to covey 0.1, since their values were no defaults."""
+    defaults = leaves(_FIRST_DEFAULTS)
+    if values.get("env.name") or values.get("tools"):
+        defaults["rollout.max_turns"] = 10
+    return {
+        key
+        for key, value in values.items()
+        if key.startswith("algorithm.") or (value or None) != defaults.get(key)
+    }

@@ -109,7 +109,7 @@ def _carried_over(run: Layout, earlier: Record, record: Record) -> Record:
         changes.append(
             {"step": point.step if point else 0, "what": lines, "accepted": bool(mended)}
         )
-    given = earlier.get("given")
+    given = earlier.get("given")  # A run from covey 0.1 has none.
     return {
         "changes": changes,
         "given": given if given is None else sorted({*given, *(free.keys() & record["given"])}),
