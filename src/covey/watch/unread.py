@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from fractions import Fraction
 
 from covey.display.terminal import one_line
 from covey.rewards.answers import final_number
@@ -41,23 +40,15 @@ def explain(finding: Finding, replies: Sequence[Reply]) -> Finding:
 
 def _ends_with(text: str, gold: str) -> bool:
     if _is_number(gold):
-        return _last_number(text) == final_number(gold)
+        return final_number(text) == final_number(gold)
     last_line = text.strip().rpartition("\n")[2]
     # "A" is an option's letter, and "a" only a word.
     flags = re.IGNORECASE if len(gold.strip()) > 1 else re.NOFLAG
     return bool(re.search(rf"(?<!\w){re.escape(gold.strip())}(?!\w)", last_line, flags))
 
 
-def _last_number(text: str) -> Fraction | None:
-    """More lenient than a reward may be: it also reads the end of an expression."""
-    if (number := final_number(text)) is not None:
-        return number
-    numbers = re.findall(r"\d+(?:\.\d+)?", text)
-    return final_number(numbers[-1]) if numbers else None
-
-
 def _lacks_number(text: str, gold: str) -> bool:
-    return _is_number(gold) and _last_number(text) is None
+    return _is_number(gold) and not any(map(str.isdigit, text))
 
 
 def _is_number(gold: str) -> bool:
