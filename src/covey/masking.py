@@ -6,7 +6,8 @@ from collections.abc import Iterable
 MARK = "NOT-STORED"
 
 _AFTER_SCHEME = re.compile(r"://\S+")
-_USER = re.compile(r"(?<=://)[^/?#]+@")
+_USER = re.compile(r"(?<=://)(?:[^/?#]+|[^/?#:@\[]*:(?!\d+[/?#])[^@]+)@")
+"""A password may hold a `/`, but digits before one are a port."""
 _QUERY = re.compile(
     r"""([?&;#][\w.-]*(?:key|token|secret|pass|pwd|sig|auth|credential)[\w.-]*=)[^&#"']+""", re.I
 )

@@ -20,6 +20,7 @@ from tests.watch.watched import train
         "HF_TOKEN={} vllm serve m --api-key {} --port 8000",
         "serve --api-key={} --proxy socks5://{}@host",
         "DB_PASSWORD={} sh -c 'serve --password {} --tokenizer t' -H {}",
+        "user: me, password: {}",
         "Server=db;Pwd={};Timeout=3",
     ],
 )
@@ -44,15 +45,34 @@ NAMES = """
 token password pwd db_pass secret key auth cookie bearer credentials signature passphrase dsn
 connection_string apiKey APIKey openai_key judgeToken X-Auth X-Api-Key AWS_SECRET_ACCESS_KEY
 aws_access_key_id api_keys Authorization extra_headers clientsecret
+reward_key score_token
 """
 
 
 @pytest.mark.parametrize("name", NAMES.split())
-@pytest.mark.parametrize("value", ["text", 1234, ["me", "text"], {"X-Team": "text"}])
+@pytest.mark.parametrize("value", ["text", ["me", "text"], {"X-Team": "text"}])
 def test_a_value_with_a_credentials_name_is_hidden(name, value):
     shown = {"X-Team": MARK} if isinstance(value, dict) else MARK
     expected = {"options": [{"client": {name: shown}}]}
     assert hidden({"options": [{"client": {name: value}}]}) == hidden(expected) == expected
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [["X-Api-Key", "4321"]],
+        {"name": "api_key", "value": "4321"},
+        {"password": 4321},
+        "postgres://u:a/4321@h/db",
+    ],
+)
+def test_a_credential_of_another_shape_is_hidden(value):
+    assert "4321" not in str(hidden(value))
+
+
+def test_a_number_with_an_ambiguous_name_stays():
+    values = {"pass_mark": 3, "scores": {"pass": 1, "fail": 0}, "labels": ["pass", "fail"]}
+    assert hidden(values) == values
 
 
 def test_harmless_names_stay():

@@ -9,11 +9,12 @@ import pytest
 
 from covey import plugins
 from covey.config import load
-from covey.run.user_code import code_identity
+from covey.run import user_code
+from covey.run.user_code import code_identity, tracking_state
 
 IMPORTS = """\
-import collections, dataclasses, functools, heapq, os, re, tempfile, threading, time, types
-import numpy
+import collections, dataclasses, functools, heapq, operator, os, re, tempfile, threading, time
+import types, numpy
 """
 
 
@@ -23,6 +24,7 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(plugins, "_loaded", {})
     monkeypatch.setattr(plugins, "_contents", {})
+    monkeypatch.setattr(user_code, "_ended", {})
     yield
     forget_modules(tmp_path)
 
@@ -88,6 +90,25 @@ CLASS = "class J:\n def __init__(self, n): self.n = n\n def __call__(self, c): r
         CLASS + "judge = J($).__call__",
         CLASS + " def set(self, n): self.n = n\njudge = J(0)\njudge.set($)",
         "class B:\n S = $\nclass judge(B):\n def __call__(self, c): return self.S",
+        *(
+            f"{name} = {value}\ndef judge(c): return {name}"
+            for name, value in [
+                ("PAT", "re.compile('$')"),
+                ("T", "{'pass': $, 'fail': 0}"),
+                ("KEY", "'a$'"),
+                ("SECRET", "$"),
+                ("PASS_MARK", "$"),
+                ("HEADERS", "['## $']"),
+                ("FINAL_TOKEN", "'$'"),
+                ("P", "'/usr/v$/gold.json'"),
+                ("P", "os.path.abspath('v$/gold.json')"),
+                ("V", "os.environ.get('UNSET', '$')"),
+                ("F", "numpy.vectorize(lambda c: $)"),
+                ("D", "collections.defaultdict(lambda: $)"),
+                ("G", "operator.itemgetter('a$')"),
+            ]
+        ),
+        CLASS.replace("return self.n", "self.n *= 0.9") + "judge = J($)",
         "def judge(c):\n key = 'field' + 'x' * $\n return key",
     ],
 )
@@ -113,7 +134,6 @@ def test_another_value_or_other_code_is_noticed(defined, source):
                 "U = 'http://host/?api_key=$'\ndef judge(c): return U",
                 "T = time.monotonic()\nL = threading.Lock()\ndef judge(c): return T, L",
                 "D = tempfile.mkdtemp(dir='.')\nF = D + '/a'\ndef judge(c): return F",
-                "U = os.environ.get('UNSET', '$')\ndef judge(c): return U",
             ]
         ),
     ],
@@ -156,14 +176,45 @@ def test_what_cannot_change_a_result_may_change(defined, before, after):
         "class J:\n @property\n def p(self): self.m = 1\n def g(self, c): self.p\njudge = J().g",
         "class B:\n def g(self, c): self.c = c\n"
         "class J(B):\n def g(self, c): super().g(c)\njudge = J().g",
+        "L = [{'n': 0}]\ndef judge(c):\n for d in L: d['n'] += 1",
         "@functools.lru_cache\ndef judge(c): return 1",
     ],
 )
 def test_state_that_the_code_changes_is_left_out(defined, source):
     judge = defined(source)
     before = identity(rewards=[judge])
-    judge("text")
-    assert identity(rewards=[judge]) == before != {}
+    with tracking_state(load({"model": "m", "rewards": [judge]})):
+        judge("text")
+    assert identity(rewards=[judge]) == identity(rewards=[judge], out="other") == before != {}
+
+
+def test_a_value_that_the_user_sets_after_a_run_is_noticed(defined):
+    judge = defined("W = 1\ndef judge(c):\n global W\n W *= 0.5")
+    before = identity(rewards=[judge])
+    with tracking_state(load({"model": "m", "rewards": [judge]})):
+        judge("text")
+    judge.__globals__["W"] = -1
+    assert identity(rewards=[judge]) != before
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "counts"),
+    [("key", "$", True), ("rubric", 'Say {"key": "$"}', True), ("api_key", "$", False)],
+)
+def test_a_hidden_option_counts_unless_it_is_clearly_a_credential(name, text, counts):
+    def of(value):
+        return identity(rewards=[{"name": "exact", "options": {name: text.replace("$", value)}}])
+
+    assert (of("a") != of("b")) == counts
+
+
+@pytest.mark.parametrize(("variable", "counts"), [("TARGET", True), ("MY_API_KEY", False)])
+def test_of_the_environment_only_credentials_may_change(defined, monkeypatch, variable, counts):
+    def of(value):
+        monkeypatch.setenv(variable, value)
+        return identity(rewards=[defined(f"V = os.getenv('{variable}')\njudge = lambda c: V")])
+
+    assert (of("long text a") != of("long text b")) == counts
 
 
 def test_a_local_module_counts_even_if_a_function_imports_it_late():
@@ -190,7 +241,7 @@ def test_an_edited_helper_runs_in_the_same_process():
 
 
 def test_each_setting_that_takes_code_is_covered():
-    Path("g.py").write_text('KEY = "sk-1"\ndef f():\n    """Adds."""\n')
+    Path("g.py").write_text('API_KEY = "sk-1"\ndef f():\n    """Adds."""\n')
     settings = {
         "model": "g.py:f",
         "env": {"name": "g.py:f", "options": {"n": 1, "rule": lambda: 1}},
@@ -200,7 +251,7 @@ def test_each_setting_that_takes_code_is_covered():
     before = identity(**settings)
     keys = {label.split()[0] for label in before}
     assert keys == {"model", "env", "env.options.rule", "tools[1]", "algorithm.loss"}
-    Path("g.py").write_text('KEY = "sk-2"\ndef f():\n    """Subtracts."""\n')
+    Path("g.py").write_text('API_KEY = "sk-2"\ndef f():\n    """Subtracts."""\n')
     changed = dict(identity(**settings).items() - before.items())
     assert list(changed) == ["tools[1] (f): its description"]
 

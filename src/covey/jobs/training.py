@@ -21,7 +21,7 @@ from covey.run.journal import Callback, Journal, Stateful
 from covey.run.record import Record, describe
 from covey.run.result import Run
 from covey.run.resuming import run_to_resume
-from covey.run.user_code import code_identity
+from covey.run.user_code import code_identity, tracking_state
 from covey.seeds import derive
 from covey.types import Evaluation
 from covey.waiting import Waiter
@@ -76,7 +76,8 @@ def set_up(settings: Settings, progress: Progress) -> Iterator[Setup]:
         planned = plan(settings, job)
         folder = RunFolder(str(settings.out))
         record = record_of(settings, planned) | {"commits": used_commits}
-        yield Setup(settings, job, planned, folder, record)
+        with tracking_state(settings):
+            yield Setup(settings, job, planned, folder, record)
 
 
 def _origin_record(settings: Settings) -> Record:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from covey import masking
@@ -17,11 +17,19 @@ _CREDENTIAL = re.compile(
     r"|o?auth|authentication|bearer|creds?|dsn|jwt|pw|pat|sig|signature|headers"
     r"|conn(ection)?str(ing)?|sessionid|webhook"
 )
+_CLEAR = re.compile(
+    r"token|(.* )?("
+    r"\w*pass(word|wd|phrase)s?|pwd|credentials?|creds|cookies?|authori[sz]ation|o?auth|bearer"
+    r"|dsn|jwt|conn(ection)?str(ing)?|\w*apikeys?|accesskey id|(client|api|app) ?secret"
+    r"|(access|auth|private|secret|license|session|bearer|refresh|api|hf|hub|huggingface|openai"
+    r"|open ai|anthropic|gemini|azure|aws|github|gitlab|slack|wandb|tinker|judge) ?(key|token)s?)"
+)
+"""Whole names, in lower-case words, that mean nothing but a credential."""
 _AMBIGUOUS = re.compile(r"keys?|\w*token|pass")
 """Words that mean a credential unless the word before says otherwise, as in `answer_key`."""
 _HARMLESS_BEFORE = re.compile(
     r"answers?|gold|label|target|solution|reference|prompt|question|response|completion|text|input"
-    r"|output|result|score|reward|column|field|row|json|dict|sort|group|cache|required|expected"
+    r"|output|result|column|field|row|json|dict|sort|group|cache|required|expected"
     r"|stop|eos|bos|eot|pad|unk|sep|cls|mask|special|start|end|think|open|close|yes|no|per|max|min"
     r"|first|second|last|next|single|must|all|on"
 )
@@ -45,6 +53,10 @@ _IF_NAMED = (
     re.compile(rf"(?<![\w.-])(?P<name>[\w.-]+)=(?={_VALUE})"),
     re.compile(rf"""["'](?P<name>[\w.-]+)["']: *(?=["'])(?={_VALUE})"""),
 )
+_IN_PROSE = re.compile(
+    rf"(?i)(?<![\w.-])(?P<name>[\w.-]*(?:pass(?:word|wd|phrase)|secret|api.?key|[_-]token))"
+    rf": *(?={_VALUE})"
+)
 _FLAG = re.compile(r"--[\w-]+")
 _NO_CREDENTIALS = re.compile(
     r"(stages\.)?(data\.(system|template|chat_template|columns|balance)|rollout)"
@@ -55,38 +67,29 @@ _SHORTEST_MASKED = 6
 
 def is_credential(name: object) -> bool:
     """Whether a value of this name could be a password, a key or the like."""
-    if not isinstance(name, str) or ": " in name:
-        return False
-    joined = re.sub(
-        r"\b(api|access|auth|conn|connection|session) (?=keys?\b|tokens?\b|str|id\b)",
-        r"\1",
-        " ".join(_WORD.findall(name)).lower(),
-    )
-    words = joined.split()
+    words = _words(name)
     if not words or _HARMLESS_LAST.fullmatch(words[-1]):
         return False
-    return any(
+    return is_clear_credential(name) or any(
         _CREDENTIAL.fullmatch(word)
         or (_AMBIGUOUS.fullmatch(word) and not _HARMLESS_BEFORE.fullmatch(before))
         for before, word in zip(["", *words], words, strict=False)
     )
 
 
+def is_clear_credential(name: object) -> bool:
+    """Whether a name can only mean a credential, so that its value may change on a resume."""
+    return bool(_CLEAR.fullmatch(" ".join(_words(name))))
+
+
 def hidden(value: Any, key: str = "") -> Any:
-    """Plain data with `MARK` in place of each credential. `key` is the data's dotted setting."""
-    if _NO_CREDENTIALS.fullmatch(key):
-        return value
-    if isinstance(value, dict):
-        return {
-            name: _marked(item) if is_credential(name) else hidden(item, _below(key, name))
-            for name, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [
-            _marked(item) if _introduces_credential(before) else hidden(item, key)
-            for before, item in zip([None, *value], value, strict=False)
-        ]
-    return _hidden_in_text(value) if isinstance(value, str) else value
+    """Plain data with `MARK` in place of each possible credential. `key` is its dotted setting."""
+    return _hidden(value, key, is_credential)
+
+
+def without_clear_credentials(value: Any) -> Any:
+    """Plain data with `MARK` in place of only those credentials that a resume may change."""
+    return _hidden(value, "", is_clear_credential)
 
 
 def secrets_in(value: Any) -> set[str]:
@@ -105,32 +108,72 @@ def mask_in_messages(settings: Settings) -> None:
     masking.remember(secrets_in([options, settings.sampler.launch, variables]))
 
 
-def _below(key: str, name: object) -> str:
-    return f"{key}.{name}".removeprefix(".")
+def _words(name: object) -> list[str]:
+    if not isinstance(name, str) or ": " in name:
+        return []
+    return re.sub(
+        r"\b(api|access|auth|conn|connection|session) (?=keys?\b|tokens?\b|str|id\b)",
+        r"\1",
+        " ".join(_WORD.findall(name)).lower(),
+    ).split()
 
 
-def _marked(value: Any) -> Any:
+def _hidden(value: Any, key: str, is_secret: Callable[[object], bool]) -> Any:
+    def named(name: object, item: Any, setting: str) -> Any:
+        if is_secret(name):
+            return _marked(item, numbers_too=is_clear_credential(name))
+        return _hidden(item, setting, is_secret)
+
+    if _NO_CREDENTIALS.fullmatch(key):
+        return value
+    if isinstance(value, dict):
+        # In `{"name": "api_key", "value": "x"}`, one entry names the other.
+        label = value.get("name", value.get("key"))
+        names = {"value": label} if is_secret(label) else {}
+        return {
+            name: named(names.get(name, name), item, f"{key}.{name}".removeprefix("."))
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [
+            named(_name_for_next(before, is_pair=len(value) == 2), item, key)
+            for before, item in zip([None, *value], value, strict=False)
+        ]
+    return _hidden_in_text(value, is_secret) if isinstance(value, str) else value
+
+
+def _marked(value: Any, *, numbers_too: bool) -> Any:
     """A table keeps its names, and a switch or an empty value is no secret."""
     if isinstance(value, dict):
-        return {name: _marked(item) for name, item in value.items()}
-    is_empty = isinstance(value, str | list) and not value
-    return value if is_empty or isinstance(value, bool | None) else MARK
+        return {name: _marked(item, numbers_too=numbers_too) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        is_kept = all(_marked(item, numbers_too=numbers_too) == item != MARK for item in value)
+        return list(value) if is_kept else MARK
+    is_kept = isinstance(value, bool | None if numbers_too else int | float | None)
+    return value if is_kept or (isinstance(value, str) and not value) else MARK
 
 
-def _introduces_credential(item: Any) -> bool:
-    """Whether the next item of a list is a credential, as in `["--password", "x"]`."""
+def _name_for_next(item: Any, *, is_pair: bool) -> str | None:
+    """The name that a list's item gives the next, as in `["--password", "x"]`."""
     if not isinstance(item, str):
-        return False
-    is_header = item in ("-H", "--header", "Authorization")
-    return is_header or bool(_FLAG.fullmatch(item) and is_credential(item))
+        return None
+    if item in ("-H", "--header", "Authorization"):
+        return "Authorization"
+    # A pair of plain words, such as `["pass", "fail"]`, is no name and value.
+    is_name = (
+        is_pair and re.fullmatch(r"[\w-]+", item) and (is_clear_credential(item) or "-" in item)
+    )
+    return item if is_name or _FLAG.fullmatch(item) else None
 
 
-def _hidden_in_text(text: str) -> str:
+def _hidden_in_text(text: str, is_secret: Callable[[object], bool]) -> str:
     text = without_url_credentials(text)
-    for pattern in (*_ALWAYS, *_IF_NAMED):
+    # `password: x` may be part of a rubric, so it is hidden but still compared.
+    in_prose = [_IN_PROSE] if is_secret is is_credential else []
+    for pattern in (*_ALWAYS, *_IF_NAMED, *in_prose):
         pieces, done = [], 0
         for match in pattern.finditer(text):
-            if match.start() >= done and (pattern in _ALWAYS or is_credential(match["name"])):
+            if match.start() >= done and (pattern in _ALWAYS or is_secret(match["name"])):
                 pieces += [text[done : match.start("value")], MARK]
                 done = match.end("value")
         text = "".join(pieces) + text[done:]

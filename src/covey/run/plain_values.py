@@ -8,23 +8,33 @@ import sys
 import tempfile
 import time
 from datetime import date, datetime, timedelta
-from hashlib import sha256
+from functools import lru_cache
+from hashlib import scrypt, sha256
 from numbers import Number
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from string import Template
 from typing import Any
 
 from covey.masking import without_url_credentials
+from covey.run.credentials import is_credential
 
 _ARRAY_ITEMS = 2**22
 _CONTAINER_ITEMS = 2**20
 _RECENT_SECONDS = 30 * 24 * 3600
 _SHORTEST_VARIABLE = 8
+_RANDOM_NAME = re.compile(r"(?<=/)tmp[a-z0-9_]{8}(?![^/.])")
+"""A name that `tempfile` makes up."""
 
 
 def digest(content: str | bytes) -> str:
     data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
     return sha256(data).hexdigest()[:16]
+
+
+@lru_cache(maxsize=1024)
+def slow_digest(fast_digest: str) -> str:
+    """The digest to store. It may cover a weak password, so each guess has to be costly."""
+    return scrypt(fast_digest.encode(), salt=b"covey", n=2**13, r=8, p=1, dklen=8).hex()
 
 
 def is_scalar(value: Any) -> bool:
@@ -65,20 +75,21 @@ def large_content(container: Any) -> str | None:
     return f"{len(items)} {digest(sample)}"
 
 
-def is_from_environment(value: Any) -> bool:
-    """Whether a text is an environment variable's value. A short one may be so by chance."""
-    is_long = isinstance(value, str) and len(value) >= _SHORTEST_VARIABLE
-    return is_long and value in os.environ.values()
+def is_environment_credential(value: Any) -> bool:
+    """Whether a text is a credential from the environment. A short one may match by chance."""
+    # `PWD` holds a path.
+    if not isinstance(value, str) or len(value) < _SHORTEST_VARIABLE or value.startswith(os.sep):
+        return False
+    return any(text == value and is_credential(name) for name, text in os.environ.items())
 
 
 def _text(text: str) -> str:
-    """An absolute path counts by its last part, so that a project can move."""
-    parts = PurePath(text).parts if text.startswith(os.sep) else ()
-    if len(parts) > 2 and os.path.isdir(os.sep + parts[1]):  # noqa: PTH112 - takes any text
-        path = PurePath(text)
-        is_random = not path.suffix or path.name.startswith(tempfile.gettempprefix())
-        is_temporary = is_random and path.is_relative_to(tempfile.gettempdir())
-        return "a temporary path" if is_temporary else f"the path {path.name}"
+    """A path in the working directory counts as relative, so that a project can move."""
+    if text.startswith(os.sep):
+        if (path := PurePath(text)).is_relative_to(Path.cwd()):
+            return f"the path {path.relative_to(Path.cwd())}"
+        if path.is_relative_to(tempfile.gettempdir()):
+            text = _RANDOM_NAME.sub("*", text)
     return repr(without_url_credentials(text))
 
 

@@ -14,14 +14,13 @@ from typing import Any
 from covey import local_modules
 from covey.masking import MARK, without_url_credentials
 from covey.run import bytecode
-from covey.run.credentials import is_credential
+from covey.run.credentials import is_clear_credential
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _VOLATILE = re.compile(
-    r"\b(environ|getenv|(time|monotonic|perf_counter)(_ns)?\(\)|(now|utcnow|today|strftime)\("
+    r"\b((time|monotonic|perf_counter)(_ns)?\(\)|(now|utcnow|today|strftime)\("
     r"|mk[ds]temp|gettempdir|\w*Temporary(File|Directory)|uuid[14]|getpid|gethostname|cpu_count"
     r"|getsockname|server_(port|address))"
-    r"|^(?!.*(read|load|open)).*(__file__|cwd\(|abspath\(|resolve\()"  # Where the project is.
 )
 
 
@@ -42,7 +41,7 @@ def starts_training(file: Path) -> bool:
 
 
 def volatile_names(namespace: Mapping[str, Any]) -> set[str]:
-    """The names to which a module assigns a time, a temporary path or an environment variable."""
+    """The names to which a module assigns a time, a temporary path, a port or the like."""
     sources: list[str | bytes] = []
     if isinstance(file := namespace.get("__file__"), str):
         sources = [local_modules.read(Path(file))]
@@ -107,9 +106,9 @@ def _normal(original: ast.AST) -> str:
     if isinstance(tree, ast.FunctionDef | ast.AsyncFunctionDef):
         tree.decorator_list = []  # What a decorator returns is followed as a value.
     for name, value in _bindings(tree):
-        for text in _texts(value) if is_credential(name) else ():
-            # `key = "answer"` is ordinary code, whereas a real key has digits.
-            if name not in ("key", "keys", "token") or re.search(r"\d", str(text.value)):
+        for text in _texts(value) if is_clear_credential(name) else ():
+            # `token = "yes"` is ordinary code, whereas a real token has digits.
+            if name != "token" or re.search(r"\d", str(text.value)):
                 text.value = MARK
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):

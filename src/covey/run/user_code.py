@@ -1,11 +1,14 @@
 """Digests of the user's code and of the values that it uses, which a resume must find unchanged."""
 
 import dataclasses
+import gc
 import inspect
+import operator
 import sys
 from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum
 from functools import cached_property, partial
 from itertools import islice
@@ -18,26 +21,38 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from covey import local_modules, plugins
 from covey.config.settings import Settings, StageSettings
 from covey.run import bytecode, code_state, plain_values, source_code
-from covey.run.code_state import MISSING, State, is_users
-from covey.run.credentials import is_credential
-from covey.run.plain_values import digest
+from covey.run.code_state import MISSING, is_users
+from covey.run.credentials import hidden, is_clear_credential, without_clear_credentials
+from covey.run.plain_values import digest, slow_digest
 
 _MAX_ITEMS = 2_000
 """A larger container counts as plain data, or else by its length and an evenly spaced sample."""
 _MAX_VALUES = 200_000
 """How many values are followed inside one value."""
 _MAX_DEPTH = 40
-_CALLED_BY_COVEY = ("__call__", "reset", "step", "close")
+_GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
 _DESCRIPTORS = (staticmethod, classmethod, property, cached_property)
 _INNER = ("__func__", "fget", "func")
 """Where each of those descriptors keeps its function."""
+
+
+class _Ended(NamedTuple):
+    """One piece's digests as a run in this process recorded them, and as it left them."""
+
+    piece: Any
+    before: dict[str, str]
+    after: dict[str, str]
+
+
+_ended: dict[tuple[str, str], _Ended] = {}
+"""By run folder and setting."""
 
 
 def code_identity(settings: Settings) -> dict[str, str]:
@@ -45,18 +60,60 @@ def code_identity(settings: Settings) -> dict[str, str]:
 
     The labels are such as `rewards[0] (judge): helper.py` and `env (Maze): the value of SIZE`.
     """
-    pieces = list(_pieces(settings))
-    state = State()
-    for _, piece in pieces:  # First, as one piece may fill a list that another reads.
-        _Walk(state).start(piece)
-    table: dict[str, str] = {}
-    for key, piece in pieces:
-        parts = _Walk(state).start(piece)
-        if key.startswith("tools") and parts:
-            parts["its description"] = {inspect.getdoc(getattr(piece, "func", piece)) or ""}
-        label = f"{key} ({_name(piece)})"
-        table |= {f"{label}: {part}": digest(repr(sorted(parts[part]))) for part in sorted(parts)}
-    return table
+    tables = (_starting_digests(settings, key, piece) for key, piece in _pieces(settings))
+    return {label: text for table in tables for label, text in table.items()}
+
+
+@contextmanager
+def tracking_state(settings: Settings) -> Iterator[None]:
+    """Note what the user's code changes during a run, such as a cache or a counter.
+
+    A later resume in this process then takes the values that the run left for those that it found.
+    """
+    found = [(k, piece, _starting_digests(settings, k, piece)) for k, piece in _pieces(settings)]
+    try:
+        yield
+    finally:
+        for key, piece, before in found:
+            _ended.pop((_folder(settings), key), None)  # The newest goes last.
+            _ended[_folder(settings), key] = _Ended(piece, before, _digests(key, piece))
+
+
+def _folder(settings: Settings) -> str:
+    return str(Path(settings.out or "").resolve())
+
+
+def _last_run(settings: Settings, key: str, piece: Any) -> _Ended | None:
+    """The newest run of this very piece or, as functions get defined again, into this folder."""
+    is_code = isinstance(piece, FunctionType | type | partial)
+    for (folder, setting), ended in reversed(_ended.items()):
+        is_same = ended.piece is piece or (isinstance(piece, MethodType) and piece == ended.piece)
+        if setting == key and (is_same or (is_code and folder == _folder(settings))):
+            return ended
+    return None
+
+
+def _starting_digests(settings: Settings, key: str, piece: Any) -> dict[str, str]:
+    """A piece's digests, without the changes that earlier runs in this process made."""
+    now = _digests(key, piece)
+    if (ended := _last_run(settings, key, piece)) is None:
+        return now
+    table = dict(now)
+    for label in ended.before | ended.after:
+        # A file that changed during the run was edited by the user.
+        if now.get(label) == ended.after.get(label) and not label.endswith(".py"):
+            table[label] = ended.before.get(label, "")
+    return {label: text for label, text in table.items() if text}
+
+
+def _digests(key: str, piece: Any) -> dict[str, str]:
+    parts = _Walk().start(piece)
+    if key.startswith("tools") and parts:
+        parts["its description"] = {inspect.getdoc(getattr(piece, "func", piece)) or ""}
+    return {
+        f"{key} ({_name(piece)}): {part}": slow_digest(digest(repr(sorted(parts[part]))))
+        for part in sorted(parts)
+    }
 
 
 def _pieces(settings: Settings | StageSettings, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -75,8 +132,12 @@ def _pieces(settings: Settings | StageSettings, prefix: str = "") -> Iterator[tu
     for key, section in with_options.items():
         named[key] = section.name
         for name, value in section.options.items():
-            if not (_is_json(value) or (is_credential(name) and not callable(value))):
-                yield f"{prefix}{key}.options.{name}", value
+            if not _is_json(value):
+                if callable(value) or not is_clear_credential(name):
+                    yield f"{prefix}{key}.options.{name}", value
+            elif (compared := without_clear_credentials({name: value})) != hidden({name: value}):
+                # `config.json` hides a part of this option that may decide the reward.
+                yield f"{prefix}{key}.options.{name}", compared[name]
     for key, piece in named.items():
         if not isinstance(piece, str):
             yield prefix + key, piece
@@ -114,8 +175,7 @@ class _Walk:
     A local module counts as a whole. Of the script that starts training, only what is used counts.
     """
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self) -> None:
         self._parts: dict[str, set[str]] = defaultdict(set)
         self._files: set[Path] = set()
         self._volatile: set[str] = set()
@@ -161,9 +221,7 @@ class _Walk:
     def _add_access(self, function: FunctionType, access: bytecode.Access) -> None:
         """Of `args.sign` only that attribute counts, so that `args.steps` may change."""
         path: list[code_state.Place] = []
-        for place in code_state.places(function, access, {}):
-            if self._state.holds(place.owner, place.key, place.value):
-                return
+        for place in code_state.places(function, access):
             if isinstance(place.owner, ModuleType):
                 if not local_modules.file_of(place.owner) and hasattr(place.owner, "__file__"):
                     break
@@ -172,7 +230,7 @@ class _Walk:
                 break
             path.append(place)
         owner, key, value, name = path[-1]
-        is_secret = any(is_credential(place.key) for place in path[:-1])
+        is_secret = any(is_clear_credential(place.key) for place in path[:-1])
         if isinstance(value, ModuleType):
             self._parts[self._home(function.__globals__)].add(f"{name} {self._text(value)}")
         elif value is not MISSING and not (is_secret and not callable(value)):
@@ -186,7 +244,6 @@ class _Walk:
                 self._parts[home].add(f"{kind.__name__}.{name} {self._text(value)}")
             elif not (name.startswith("_") and name.endswith("_")) and name != "_abc_impl":
                 self._add_value(f"{kind.__name__}.{name}", kind, name, value)
-        self._note_methods(kind)
 
     def _add_value(self, label: str, owner: Any, key: Any, value: Any) -> None:
         if key in ("__file__", "__name__") or (text := self._entry(owner, key, value)) is None:
@@ -204,22 +261,17 @@ class _Walk:
         self._files.add(file)
         return _file_label(file)
 
-    def _note_methods(self, instance: Any) -> None:
-        """Note what covey's calls change. A setter that only the user calls changes no state."""
-        for name in _CALLED_BY_COVEY:
-            self._state.add_method(instance, name)
-
     def _entry(self, owner: Any, key: Any, value: Any) -> str | None:
         """The text of a named value, or None if the value is no part of the identity."""
-        if self._state.holds(owner, key, value):
-            return None
-        if not (callable(value) or isinstance(value, ModuleType)) and is_credential(key):
+        if not (callable(value) or isinstance(value, ModuleType)) and is_clear_credential(key):
             return None
         if key in self._volatile and plain_values.is_scalar(value):
             return None
         is_variable = not isinstance(owner, dict) or "__builtins__" in owner
         return (
-            None if is_variable and plain_values.is_from_environment(value) else self._text(value)
+            None
+            if is_variable and plain_values.is_environment_credential(value)
+            else self._text(value)
         )
 
     def _entries(self, owner: Any, items: Iterable[tuple[Any, Any]]) -> str:
@@ -253,16 +305,14 @@ class _Walk:
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, partial):
-            self._state.add_call(value.func, *value.args, **value.keywords)
             parts = self._texts([value.func, *value.args])
             return f"{parts} {self._entries(None, value.keywords.items())}"
         if isinstance(value, MethodType):
-            if not self._state.add_method(value.__self__, getattr(value, "__name__", "")):
-                self._state.add_call(value)
             return f"{self._texts([value.__func__, value.__self__])}"
         if isinstance(value, BuiltinMethodType):
-            owner = None if bytecode.is_mutator(value.__name__) else value.__self__
-            return f"{value.__name__} {self._texts([owner])}"
+            return f"{value.__name__} {self._texts([value.__self__])}"
+        if isinstance(value, _GETTERS):
+            return f"{type(value).__name__} {self._texts(value.__reduce__())}"
         if isinstance(value, _DESCRIPTORS):
             return self._text(next(getattr(value, n) for n in _INNER if hasattr(value, n)))
         return None
@@ -270,7 +320,6 @@ class _Walk:
     def _function(self, function: FunctionType) -> str:
         if is_users(function):
             self._home(function.__globals__)
-            self._state.add_call(function)
             self._queue(function)
             # Two closures of one function differ only in their cells, as two lambdas do in code.
             own = digest(source_code.of_function(function.__code__))
@@ -283,7 +332,7 @@ class _Walk:
     def _cells(self, function: FunctionType) -> str:
         """What a factory or a library's decorator has bound, but no object or container."""
         variables = (bytecode.Access(name, False) for name in function.__code__.co_freevars)
-        cells = (next(code_state.places(function, variable, {})) for variable in variables)
+        cells = (next(code_state.places(function, variable)) for variable in variables)
         texts = (
             self._entry(cell.owner, cell.key, cell.value)
             for cell in cells
@@ -301,8 +350,9 @@ class _Walk:
             return None
         kind = self._text(type(value))
         stride = len(value) // _MAX_ITEMS + 1
-        is_large = stride > 1 and not isinstance(value, defaultdict)
-        if is_large and (text := plain_values.large_content(value)):
+        if isinstance(value, defaultdict):
+            kind += self._text(value.default_factory)
+        if stride > 1 and (text := plain_values.large_content(value)):
             return f"{kind} {text}"
         if isinstance(value, set | frozenset):  # Its order follows the hash seed.
             return f"{kind} {digest(repr(sorted(self._texts(value))))}"
@@ -311,23 +361,27 @@ class _Walk:
                 f"{kind} {len(value)} {digest(repr(self._texts(islice(value, 0, None, stride))))}"
             )
         items = list(value.items())
-        if isinstance(value, defaultdict):  # Reading one adds keys, with a blank value.
-            items = [(key, item) for key, item in items if not _is_blank(item)]
         return f"{kind} {self._entries(value, items[:: len(items) // _MAX_ITEMS + 1])}"
 
     def _instance(self, value: Any) -> str:
-        """An object of a library, such as a client or a lock, counts only by its type."""
+        """An object of a library, such as a client, counts by its type and the user's functions."""
         kind = type(value)
         if isinstance(value, Enum):
             return f"{self._text(kind)}.{value.name} {self._text(value.value)}"
-        if (wrapped := code_state.attribute(value, "__wrapped__")) is not MISSING:
+        wrapped = code_state.attribute(value, "__wrapped__")
+        if wrapped is not MISSING and not _is_users_class(kind):
             return self._text(wrapped)
         name = self._text(kind)
         if not (_is_users_class(kind) or _is_record(value)):
-            return name
+            held = (
+                [*gc.get_referents(value), *getattr(value, "__dict__", {}).values()]
+                if callable(value)
+                else []
+            )
+            functions = (each for each in held if isinstance(each, FunctionType) and is_users(each))
+            return f"{name} {sorted(set(self._texts(functions)))}"
         if _is_users_class(kind):
             self._home(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
-            self._note_methods(value)
         slots = [slot for base in kind.__mro__ for slot in vars(base).get("__slots__", ())]
         fields = [
             (field, code_state.attribute(value, field))
@@ -371,10 +425,6 @@ def _is_bookkeeping(value: Any, field: str) -> bool:
     torch = sys.modules.get("torch")
     is_module = torch is not None and isinstance(value, torch.nn.Module)
     return is_module and (field.startswith("_") or field == "training")
-
-
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, int | float | str | list | set | dict) and not value
 
 
 def _is_script(file: Path) -> bool:
