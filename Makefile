@@ -34,10 +34,11 @@ test-vllm: $(READY) ## Test against a real vLLM: VLLM_URL=... or VLLM_PYTHON=...
 soak: $(READY) ## Kill a run 100 times, and watch memory over 1,000 steps
 	$(BIN)/python -m pytest -m soak $(ARGS)
 
-lint: $(BACKENDS_READY) ## Check style and types
+lint: $(BACKENDS_READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
+	$(BIN)/lint-imports
 
 docs: $(READY) ## Write docs/settings.md from the settings' descriptions
 	$(BIN)/python -m covey.config.reference docs/settings.md

@@ -22,12 +22,11 @@ from benchmarks import counting, results
 from benchmarks.results import Record
 from covey.config import load
 from covey.config.settings import Settings
-from covey.contracts import Sampler
+from covey.contracts import Progress, Sampler
 from covey.engine.assembly import Engine
-from covey.engine.source import inspect_model
-from covey.jobs.training import training
-from covey.progress import Progress
+from covey.models.source import inspect_model
 from covey.seeds import derive
+from covey.training.build import training
 
 METHODS = {
     "uncorrected": {"weight": "none", "centering": 0},

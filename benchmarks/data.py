@@ -15,9 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from covey import data
-from covey.config.data import DataSettings
-from covey.engine.source import inspect_model
-from covey.rollout.chat import Chat
+from covey.config.sections import DataSettings
+from covey.models.source import inspect_model
+from covey.rollout.tokenization import Chat
 
 
 def rows(count: int) -> Iterator[dict[str, str]]:

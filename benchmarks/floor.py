@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from covey.engine import kernels
+from covey import kernels
 
 _SECONDS = 0.4
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from benchmarks import results
 from benchmarks.results import Record
 from benchmarks.sides import launch
-from covey import jobs
+from covey import training
 from covey.config import load
+from covey.contracts import Progress
 from covey.errors import InputError
-from covey.progress import Progress
 
 PATHS = {
     "float32": ["dtype=float32", "sampler.precision=same"],
@@ -73,7 +73,10 @@ def train(path: str, seed: int, args: argparse.Namespace) -> Record:
 def untrained(max_tokens: int, overrides: list[str]) -> Record:
     """With room to finish its replies. What it gains by that, training gains by mere brevity."""
     settings = load("arithmetic", overrides, {"rollout": {"max_tokens": max_tokens}})
-    return {"max_tokens": max_tokens, "untrained": jobs.evaluate(settings, None, Progress()).reward}
+    return {
+        "max_tokens": max_tokens,
+        "untrained": training.evaluate(settings, None, Progress()).reward,
+    }
 
 
 def main() -> None:

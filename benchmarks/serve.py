@@ -22,7 +22,7 @@ import tinker
 from benchmarks.results import hardware, table
 from covey.config.settings import LoraSettings
 from covey.engine.assembly import Engine
-from covey.engine.source import inspect_model
+from covey.models.source import inspect_model
 from covey.types import Request
 
 Side = Callable[[list[Request]], list[list[int]]]

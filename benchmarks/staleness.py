@@ -14,9 +14,8 @@ from tempfile import TemporaryDirectory
 from zlib import crc32
 
 from covey.config import load
-from covey.contracts import Sampler
-from covey.jobs.training import training
-from covey.progress import Progress
+from covey.contracts import Progress, Sampler
+from covey.training.build import training
 from covey.types import Completion, Metrics, Request, Weights
 
 _WARM_UP = 2

@@ -9,8 +9,8 @@ import torch
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from covey.engine.fast.families import obstacle
 from covey.errors import InputError
+from covey.models.fast.network import obstacle
 
 SIZES: dict[str, dict[str, Any]] = {
     "Qwen/Qwen2.5-1.5B-Instruct": {

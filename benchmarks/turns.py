@@ -11,7 +11,7 @@ from time import perf_counter
 from benchmarks import results
 from covey.contracts import Sampler
 from covey.engine.assembly import Engine
-from covey.engine.source import inspect_model
+from covey.models.source import inspect_model
 from covey.types import Request
 
 GROUPS, MEMBERS, TURNS = 2, 4, 5
@@ -26,7 +26,12 @@ async def play(sampler: Sampler, vocabulary: range, horizon: int) -> None:
         for _ in range(TURNS):
             opening = OPENING if horizon else 0
             request = Request(
-                prompt, dice.getrandbits(32), REPLY, 0, opening=opening, horizon=horizon
+                prompt,
+                dice.getrandbits(32),
+                REPLY,
+                0,
+                shared_prefix_len=opening,
+                max_episode_tokens=horizon,
             )
             reply = await sampler.sample(request)
             prompt += (*reply.tokens, *dice.choices(vocabulary, k=OBSERVATION))

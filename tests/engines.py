@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from covey.config.settings import LoraSettings, OptimizerSettings
 from covey.engine.assembly import Engine
-from covey.engine.loading import trained_parameters
-from covey.engine.source import inspect_model
-from covey.types import Sampling, Trace
+from covey.models.loading import trained_parameters
+from covey.models.source import inspect_model
+from covey.types import Sampling, TrainSequence
 
 
 def build(folder, *, rank=4, optimizer=None, stir=True, dtype="float32", device="cpu", **options):
@@ -63,7 +63,7 @@ def sample(sampler, requests):
 def trace(prompt, completion, sampling=None):
     mask = [0] * len(prompt) + [1] * len(completion)
     targets = torch.tensor(completion)[:, None]
-    return Trace([*prompt, *completion], mask, targets, sampling or Sampling())
+    return TrainSequence([*prompt, *completion], mask, targets, sampling or Sampling())
 
 
 def spy(monkeypatch, owner, name):

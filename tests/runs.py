@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 import covey
-from covey.config.layer import merge
+from covey.config.schema import merge
 
 ROWS = [
     {"prompt": f"{a} + {b} =", "answer": str(a + b), "response": f"it is {a + b}"}

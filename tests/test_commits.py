@@ -7,14 +7,14 @@ import torch
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
-from covey import commits
-from covey.backends.vllm.editions import Publisher
 from covey.backends.vllm.flags import with_revision
+from covey.backends.vllm.weight_sync import Publisher
 from covey.config.settings import Settings
-from covey.engine.source import inspect_model
 from covey.errors import InputError
-from covey.jobs import inference
+from covey.models.source import inspect_model
 from covey.run.opening import for_inference
+from covey.runtime import hub_commits
+from covey.training import inference
 from tests import runs, tiny
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -51,18 +51,18 @@ def test_a_job_asks_once_and_the_cache_serves_when_the_hub_is_gone(tmp_path, mon
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        with commits.pinned({}) as used:
-            assert commits.resolve("model", "owner/tiny", None) == OLD
+        with hub_commits.pinned({}) as used:
+            assert hub_commits.resolve("model", "owner/tiny", None) == OLD
             head[0] = NEW
-            assert commits.resolve("model", "owner/tiny", "main") == OLD
-        assert commits.resolve("model", "owner/tiny", None) == NEW
-        with commits.pinned(used):
-            assert commits.resolve("model", "owner/tiny", None) == OLD
+            assert hub_commits.resolve("model", "owner/tiny", "main") == OLD
+        assert hub_commits.resolve("model", "owner/tiny", None) == NEW
+        with hub_commits.pinned(used):
+            assert hub_commits.resolve("model", "owner/tiny", None) == OLD
         with pytest.raises(InputError, match="no revision 'typo'"):
-            commits.resolve("model", "owner/tiny", "typo")
+            hub_commits.resolve("model", "owner/tiny", "typo")
         server.shutdown()
-    assert commits.resolve("model", "owner/tiny", None) == NEW
-    assert commits.resolve("model", "owner/other", None) is None
+    assert hub_commits.resolve("model", "owner/tiny", None) == NEW
+    assert hub_commits.resolve("model", "owner/other", None) is None
 
 
 def test_a_revision_chooses_the_commit_and_only_of_a_hub_model(main, tiny_model):

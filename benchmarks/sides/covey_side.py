@@ -8,8 +8,8 @@ from typing import Any
 
 from benchmarks.sides.common import Recorder
 from covey.config import load
-from covey.jobs.training import training
-from covey.progress import Progress
+from covey.contracts import Progress
+from covey.training.build import training
 from covey.types import Evaluation, Group, Metrics
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from covey import jobs
+from covey import training
 from covey.backends.distributed import torchrun
-from covey.display import terminal
-from covey.display.progress import display
+from covey.cli.progress import display
+from covey.contracts import Progress
 from covey.errors import InputError
-from covey.progress import Progress
-from covey.run.journal import Callback
 from covey.run.opening import Config, for_inference, for_training
 from covey.run.result import Run
+from covey.runtime import terminal
+from covey.training.checkpointer import Callback
 
 
 def train(config: Config = None, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Run:
@@ -26,7 +26,7 @@ def train(config: Config = None, *, callbacks: Sequence[Callback] = (), **settin
     torchrun.join()
     checked = for_training(config, keywords=settings)
     with display(terminal.console(stderr=True)) as progress:
-        return jobs.train(checked, progress, callbacks)
+        return training.train(checked, progress, callbacks)
 
 
 def evaluate(config: Config = None, **settings: Any) -> dict[str, Any]:
@@ -35,4 +35,4 @@ def evaluate(config: Config = None, **settings: Any) -> dict[str, Any]:
     Returns what `covey eval --json` prints: `reward`, its `interval`, `examples`, and more.
     """
     checked, checkpoint = for_inference(config, keywords=settings, grades=True)
-    return jobs.evaluate(checked, checkpoint, Progress()).figures()
+    return training.evaluate(checked, checkpoint, Progress()).figures()

@@ -2,16 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from covey.types import Completion, Request, Scores, Trace, Weights
+from covey.types import Completion, Evaluation, Logprobs, Metrics, Request, TrainSequence, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Loss = Callable[[int, Scores], "Tensor"]
+
+# What a run tells whoever is watching.
+
+
+class Progress:
+    """Shows nothing; a display overrides it. Warnings go to the `covey` logger instead."""
+
+    def started(self, summary: Mapping[str, str], done: int, steps: int) -> None:
+        """Everything is loaded, and `done` of the `steps` were finished by an earlier process."""
+
+    def working(self, activity: str) -> None:
+        """What is happening now: "loading the model", "sampling", "learning", and so on."""
+
+    def stepped(self, metrics: Metrics) -> None:
+        """A step is committed."""
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        """An evaluation has ended. Step 0 is the starting model."""
+
+    def finished(self, folder: Path) -> None:
+        """The trained model is in the run folder."""
+
+
+# What the loop asks of a back end. `tests/contracts` holds every implementation to it.
+
+
+Loss = Callable[[int, Logprobs], "Tensor"]
 """One episode's share of the loss, from its index in the batch and its scores (on the CPU)."""
 
 
@@ -38,10 +64,12 @@ class Sampler(Scorer, Protocol):
 class Learner(Protocol):
     """Holds the trained weights and their optimizer. It knows no algorithm."""
 
-    def logprobs(self, batch: Sequence[Trace], *, reference: bool = False) -> list[Scores]:
+    def logprobs(
+        self, batch: Sequence[TrainSequence], *, reference: bool = False
+    ) -> list[Logprobs]:
         """Score without gradients, by the policy or by the frozen starting model."""
 
-    def backward(self, batch: Sequence[Trace], loss: Loss) -> list[Scores]:
+    def backward(self, batch: Sequence[TrainSequence], loss: Loss) -> list[Logprobs]:
         """Add the gradient of the summed losses to what has accumulated; return the scores."""
 
     def step(self, lr: float) -> float:

@@ -72,7 +72,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Head:
+class TopK:
     """The sampler's k likeliest tokens at each of n positions, likeliest first."""
 
     ids: Tensor
@@ -94,9 +94,9 @@ class Request:
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
     head_size: int = 0
-    opening: int = 0
+    shared_prefix_len: int = 0
     """In a later turn, how many of the prompt's tokens were the first turn's prompt."""
-    horizon: int = 0
+    max_episode_tokens: int = 0
     """If turns may follow, the most tokens that the episode can gain after its first prompt. A
     sampler may then keep its cache for a request whose prompt continues this one's tokens."""
     routes: bool = False
@@ -114,7 +114,7 @@ class Completion:
     """[n] float32, under the distribution really sampled."""
     entropy: Tensor | None
     """[n] float32, of that distribution. None from a sampler that cannot tell."""
-    head: Head | None
+    head: TopK | None
     finish: Finish
     version: int
     routes: Tensor | None = None
@@ -157,7 +157,7 @@ class Episode:
     logprobs: Tensor | None
     """[n] from the sampler. None for a reference response, which nobody sampled."""
     entropy: Tensor | None
-    head: Head | None
+    head: TopK | None
     text: str
     finish: Finish
     version: int
@@ -277,7 +277,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Trace:
+class TrainSequence:
     """What a learner is asked about one episode: k targets at each of its n masked tokens."""
 
     tokens: Sequence[int]
@@ -292,7 +292,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Scores:
+class Logprobs:
     """A learner's answer to a trace, in float32."""
 
     logprobs: Tensor

@@ -20,9 +20,9 @@ from typer.testing import CliRunner
 import covey
 from covey.cli import inputs
 from covey.cli.commands import app
-from covey.engine import passes
+from covey.engine import microbatches
 from covey.errors import InputError, RunError
-from covey.jobs import backends, export
+from covey.training import build, export
 from tests import runs, serving
 from tests.contracts.harness import Offer, Subject, plain_scores
 from tests.contracts.learner import LearnerContract, StartContract
@@ -238,7 +238,7 @@ def test_a_wrong_key_or_model_is_the_users_input(train, url, tiny_model, tmp_pat
 def test_a_setting_that_it_cannot_honour_is_named(offer, key, value):
     section, name = key.split(".")
     with ExitStack() as resources, pytest.raises(InputError, match=f"^{key}: Tinker"):
-        backends.start(offer.needs(**{section: {name: value}}), resources)
+        build.start(offer.needs(**{section: {name: value}}), resources)
 
 
 def test_a_loss_that_raises_or_is_not_finite_leaves_the_learner_usable(offer, tmp_path_factory):
@@ -255,7 +255,7 @@ def test_a_loss_that_raises_or_is_not_finite_leaves_the_learner_usable(offer, tm
 
 
 def test_an_overflow_on_the_service_costs_only_its_own_update(offer, tmp_path_factory, monkeypatch):
-    def overflowing(*arguments, score=passes.score):
+    def overflowing(*arguments, score=microbatches.score):
         return [replace(own, logprobs=own.logprobs * math.nan) for own in score(*arguments)]
 
     def update():
@@ -265,7 +265,7 @@ def test_an_overflow_on_the_service_costs_only_its_own_update(offer, tmp_path_fa
     with ExitStack() as resources:
         learner = Subject(offer, resources, tmp_path_factory).learner
         with monkeypatch.context() as patch:
-            patch.setattr(passes, "score", overflowing)
+            patch.setattr(microbatches, "score", overflowing)
             assert math.isnan(update())
         assert 0 < update() < math.inf
 

@@ -33,7 +33,7 @@ class Task(socketserver.StreamRequestHandler):
 
 if __name__ == "__main__" and sys.argv[1:] == ["serve"]:
     with Server(ADDRESS, Task) as server:
-        for name in ("covey.jobs.phases", "transformers.models.llama.modeling_llama"):
+        for name in ("covey.training.phases", "transformers.models.llama.modeling_llama"):
             import_module(name)
         server.serve_forever()
 elif __name__ == "__main__":

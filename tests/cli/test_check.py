@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from covey.config import load
-from covey.jobs import checking
-from covey.progress import Progress
+from covey.contracts import Progress
+from covey.training import check
 from tests import runs
-from tests.watch.watched import Twice
+from tests.monitor.watched import Twice
 
 WHOLE = ["rollout.max_tokens=24", 'rollout.stop=["0","1","2","3","4","5","6","7","8","9"]']
 
@@ -16,7 +16,7 @@ WHOLE = ["rollout.max_tokens=24", 'rollout.stop=["0","1","2","3","4","5","6","7"
 @pytest.fixture(autouse=True)
 def unhurried(monkeypatch):
     """How many groups a trial samples must not depend on this machine's load."""
-    monkeypatch.setattr(checking, "_SECONDS_OF_SAMPLING", 1e6)
+    monkeypatch.setattr(check, "_SECONDS_OF_SAMPLING", 1e6)
 
 
 def files():
@@ -86,7 +86,7 @@ def test_cut_offs_pass_if_references_fit_and_some_replies_end(
         "rollout": {"prompts": 7, "group_size": 8, "max_tokens": max_tokens},
     }
     settings = load(runs.settings(tiny_model(), tmp_path / "run", **given))
-    [trial] = checking.check(settings, Progress()).trials
+    [trial] = check.check(settings, Progress()).trials
     assert trial.metrics["truncated"] > 0.5
     assert ("truncated" in [finding.key for finding in trial.findings()]) == said
 
@@ -104,7 +104,7 @@ def test_each_stage_is_tried_and_its_time_scaled_to_a_real_step(tiny_model, tmp_
     ]
     given = {"steps": 10, "stages": stages, "data": {"eval": runs.ROWS}, "eval": {"every": 4}}
     settings = load(runs.settings(tiny_model(), tmp_path / "run", **given))
-    sft, sampled = checking.check(settings, Progress()).trials
+    sft, sampled = check.check(settings, Progress()).trials
     prompt, response = sft.episode
     assert not prompt[0] and response[0] and re.fullmatch(r"it is \d+<turn></s>", response[2])
     assert (sft.steps, sft.held_out) == (3, 2 * 7)  # Evaluations at steps 0 and 3,
@@ -115,9 +115,9 @@ def test_each_stage_is_tried_and_its_time_scaled_to_a_real_step(tiny_model, tmp_
 
 
 def test_a_slow_model_gets_one_group(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(checking, "_SECONDS_OF_SAMPLING", 0)
+    monkeypatch.setattr(check, "_SECONDS_OF_SAMPLING", 0)
     settings = load(runs.settings(tiny_model(), tmp_path / "run"))
-    [trial] = checking.check(settings, Progress()).trials
+    [trial] = check.check(settings, Progress()).trials
     assert len(trial.groups) == 1 and trial.metrics["tokens/trained"] > 0
 
 
@@ -126,14 +126,14 @@ def test_start_from_is_tried_with_that_checkpoints_weights(then, now, tiny_model
     first = runs.train(tiny_model(), tmp_path / "first", optimizer={"name": then, "lr": 0.1})
     given = {"start_from": f"{first.path}@2", "algorithm": {"kl": 0.1}, "optimizer": {"name": now}}
     settings = load(runs.settings(tiny_model(), tmp_path / "second", **given))
-    [trial] = checking.check(settings, Progress()).trials
+    [trial] = check.check(settings, Progress()).trials
     assert trial.metrics["kl"] > 1e-6  # The starting model is its own reference.
 
 
 def test_an_environments_turns_are_marked(tiny_model, tmp_path):
     given = {"env": Twice, "rewards": [], "rollout": {"max_turns": 2}}
     settings = load(runs.settings(tiny_model(), tmp_path / "run", **given))
-    [trial] = checking.check(settings, Progress()).trials
+    [trial] = check.check(settings, Progress()).trials
     assert [trained for trained, _, _ in trial.episode] == [False, True, False, True]
     assert "again" in trial.episode[2][2]
 

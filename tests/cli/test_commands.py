@@ -11,7 +11,8 @@ import torch
 
 import covey as library
 from covey.config.loading import recipes
-from covey.run import RunFolder, disk
+from covey.run import RunFolder
+from covey.runtime import files
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -131,7 +132,7 @@ def test_a_full_disk_exits_with_1_and_a_message(covey, monkeypatch):
     def full(path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
-    monkeypatch.setattr(disk, "sync", full)
+    monkeypatch.setattr(files, "sync", full)
     result = covey("train", "sums.toml")
     assert result.status == 1
     assert "No space left on device. Free some space" in result.err

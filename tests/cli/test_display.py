@@ -3,8 +3,8 @@ from io import StringIO
 import pytest
 from rich.console import Console
 
-from covey.display import results
-from covey.display.progress import Dashboard, Lines, display, sparkline
+from covey.cli import results
+from covey.cli.progress import Dashboard, Lines, display, sparkline
 from covey.types import Episode, Evaluation, Example, Group
 
 UNRULY = "[/red] :smile: \x1b]0;title\x07 \x9b2J \u202e \ud800"

@@ -230,7 +230,7 @@ def test_phases_begin_from_another_runs_checkpoint(covey, step, one_process):
 
 def test_train_resumes_update_by_update_and_exactly(phase, step, monkeypatch):
     adam = ["optimizer.name=adamw", "optimizer.lr=0.01", "algorithm.preset=grpo"]
-    monkeypatch.setattr("covey.run.unfinished._CHEAP_SECONDS", 600)
+    monkeypatch.setattr("covey.training.checkpointer._CHEAP_SECONDS", 600)
     step(*adam, upto="rewards")
     shutil.copytree("run", "whole")
     for name in ("train", "merge"):

@@ -1,7 +1,7 @@
 import shutil
 from pathlib import Path
 
-from tests.watch.watched import embedded
+from tests.monitor.watched import embedded
 
 
 def shown(file):

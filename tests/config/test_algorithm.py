@@ -4,10 +4,9 @@ import sys
 
 import pytest
 
-from covey.config.algorithm import Algorithm, AlgorithmSettings, resolve
-from covey.config.presets import PRESETS, RULES
+from covey.config.algorithm import PRESETS, RULES, Algorithm, AlgorithmSettings, resolve
 from covey.errors import InputError
-from covey.maths.rules import Band, SoftGate
+from covey.maths.rules import ClipRange, SoftGate
 from covey.types import Sampling
 
 
@@ -39,11 +38,11 @@ def test_zero_and_false_override_a_preset():
 
 
 def test_a_table_changes_the_presets_rule_or_a_named_one():
-    assert resolved(preset="grpo", weight={"high": 1.5}).weight == Band(
+    assert resolved(preset="grpo", weight={"high": 1.5}).weight == ClipRange(
         "ppo", "token", 0.8, 1.5, "drop", "pessimistic"
     )
     assert resolved(weight={"name": "sapo", "tau_negative": 2}).weight == SoftGate("sapo", 1, 2)
-    assert resolved(preset="reinforce", weight={"high": 3}).weight == Band("is", high=3)
+    assert resolved(preset="reinforce", weight={"high": 3}).weight == ClipRange("is", high=3)
 
 
 def test_an_inexact_sampler_gets_a_mismatch_weight_only_where_the_ratio_misses_it():

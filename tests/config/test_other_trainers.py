@@ -3,8 +3,8 @@ import re
 import pytest
 
 from covey.config.loading import load
-from covey.config.other_trainers import COUNTERPARTS
 from covey.config.schema import all_keys
+from covey.config.validation import COUNTERPARTS
 from covey.errors import InputError
 
 

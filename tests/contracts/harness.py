@@ -16,13 +16,13 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from covey.backends.kit import Needs
-from covey.config.layer import merge
+from covey.backends.spec import BackendSpec
+from covey.config.schema import merge
 from covey.config.settings import Settings
-from covey.engine.source import inspect_model
-from covey.jobs import backends
+from covey.models.source import inspect_model
+from covey.runtime.event_loop import Waiter
+from covey.training import build
 from covey.types import Request, Sampling
-from covey.waiting import Waiter
 from tests.engines import flat, plain_logprobs, trace
 
 REFUSABLE = {
@@ -51,8 +51,8 @@ class Offer:
     settings: Mapping = field(default_factory=dict)
     """Over the suite's own, such as `{"learner": {"workers": 2}}`."""
     lacks: Set[str] = frozenset()
-    start: Callable = backends.start
-    """From `Needs` and an `ExitStack` to a `Backend`."""
+    start: Callable = build.start
+    """From `BackendSpec` and an `ExitStack` to a `Backend`."""
     tolerance: float = 1e-4
     """For a log-probability, and for a gradient relative to its norm."""
 
@@ -70,7 +70,7 @@ class Offer:
         }
         settings = Settings.model_validate(merge(merge(own, dict(self.settings)), overrides))
         samplings = [settings.rollout.sampling]
-        return Needs(settings, inspect_model(self.folder), 128, samplings, 64, reference=True)
+        return BackendSpec(settings, inspect_model(self.folder), 128, samplings, 64, reference=True)
 
 
 class Subject:

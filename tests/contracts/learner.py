@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from covey.errors import InputError
-from covey.types import NO_TOKEN, Sampling, Trace
+from covey.types import NO_TOKEN, Sampling, TrainSequence
 from tests.contracts.harness import REFUSABLE, Contract, Subject, plain_scores, trained
 from tests.contracts.sampler import assert_plain, requests
 from tests.engines import flat, trace
@@ -24,7 +24,9 @@ def batch(back_end):
         trace((0, 5, 6, 2), [7, 8, 9, 1], warm),
         trace((0, 5, 6, 2), [7, 8], warm),
         trace((0, 5, 30, 31, 2), [1], warm),
-        Trace([0, 9, 3, 4, 20, 21, 5], [0, 0, 1, 1, 0, 0, 1], torch.tensor([[3], [4], [5]]), warm),
+        TrainSequence(
+            [0, 9, 3, 4, 20, 21, 5], [0, 0, 1, 1, 0, 0, 1], torch.tensor([[3], [4], [5]]), warm
+        ),
     ]
     return [replace(t, targets=torch.cat([t.targets, t.targets + 7], dim=1)) for t in traces]
 
@@ -116,7 +118,7 @@ class LearnerContract(Contract):
             back_end.assert_close(scores.untruncated, plain_scores(back_end.plain, alone)[:, 0])
 
     def test_an_empty_slot_scores_minus_infinity_and_leaves_the_gradient_finite(self, back_end):
-        asked = Trace([0, 5, 6], [0, 0, 1], torch.tensor([[6, NO_TOKEN]]))
+        asked = TrainSequence([0, 5, 6], [0, 0, 1], torch.tensor([[6, NO_TOKEN]]))
         [scores] = back_end.learner.backward([asked], lambda _, own: own.logprobs[0, 0])
         assert scores.logprobs[0, 1] == -math.inf
         back_end.learner.step(lr=0.1)

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from covey.errors import RunError
-from covey.types import NO_TOKEN, Sampling, Trace
+from covey.types import NO_TOKEN, Sampling, TrainSequence
 from tests import tiny
 from tests.contracts.harness import Contract, plain_scores
 from tests.engines import plain_logprobs, trace
@@ -57,7 +57,7 @@ class ScorerContract(Contract):
             trace(PROMPTS[0], [7, 8, 9, 1], warm),
             trace(PROMPTS[0], [7, 8], warm),
             trace(PROMPTS[2], [1]),
-            Trace(
+            TrainSequence(
                 [0, 9, 3, 4, 20, 21, 5, 6], [0, 0, 1, 1, 0, 0, 1, 0], torch.tensor([[3, 4, 5]]).T
             ),
         ]
@@ -185,19 +185,23 @@ class SamplerContract(ScorerContract):
                 completion = await back_end.sampler.sample(request)
                 assert_plain(back_end, request, completion)
                 prompt = (*request.prompt, *completion.tokens, *range(30, 30 + turn * 4))
-                request = replace(request, prompt=prompt, seed=request.seed + 100, opening=opening)
+                request = replace(
+                    request, prompt=prompt, seed=request.seed + 100, shared_prefix_len=opening
+                )
 
-        back_end.together(map(episode, requests(back_end, 6, 6, horizon=40)))
+        back_end.together(map(episode, requests(back_end, 6, 6, max_episode_tokens=40)))
 
     def test_after_a_large_update_it_has_the_new_weights_and_no_old_cache(self, back_end):
-        first = requests(back_end, horizon=60)
+        first = requests(back_end, max_episode_tokens=60)
         before = back_end.sample(first)
         traces = [trace(r.prompt, c.tokens) for r, c in zip(first, before, strict=True)]
         back_end.nudge(*traces)
         back_end.sync()
-        updated, asked = back_end.exported(), requests(back_end, horizon=60)
+        updated, asked = back_end.exported(), requests(back_end, max_episode_tokens=60)
         asked += [
-            back_end.request((*own.tokens, 2), 0, 4, opening=len(request.prompt), horizon=60)
+            back_end.request(
+                (*own.tokens, 2), 0, 4, shared_prefix_len=len(request.prompt), max_episode_tokens=60
+            )
             for request, own in zip(first, traces, strict=True)
         ]
         moved = plain_scores(updated, traces[0]) - plain_scores(back_end.plain, traces[0])

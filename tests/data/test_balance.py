@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from covey import data
-from covey.config.data import DataSettings
+from covey.config.sections import DataSettings
 from covey.errors import InputError
 
 

@@ -7,8 +7,10 @@ import zipfile
 import pytest
 
 from covey import data
-from covey.config.data import ColumnSettings
-from covey.data import jsonl, row, text
+from covey.config.sections import ColumnSettings
+from covey.data import files
+from covey.data import rows as row
+from covey.data import rows as text
 from covey.errors import InputError
 
 ROWS = [
@@ -163,7 +165,7 @@ def test_a_bad_file_is_refused_with_line_and_cause(read, name, content, cause):
     [("a.jsonl", '{"prompt": "%s"}'), ("a.json", '[{"prompt": "%s"}]'), ("a.json", '[{"a": "%s')],
 )
 def test_a_row_over_the_limit_is_refused(read, monkeypatch, name, form):
-    for module in (jsonl, text):
+    for module in (files, text):
         monkeypatch.setattr(module, "MAX_CHARACTERS", 1000)
     with pytest.raises(InputError, match=r"line 1.*the row has more than"):
         read(name, form % ("x" * 1001))

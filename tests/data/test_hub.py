@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from covey import commits, data
-from covey.config.data import DataSettings
+from covey import data
+from covey.config.sections import DataSettings
 from covey.errors import InputError
+from covey.runtime import hub_commits
 
 datasets = pytest.importorskip("datasets")
 
@@ -47,7 +48,7 @@ def dead_hub(monkeypatch):
         port.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{port.getsockname()[1]}"
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
-        monkeypatch.setattr(commits, "PATIENCE", 0.1)
+        monkeypatch.setattr(hub_commits, "PATIENCE", 0.1)
         yield port
 
 
@@ -144,7 +145,7 @@ def test_offline_each_revision_reads_its_own_cached_commit(dead_hub, monkeypatch
     settings = DataSettings(train=["owner/sums:main", "owner/sums@main:main"], revision="a" * 40)
     rows = data.training_rows(settings, 0)
     assert [row.messages[0]["content"] for row in rows] == ["refs/pr/1", "main"]
-    with commits.pinned({"dataset:owner/sums@main": "a" * 40}):
+    with hub_commits.pinned({"dataset:owner/sums@main": "a" * 40}):
         assert prompts("owner/sums:main") == ["refs/pr/1"]
     with pytest.raises(InputError, match=r"owner/sums@v9.*no copy is cached"):
         prompts("owner/sums@v9:main")

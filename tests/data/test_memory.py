@@ -5,7 +5,7 @@ import pytest
 
 from covey import data
 from covey.config import load
-from covey.data import memory
+from covey.data import python_sources
 from covey.data.examples import gold
 from covey.errors import InputError
 
@@ -46,7 +46,7 @@ def test_a_data_frame_is_a_source_or_what_a_function_returns():
 
 
 def test_an_endless_iterable_data_set_is_refused(monkeypatch):
-    monkeypatch.setattr(memory, "MAX_STREAMED_ROWS", 50)
+    monkeypatch.setattr(python_sources, "MAX_STREAMED_ROWS", 50)
     endless = datasets.IterableDataset.from_generator(
         lambda: ({"prompt": "Q", "answer": n} for n in itertools.count())
     )

@@ -4,7 +4,7 @@ import pytest
 
 from covey import data
 from covey.config import load
-from covey.config.data import DataSettings
+from covey.config.sections import DataSettings
 from covey.errors import InputError
 
 LETTERED = "Q?\n\nA. neon\nB. tin\n\nAnswer with the letter of the right choice."

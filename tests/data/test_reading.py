@@ -3,7 +3,7 @@ from hashlib import sha256
 import pytest
 
 from covey import data
-from covey.config.data import DataSettings
+from covey.config.sections import DataSettings
 from covey.data.examples import is_chat
 from covey.errors import InputError
 

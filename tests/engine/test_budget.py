@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from covey.engine.budget import Budget, Footprint
+from covey.engine.memory import Budget, Footprint
 from covey.types import Request, Sampling
 from tests import engines, tiny
 from tests.engines import sample, spy, trace

@@ -3,7 +3,7 @@ import torch
 
 from covey.engine import hardware
 from covey.errors import InputError
-from covey.machine import container_headroom
+from covey.runtime.machine import container_headroom
 
 
 def write(root, files):

@@ -11,9 +11,9 @@ from tokenizers import normalizers
 from transformers import AutoModelForSequenceClassification
 
 from covey.config.settings import Settings
-from covey.engine import identity
-from covey.engine.source import inspect_model
-from covey.jobs.identity_of_models import model_identity
+from covey.models import identity
+from covey.models.source import inspect_model
+from covey.training.build import model_identity
 from tests import tiny
 
 

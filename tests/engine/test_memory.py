@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.config.settings import OptimizerSettings
 from covey.engine import memory
-from covey.engine.batch import DecodeBatch
-from covey.engine.fast.decoder import Decoder
+from covey.engine.sampler import DecodeBatch
 from covey.errors import RunError
+from covey.models.fast.decoder import Decoder
 from covey.types import Request
 from tests import engines, runs
 from tests.engines import sample, spy, trace
@@ -117,7 +117,7 @@ def test_the_sampler_goes_on_with_fewer_rows_and_the_same_tokens(
 ):
     built, asked = (
         engines.build(tiny_model(family)),
-        [replace(r, horizon=horizon) for r in REQUESTS],
+        [replace(r, max_episode_tokens=horizon) for r in REQUESTS],
     )
     sample(built.sampler, asked[:1])
     built.sampler.release()
@@ -151,7 +151,7 @@ def test_scoring_shrinks_too(tiny_model, caplog):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_when_nothing_fits_it_says_so_and_can_be_used_again(tiny_model, monkeypatch, family):
     built = engines.build(tiny_model(family))
-    turns = [replace(request, horizon=50) for request in REQUESTS]
+    turns = [replace(request, max_episode_tokens=50) for request in REQUESTS]
     twins = [trace((0,), [5])] * 2
     for work, what in [
         (lambda: built.learner.backward(EPISODES, loss), "learning from one episode"),

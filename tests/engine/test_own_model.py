@@ -11,8 +11,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import covey
-from covey import plugins
-from covey.engine.hub import resolve
+from covey.models.hub import resolve
+from covey.runtime import plugins
 from tests import runs, tiny
 from tests.engines import flat
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from covey.engine import assembly, hardware
-from covey.engine.fast import graphs
-from covey.engine.fast.decoder import Decoder
-from covey.engine.kernels.native.step import FusedStep
-from covey.engine.kernels.plain import Kernels
 from covey.errors import InputError
+from covey.kernels.native.step import FusedStep
+from covey.kernels.reference import Kernels
+from covey.models.fast import decoding
+from covey.models.fast.decoder import Decoder
 from covey.types import Request
 from tests import engines, tiny
 from tests.engines import plain_logprobs, sample, spy, trace
@@ -112,9 +112,9 @@ def test_a_general_model_whose_cache_and_logits_are_not_understood(tiny_model):
 def test_the_fixed_shapes_of_cuda_graphs_change_nothing(tiny_model, monkeypatch):
     """All of graphed decoding but the capture itself, which needs a GPU."""
     monkeypatch.setenv("COVEY_KERNELS", "plain")
-    monkeypatch.setattr(graphs.GraphedSteps, "suits", staticmethod(lambda device: True))
+    monkeypatch.setattr(decoding.GraphedSteps, "suits", staticmethod(lambda device: True))
     captured = []
-    monkeypatch.setattr(graphs, "_Capturer", lambda: lambda step: captured.append(step) or step)
+    monkeypatch.setattr(decoding, "_Capturer", lambda: lambda step: captured.append(step) or step)
     assert_matches_plain(tiny_model(), engines.build(tiny_model()))
     assert 1 < len(captured) < 6
 
@@ -127,7 +127,7 @@ def test_on_a_gpu(tiny_model, device, family, dtype, tolerance):
         pytest.skip(f"needs a {device} device")
     built = engines.build(tiny_model(family), device=device, dtype=dtype)
     assert_matches_plain(tiny_model(family), built, logprobs=tolerance, gradient=tolerance)
-    assert not graphs._Capturer._failed
+    assert not decoding._Capturer._failed
 
 
 def test_each_distinct_token_is_computed_once(tiny_model, monkeypatch):

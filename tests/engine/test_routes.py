@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from covey.engine.general.network import GeneralPolicy
 from covey.errors import InputError
+from covey.models.general.network import GeneralPolicy
 from covey.types import Request
 from tests import engines, runs, tiny
 from tests.engines import plain_logprobs, sample, spy, trace
@@ -72,13 +72,14 @@ def assert_recorded(plain, request, completion):
 def test_the_sampler_records_the_experts_of_every_token_and_turn(folder):
     built = engines.build(folder, routes=True)
     plain, _ = engines.plain_twin(folder, built)
-    asked = [replace(request, horizon=40) for request in REQUESTS]
+    asked = [replace(request, max_episode_tokens=40) for request in REQUESTS]
     for _ in range(2):
         pairs = list(zip(asked, sample(built.sampler, asked), strict=True))
         for request, completion in pairs:
             assert_recorded(plain, request, completion)
         asked = [
-            replace(r, prompt=(*r.prompt, *c.tokens, 9), opening=len(r.prompt)) for r, c in pairs
+            replace(r, prompt=(*r.prompt, *c.tokens, 9), shared_prefix_len=len(r.prompt))
+            for r, c in pairs
         ]
     assert sample(built.sampler, [replace(REQUESTS[0], routes=False)])[0].routes is None
 

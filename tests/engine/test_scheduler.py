@@ -46,7 +46,7 @@ def test_places_are_never_shared_wrongly_and_each_prompt_is_prefilled_once(seed)
 
 
 def turn(opening, *history):
-    return Row(Request((opening, *history), 0, 5, 0, opening=1, horizon=50))
+    return Row(Request((opening, *history), 0, 5, 0, shared_prefix_len=1, max_episode_tokens=50))
 
 
 def finish(scheduler, row, *tokens):

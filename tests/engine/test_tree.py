@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from covey.engine.tree import offsets, pack, split
+from covey.kernels.prefix_tree import offsets, pack, split
 
 
 def sequences(seed):

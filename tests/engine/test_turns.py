@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from covey.engine.batch import DecodeBatch
-from covey.engine.budget import Budget
-from covey.engine.fast import graphs
-from covey.engine.fast.decoder import Decoder
-from covey.engine.general.refilling import RefillingDecoding
+from covey.engine.memory import Budget
+from covey.engine.sampler import DecodeBatch
+from covey.models.fast import decoding
+from covey.models.fast.decoder import Decoder
+from covey.models.general.decoding import RefillingDecoding
 from covey.types import Request, Sampling
 from tests import engines
 from tests.engines import plain_logprobs, sample, spy, trace
@@ -22,9 +22,9 @@ OPENINGS = [(0, *range(10, 40)), (0, *range(45, 20, -1))]
 WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 
 
-def first_turns(members=4, horizon=200, **fields):
+def first_turns(members=4, max_episode_tokens=200, **fields):
     return [
-        Request(opening, 10 * group + member, 6, 0, horizon=horizon, **fields)
+        Request(opening, 10 * group + member, 6, 0, max_episode_tokens=max_episode_tokens, **fields)
         for group, opening in enumerate(OPENINGS)
         for member in range(members)
     ]
@@ -32,8 +32,8 @@ def first_turns(members=4, horizon=200, **fields):
 
 def after(request, completion, observed):
     prompt = (*request.prompt, *completion.tokens, *observed)
-    opening = request.opening or len(request.prompt)
-    return replace(request, prompt=prompt, seed=request.seed + 1000, opening=opening)
+    opening = request.shared_prefix_len or len(request.prompt)
+    return replace(request, prompt=prompt, seed=request.seed + 1000, shared_prefix_len=opening)
 
 
 async def at_once(request):
@@ -75,8 +75,8 @@ def assert_plain(folder, built, episodes):
 def distinct_tokens(episodes):
     """Each opening once, and all that follows it in each episode but for the last token."""
     lasts = [turns[-1] for turns in episodes]
-    own = sum(len(r.prompt) - r.opening + len(c.tokens) - 1 for r, c in lasts)
-    return own + sum(map(len, {r.prompt[: r.opening] for r, _ in lasts}))
+    own = sum(len(r.prompt) - r.shared_prefix_len + len(c.tokens) - 1 for r, c in lasts)
+    return own + sum(map(len, {r.prompt[: r.shared_prefix_len] for r, _ in lasts}))
 
 
 def sum_of_prefixes(episodes):
@@ -95,10 +95,10 @@ def computed(monkeypatch):
 def test_five_turns_compute_each_token_once(tiny_model, monkeypatch, computed, family, kernels):
     monkeypatch.setenv("COVEY_KERNELS", "auto" if kernels == "auto" else "plain")
     if kernels == "graphs":
-        monkeypatch.setattr(graphs.GraphedSteps, "suits", staticmethod(lambda device: True))
-        monkeypatch.setattr(graphs, "_Capturer", lambda: lambda step: step)
+        monkeypatch.setattr(decoding.GraphedSteps, "suits", staticmethod(lambda device: True))
+        monkeypatch.setattr(decoding, "_Capturer", lambda: lambda step: step)
     built = engines.build(tiny_model(family))
-    episodes = play(built.sampler, first_turns(horizon=150))
+    episodes = play(built.sampler, first_turns(max_episode_tokens=150))
     assert_plain(tiny_model(family), built, episodes)
     if kernels != "graphs":  # Those also compute filler rows.
         # The two openings share their first token.
@@ -192,11 +192,12 @@ def test_a_cache_that_is_outgrown_is_replaced_only_a_few_times(tiny_model, monke
     """Episodes open one by one, with ever longer prompts."""
     built, batches = engines.build(tiny_model()), spy(monkeypatch, DecodeBatch, "__init__")
     firsts = [
-        Request((0, *[5 + n // 4] * (1 + n // 4)), n, 3, 0, horizon=2**20) for n in range(160)
+        Request((0, *[5 + n // 4] * (1 + n // 4)), n, 3, 0, max_episode_tokens=2**20)
+        for n in range(160)
     ]
 
     async def think(request):
-        for _ in range(0 if request.opening else request.seed):
+        for _ in range(0 if request.shared_prefix_len else request.seed):
             await asyncio.sleep(0)
 
     episodes = play(built.sampler, firsts, think, longest=4)
@@ -220,7 +221,7 @@ def test_the_pace_of_environments_changes_no_bit(tiny_model, precision):
         pytest.skip("PyTorch's products round differently in other company")
 
     async def think(request):
-        if request.opening:
+        if request.shared_prefix_len:
             await dawdle(request)
 
     firsts = first_turns(sampling=Sampling(repetition_penalty=1.2))

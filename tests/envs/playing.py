@@ -9,11 +9,11 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from covey import data
 from covey.config import load
-from covey.data.wrapping import wrapped
-from covey.engine.source import ModelSource
+from covey.data.question import wrapped
 from covey.envs import warning_once
-from covey.jobs import common
-from covey.rollout.chat import Chat
+from covey.models.source import ModelSource
+from covey.rollout.tokenization import Chat
+from covey.training import common
 from covey.types import Completion
 
 START, END = "<|im_start|>", "<|im_end|>"
@@ -77,7 +77,9 @@ class Script:
 
     async def sample(self, request):
         self.requests.append(request)
-        later = decode(request.prompt[request.opening :]) if request.opening else ""
+        later = (
+            decode(request.prompt[request.shared_prefix_len :]) if request.shared_prefix_len else ""
+        )
         reply = self.replies[min(later.count(f"{START}assistant"), len(self.replies) - 1)]
         whole = encode(reply if reply.endswith(request.stop) else reply + END)
         tokens = whole[: request.max_tokens]

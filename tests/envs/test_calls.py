@@ -9,7 +9,7 @@ import time
 import pytest
 
 from covey import Step
-from covey.rewards.scores import settle
+from covey.rewards.failures import settle
 from tests.envs.playing import Script, examples, play, player
 
 LONG = 120
@@ -161,7 +161,7 @@ def test_tools_that_the_policy_would_never_see_are_refused(tools):
 
 
 def test_a_slow_call_is_named_while_it_runs(monkeypatch, caplog):
-    monkeypatch.setattr("covey.slow_calls._EARLIEST_NOTICE", 0.01)
+    monkeypatch.setattr("covey.runtime.notices._EARLIEST_NOTICE", 0.01)
 
     def linger():
         while not caplog.messages:

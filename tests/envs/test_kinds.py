@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from covey import InputError, Step, data
-from covey.envs.calculator import calculator
+from covey.tasks.calculator import calculator
 from tests.envs.playing import Script, examples, play, player, user
 
 

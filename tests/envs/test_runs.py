@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import covey
 from covey.cli import main
-from covey.engine.fast.decoder import Decoder
+from covey.models.fast.decoder import Decoder
 from covey.rollout.metrics import turn_metrics
 from covey.types import Group
 from tests import runs, tiny

@@ -5,7 +5,7 @@ import pytest
 import torch
 from pytest import approx
 
-from covey.config.presets import PRESETS
+from covey.config.algorithm import PRESETS
 from covey.types import Turn
 from tests.learning.steps import advantages_of, episode, group, method
 

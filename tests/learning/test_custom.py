@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from covey.errors import InputError
-from covey.learning.formula import build_formula
+from covey.learning.custom import build_formula
 from tests import engines
 from tests.learning import steps
 from tests.learning.steps import Watched, assert_same_gradient, method, run_step

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from covey.config.presets import PRESETS
+from covey.config.algorithm import PRESETS
 from covey.types import Sampling
 from tests import engines
 from tests.learning import steps

@@ -1,4 +1,4 @@
-from covey.learning import Quota, all_wrong, group_metrics
+from covey.learning import DynamicSampling, all_wrong, group_metrics
 from tests.learning.steps import algorithm, episode, group
 
 MIXED, FLAT = (0, 1), (1, 1)
@@ -18,14 +18,14 @@ def kinds(groups):
 
 
 def test_without_dynamic_sampling_it_asks_once_and_keeps_everything_in_order(caplog):
-    quota = Quota(algorithm(), 4)
+    quota = DynamicSampling(algorithm(), 4)
     assert fill(quota, [1]) == [4]
     assert kinds(quota.kept()) == [FLAT, FLAT, FLAT, MIXED]
     assert not quota.metrics() and not caplog.text
 
 
 def test_it_asks_for_what_the_pass_rate_suggests(caplog):
-    quota = Quota(algorithm(dynamic_sampling=True), 8)
+    quota = DynamicSampling(algorithm(dynamic_sampling=True), 8)
     assert fill(quota, [6, 1, 2]) == [8, 3, 2]
     assert kinds(quota.kept()) == [MIXED] * 8
     assert len(quota.sampled) == 13
@@ -34,7 +34,7 @@ def test_it_asks_for_what_the_pass_rate_suggests(caplog):
 
 
 def test_when_the_rounds_run_out_flat_groups_fill_the_step(caplog):
-    quota = Quota(algorithm(dynamic_sampling=True, resample_rounds=2), 4)
+    quota = DynamicSampling(algorithm(dynamic_sampling=True, resample_rounds=2), 4)
     assert fill(quota, [0, 1, 0]) == [4, 4, 16]
     assert kinds(quota.kept()) == [MIXED, FLAT, FLAT, FLAT]
     assert quota.metrics() == {"groups/resampled": 20, "groups/filled": 3}
@@ -43,7 +43,7 @@ def test_when_the_rounds_run_out_flat_groups_fill_the_step(caplog):
 
 def test_an_injected_reference_makes_a_group_worth_keeping_but_not_right():
     rescued = group(0, 0, episode(1, logprobs=None))
-    quota = Quota(algorithm(dynamic_sampling=True), 1)
+    quota = DynamicSampling(algorithm(dynamic_sampling=True), 1)
     quota.add([rescued])
     assert quota.wanted() == 0
     assert all_wrong(rescued)

@@ -6,7 +6,7 @@ from statistics import mean
 import pytest
 import torch
 
-from covey.config.presets import PRESETS
+from covey.config.algorithm import PRESETS
 from covey.errors import RunError
 from tests import runs
 

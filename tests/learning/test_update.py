@@ -8,7 +8,7 @@ import pytest
 import torch
 from pytest import approx
 
-from covey.config.presets import PRESETS
+from covey.config.algorithm import PRESETS
 from covey.errors import InputError, RunError
 from covey.types import Sampling
 from tests import engines

@@ -5,10 +5,9 @@ import math
 import pytest
 import torch
 
-from covey.config.presets import RULES
-from covey.maths.centering import entropy_bound, residuals
-from covey.maths.objective import Formula, Objective, Record
-from covey.types import Scores
+from covey.config.algorithm import RULES
+from covey.maths.loss import Objective, PolicyLoss, Record, entropy_bound, residuals
+from covey.types import Logprobs
 
 VOCABULARY = 12
 CENTRABLE = {"none": None} | {n: RULES[n] for n in ("tis", "mis", "ppo", "dapo", "cispo", "sapo")}
@@ -30,7 +29,7 @@ def drift(formula, logits, sampler, head_size=VOCABULARY, advantage=1.0):
     ]
     for y in range(VOCABULARY):
         logprobs = logits.log_softmax(-1)[[y, *head.indices.tolist()]][None]
-        loss = Objective(formula, objective)(y, Scores(logprobs, logprobs[:, 0]))
+        loss = Objective(formula, objective)(y, Logprobs(logprobs, logprobs[:, 0]))
         total = total + sampler[y].exp() * loss
     return torch.autograd.grad(total, logits)[0].norm()
 
@@ -40,7 +39,7 @@ def drift(formula, logits, sampler, head_size=VOCABULARY, advantage=1.0):
 @pytest.mark.parametrize("dual_clip", [0, 1.5])
 def test_centering_removes_the_drift(name, advantage, dual_clip):
     def measure(centering):
-        formula = Formula(CENTRABLE[name], dual_clip=dual_clip, centering=centering)
+        formula = PolicyLoss(CENTRABLE[name], dual_clip=dual_clip, centering=centering)
         return drift(formula, *policies(), advantage=advantage)
 
     assert measure(centering=False) > 1e-3
@@ -54,8 +53,8 @@ def test_a_short_head_is_exact_when_the_tails_are_proportional(name):
     bias[logits.topk(4).indices] = torch.tensor([0.5, 3, 1, 2], dtype=torch.float64)
     sampler = (logits.detach() + bias).log_softmax(-1)
 
-    assert drift(Formula(CENTRABLE[name]), logits, sampler, 4) > 1e-3
-    assert drift(Formula(CENTRABLE[name], centering=True), logits, sampler, 4) < 1e-12
+    assert drift(PolicyLoss(CENTRABLE[name]), logits, sampler, 4) > 1e-3
+    assert drift(PolicyLoss(CENTRABLE[name], centering=True), logits, sampler, 4) < 1e-12
 
 
 def test_there_is_no_correction_under_plain_importance_sampling_or_equal_policies():
@@ -73,8 +72,8 @@ def test_empty_slots_count_for_nothing_in_the_loss_or_its_gradient():
         learner = torch.tensor([[0.2, 0.2, 0.7] + [0] * empty]).log().requires_grad_()
         head = torch.tensor([[0.8, 0.1] + [0] * empty]).log()
         record = Record(torch.ones(1), head[:, 0], head[:, 0], head=head)
-        formula = Formula(RULES["tis"], centering=True)
-        loss = Objective(formula, [record])(0, Scores(learner, learner[:, 0]))
+        formula = PolicyLoss(RULES["tis"], centering=True)
+        loss = Objective(formula, [record])(0, Logprobs(learner, learner[:, 0]))
         return loss.item(), torch.autograd.grad(loss, learner)[0][0].tolist()
 
     loss, gradient = loss_and_gradient(0)

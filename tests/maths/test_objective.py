@@ -3,10 +3,9 @@ import pickle
 import pytest
 import torch
 
-from covey.config.presets import RULES
-from covey.maths.objective import Formula, Objective, Record
-from covey.maths.reductions import shares
-from covey.types import Scores
+from covey.config.algorithm import RULES
+from covey.maths.loss import Objective, PolicyLoss, Record, shares
+from covey.types import Logprobs
 
 
 @pytest.mark.parametrize("difference", [100, -100])
@@ -15,27 +14,27 @@ def test_a_huge_distance_from_the_reference_stays_finite(difference, corrected):
     logprobs = torch.tensor([-101.0, -2.0], requires_grad=True)
     known = logprobs.detach()
     record = Record(torch.ones(2), known, reference=known + torch.tensor([difference, 0.1]))
-    formula = Formula(kl=0.04, kl_bias_correction=corrected)
+    formula = PolicyLoss(kl=0.04, kl_bias_correction=corrected)
 
-    loss = Objective(formula, [record])(0, Scores(logprobs[:, None], logprobs))
+    loss = Objective(formula, [record])(0, Logprobs(logprobs[:, None], logprobs))
 
     assert loss.isfinite() and torch.autograd.grad(loss, logprobs)[0].isfinite().all()
 
 
 def test_an_episode_that_nobody_sampled_has_weight_1_and_no_centering():
     logprobs = torch.tensor([-1.0, -3.0], requires_grad=True)
-    formula = Formula(RULES["mis"], RULES["tis"], centering=True)
+    formula = PolicyLoss(RULES["mis"], RULES["tis"], centering=True)
     record = Record(torch.full([2], 0.5), sampler=None, old=torch.tensor([-9.0, 0]))
 
-    Objective(formula, [record])(0, Scores(logprobs[:, None], logprobs)).backward()
+    Objective(formula, [record])(0, Logprobs(logprobs[:, None], logprobs)).backward()
 
     assert logprobs.grad.tolist() == [-0.5, -0.5]
 
 
 def test_it_survives_pickling():
     q, p = torch.tensor([-1.0, -2.0]), torch.tensor([-0.1, -2.5])
-    objective = Objective(Formula(RULES["tis"]), [Record(torch.ones(2), q, q, share=0.5)])
-    scores = Scores(p[:, None], p)
+    objective = Objective(PolicyLoss(RULES["tis"]), [Record(torch.ones(2), q, q, share=0.5)])
+    scores = Logprobs(p[:, None], p)
     assert pickle.loads(pickle.dumps(objective))(0, scores) == objective(0, scores)
 
 

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
-from covey.config.presets import RULES
-from covey.maths.objective import Formula, Objective, Record
-from covey.maths.rules import Band
-from covey.maths.weights import weigh
-from covey.types import Scores
+from covey.config.algorithm import RULES
+from covey.maths.importance import weigh
+from covey.maths.loss import Objective, PolicyLoss, Record
+from covey.maths.rules import ClipRange
+from covey.types import Logprobs
 
 
 def ppo(r, a, low=0.8, high=1.2):
@@ -68,7 +68,7 @@ def compare(formula, paper):
             old = torch.rand(9, generator=generator, dtype=torch.float64).log() * 2
             now = (old + spread * torch.randn(9, generator=generator)).clamp(max=0).requires_grad_()
             record = Record(torch.full_like(old, advantage), sampler=old, old=old)
-            scores = Scores(now[:, None], now)
+            scores = Logprobs(now[:, None], now)
             (ours,) = torch.autograd.grad(Objective(formula, [record])(0, scores), now)
             (theirs,) = torch.autograd.grad(-paper(now, old, advantage), now)
             torch.testing.assert_close(ours, theirs)
@@ -79,17 +79,17 @@ def compare(formula, paper):
 
 @pytest.mark.parametrize("name", RULES)
 def test_the_gradient_is_the_papers(name):
-    limited = compare(Formula(None if name == "none" else RULES[name]), PAPERS[name])
+    limited = compare(PolicyLoss(None if name == "none" else RULES[name]), PAPERS[name])
     assert limited == 0 if name in ("none", "is", "sapo") else 0 < limited < 1
 
 
 def test_dual_clip_also_drops_large_ratios_of_negative_advantages():
-    plain = compare(Formula(RULES["ppo"]), PAPERS["ppo"])
-    assert compare(Formula(RULES["ppo"], dual_clip=3), dual_clip_ppo) > plain
+    plain = compare(PolicyLoss(RULES["ppo"]), PAPERS["ppo"])
+    assert compare(PolicyLoss(RULES["ppo"], dual_clip=3), dual_clip_ppo) > plain
 
 
 def test_a_pessimistic_clamp_holds_only_the_side_that_the_advantage_pushes_to():
-    band = Band("ppo", "token", 0.5, 2, "clamp", "pessimistic")
+    band = ClipRange("ppo", "token", 0.5, 2, "clamp", "pessimistic")
     ratio, advantages = torch.tensor([0.1, 4, 0.1, 4]), torch.tensor([1, 1, -1, -1])
     weights, clipped = weigh(band, ratio.log(), torch.zeros(4), advantages)
     assert weights.tolist() == pytest.approx([0.1, 2, 0.5, 4])
@@ -98,7 +98,7 @@ def test_a_pessimistic_clamp_holds_only_the_side_that_the_advantage_pushes_to():
 
 @pytest.mark.parametrize(("advantage", "weight"), [(1.0, 0), (-1.0, math.exp(20))])
 def test_a_long_sequences_product_is_finite_and_counts_as_limited(advantage, weight):
-    band = Band("ppo", "product", 0.8, 1.2, "drop", "pessimistic")
+    band = ClipRange("ppo", "product", 0.8, 1.2, "drop", "pessimistic")
     old = torch.full([2000], -1.0)
     weights, clipped = weigh(band, old + 0.05, old, torch.full([2000], advantage))
     assert weights.tolist() == pytest.approx([weight] * 2000)

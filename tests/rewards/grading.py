@@ -3,9 +3,9 @@
 import asyncio
 
 from covey import data
-from covey.config.rewards import RewardSettings
+from covey.config.sections import RewardSettings
 from covey.rewards import Grader
-from covey.rewards.scores import count_failures
+from covey.rewards.failures import count_failures
 from covey.types import Episode, Group
 
 

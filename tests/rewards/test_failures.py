@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from covey import slow_calls
-from covey.config.rewards import RewardSettings
+from covey.config.sections import RewardSettings
 from covey.errors import InputError
 from covey.rewards import Grader
-from covey.rollout.collect import Collector
+from covey.rollout.collect import Collector, FailureGuard
 from covey.rollout.evaluate import pass_at
-from covey.rollout.failure_guard import FailureGuard
+from covey.runtime import notices
 from covey.types import Turn
 from tests.rewards.grading import grade, groups_of
 
@@ -154,7 +153,7 @@ def test_a_reward_that_always_fails_stops_the_first_step_or_the_tenth_in_a_row()
 
 
 def test_a_slow_call_is_named_while_it_runs(monkeypatch, caplog):
-    monkeypatch.setattr(slow_calls, "_EARLIEST_NOTICE", 0.01)
+    monkeypatch.setattr(notices, "_EARLIEST_NOTICE", 0.01)
 
     async def judge(completion):
         while not caplog.messages:

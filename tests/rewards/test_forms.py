@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from covey.config.rewards import RewardSettings
+from covey.config.sections import RewardSettings
 from covey.errors import InputError
 from covey.rewards import Grader
 from tests.rewards.grading import grade, grader_of, groups_of

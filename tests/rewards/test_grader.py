@@ -11,7 +11,7 @@ import pytest
 
 import covey
 from covey import data
-from covey.config.data import DataSettings
+from covey.config.sections import DataSettings
 from covey.config.settings import RewardSettings
 from covey.errors import InputError
 from covey.rewards import Grader

@@ -5,12 +5,12 @@ from random import Random
 import pytest
 
 from covey import data
-from covey.config.data import DataSettings
-from covey.engine.source import inspect_model
+from covey.config.sections import DataSettings
 from covey.errors import InputError
-from covey.rollout import chat as module
+from covey.models.source import inspect_model
 from covey.rollout import references
-from covey.rollout.chat import Chat
+from covey.rollout import tokenization as module
+from covey.rollout.tokenization import Chat
 from tests import tiny
 
 BEGIN, END, TURN = 0, 1, 2

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from covey import Step
-from covey.rollout.controls import _MARK, Controls
+from covey.rollout.dialogue import _MARK, Controls
 from tests.envs.playing import (
     ADDED,
     AGENT,

@@ -12,8 +12,8 @@ import torch
 
 from covey import InputError, Step
 from covey.config import load
-from covey.jobs import common
-from covey.rollout.chat import Chat
+from covey.rollout.tokenization import Chat
+from covey.training import common
 from covey.types import Completion, Example
 from tests.envs import playing
 

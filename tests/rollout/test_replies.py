@@ -8,9 +8,9 @@ import pytest
 
 from covey import InputError, Step
 from covey.config import load
-from covey.jobs import common
 from covey.replies import saved_parts, split_reply
-from covey.rollout.chat import Chat
+from covey.rollout.tokenization import Chat
+from covey.training import common
 from covey.types import Example, ReplyParts
 from tests.envs import playing
 from tests.envs.playing import CHATML, END, START, Script, decode, play, user

@@ -13,9 +13,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import covey
-from covey import jobs
+from covey import training
+from covey.contracts import Progress
 from covey.errors import InputError
-from covey.progress import Progress
 from covey.run.opening import for_inference
 from tests import runs, tiny
 from tests.backends.vllm.stand_in import StandIn
@@ -295,7 +295,7 @@ def test_held_out_kl_falls_with_no_reward_and_is_that_of_sampled_tokens(tiny_mod
     assert run.metrics[-1]["eval/teacher_kl"] == last["teacher_kl"] < 0.6 * first["teacher_kl"]
 
     given = {"data": {"eval": held_out}}
-    again = jobs.evaluate(*for_inference(run.path, keywords=given, grades=True), Progress())
+    again = training.evaluate(*for_inference(run.path, keywords=given, grades=True), Progress())
     assert again.teacher_kl == pytest.approx(last["teacher_kl"], rel=1e-3)
     models = run.load()[0], load(teacher)
     episodes = [episode for group in again.groups for episode in group.episodes]

@@ -50,19 +50,23 @@ def test_an_episode_is_what_the_template_would_write_and_only_replies_are_masked
 
     opening = episode.mask.index(1)
     assert [r.seed for r in script.requests] == [derive(0, 0, 0, turn) for turn in range(3)]
-    assert [r.opening for r in script.requests] == [0, opening, opening]
-    assert {r.horizon for r in script.requests} == {4096 - opening}
+    assert [r.shared_prefix_len for r in script.requests] == [0, opening, opening]
+    assert {r.max_episode_tokens for r in script.requests} == {4096 - opening}
 
 
 def test_the_last_turn_that_is_allowed_asks_for_no_cache():
     play(script := Script("a"), env=again, rollout={"max_turns": 2})
-    assert [bool(request.horizon) for request in script.requests] == [True, False]
+    assert [bool(request.max_episode_tokens) for request in script.requests] == [True, False]
 
 
 def test_a_single_turn_asks_for_no_cache_and_has_no_conversation():
     [episode] = play(script := Script("a"))
     [request] = script.requests
-    assert (request.seed, request.opening, request.horizon) == (derive(0, 0, 0, 0), 0, 0)
+    assert (request.seed, request.shared_prefix_len, request.max_episode_tokens) == (
+        derive(0, 0, 0, 0),
+        0,
+        0,
+    )
     assert (episode.turns, episode.messages, episode.failure) == ([], [], None)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 import covey
-from covey.run import journal
+from covey.training import checkpointer
 from tests import runs
 
 # Children are forked from one process that has imported everything, and start at once. Forking
@@ -70,7 +70,7 @@ def _in_child(function, *arguments, patience):
 
 def _train(settings, moment, within_steps):
     if within_steps:
-        journal._SECONDS_BETWEEN_CHECKPOINTS = 0
+        checkpointer._SECONDS_BETWEEN_CHECKPOINTS = 0
     if moment:
         _arm(str(settings["out"]), moment)
     covey.train(**settings)

@@ -2,13 +2,13 @@ import os
 
 import pytest
 
-from covey import masking
 from covey.errors import InputError
 from covey.run import RunFolder, opening
 from covey.run.credentials import MARK, hidden, secrets_in
+from covey.runtime import masking
 from tests import runs
+from tests.monitor.watched import train
 from tests.run.folders import contents, groups, record, write_weights
-from tests.watch.watched import train
 
 
 @pytest.mark.parametrize(

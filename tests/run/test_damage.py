@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from covey.errors import InputError
-from covey.run import RunFolder, checksums, disk, locate, logs
+from covey.run import RunFolder, checkpoints, locate, logs
+from covey.runtime import files
 from tests import runs
 from tests.run.folders import command, contents, do_steps, names, record, train, write_weights
 from tests.run.outcomes import assert_same_run
@@ -132,9 +133,9 @@ def test_a_file_system_may_refuse_to_sync_a_folder_but_not_a_file(tmp_path, monk
         raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
 
     monkeypatch.setattr(os, "fsync", refuse)
-    disk.sync(tmp_path)
+    files.sync(tmp_path)
     with pytest.raises(OSError, match="Invalid"):
-        disk.write_file(tmp_path / "file", b"")
+        files.write_file(tmp_path / "file", b"")
 
 
 def test_the_disk_may_fill_at_any_write(tmp_path, monkeypatch):
@@ -145,7 +146,7 @@ def test_the_disk_may_fill_at_any_write(tmp_path, monkeypatch):
             folder.save_model(write_weights)
 
     same = record()
-    monkeypatch.setattr(disk, "sync", lambda path: None)  # It would take most of the time.
+    monkeypatch.setattr(files, "sync", lambda path: None)  # It would take most of the time.
     attempt(tmp_path / "unbroken")
     for room in count():
         path = tmp_path / str(room)
@@ -181,7 +182,7 @@ def fill_up(patch, after):
             raise
 
     patch.setattr(logs, "append", short_append)
-    patch.setattr(disk, "sync", check)
+    patch.setattr(files, "sync", check)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -212,7 +213,7 @@ def test_a_pickle_in_a_checkpoint_is_never_run(tiny_model, run, name):
     assert {file.suffix for file in newest.iterdir()} == {".json", ".safetensors"}
     for write in (torch.save, lambda trap, file: file.write_bytes(pickle.dumps(trap))):
         write(Trap(proof), newest / name)
-        checksums.write(newest)
+        checkpoints.write_checksums(newest)
         with pytest.raises(InputError, match="damaged"):
             runs.train(tiny_model(), run, **GIVEN)
     assert not proof.exists()

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from covey.run import episode_files
-from covey.types import Episode, Head, ReplyParts, Turn
+from covey.types import Episode, ReplyParts, TopK, Turn
 
 
 def full_episode(**changes):
@@ -21,7 +21,7 @@ def full_episode(**changes):
         "mask": [0, 0, 1, 1],
         "logprobs": floats(2),
         "entropy": floats(2).abs(),
-        "head": Head(torch.tensor([[1, -1], [3, 4]]), floats(2, 2), torch.tensor([True, False])),
+        "head": TopK(torch.tensor([[1, -1], [3, 4]]), floats(2, 2), torch.tensor([True, False])),
         "text": "é \ud800 \x00",
         "finish": "stop",
         "version": 3,
@@ -59,7 +59,7 @@ def test_every_field_comes_back_exactly(tmp_path):
     for found, written in zip([*groups[0], *groups[2]], [full, failed, full], strict=True):
         for name, value in vars(written).items():
             own = getattr(found, name)
-            if isinstance(value, Head):
+            if isinstance(value, TopK):
                 own, value = asdict(own), asdict(value)
             elif not isinstance(value, torch.Tensor):
                 assert own == value and type(own) is type(value)

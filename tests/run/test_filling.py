@@ -5,14 +5,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from covey.run import disk
+from covey.runtime import files
 
 
 def weights(folder):
     save_file({"weight": torch.ones(1)}, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("write", [disk.write_folder, disk.fill_folder])
+@pytest.mark.parametrize("write", [files.write_folder, files.fill_folder])
 def test_files_get_the_modes_that_the_umask_allows(write, tmp_path):
     before = os.umask(0o027)
     try:
@@ -29,8 +29,8 @@ def test_a_filled_folder_stays_in_place_and_a_failure_leaves_it_empty(tmp_path):
 
     inode = tmp_path.stat().st_ino
     with pytest.raises(KeyboardInterrupt):
-        disk.fill_folder(tmp_path, failing)
+        files.fill_folder(tmp_path, failing)
     assert not list(tmp_path.iterdir())
-    disk.fill_folder(tmp_path, weights)
+    files.fill_folder(tmp_path, weights)
     assert [entry.name for entry in tmp_path.iterdir()] == ["model.safetensors"]
     assert tmp_path.stat().st_ino == inode

@@ -20,9 +20,9 @@ from transformers import AutoModelForCausalLM
 
 import covey
 from tests import runs
+from tests.monitor.watched import embedded
 from tests.run.folders import command, lines
 from tests.run.outcomes import examples
-from tests.watch.watched import embedded
 
 
 @pytest.fixture(autouse=True)

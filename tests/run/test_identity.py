@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import covey
-from covey.config import loading, presets
+from covey.config import algorithm, loading
 from covey.config.settings import OptimizerSettings, Provenance, Settings
 from covey.errors import InputError
-from covey.run import defaults
+from covey.run import opening
 from covey.run.lock import FolderLost
 from tests import runs, tiny
 from tests.run.folders import contents
@@ -112,7 +112,7 @@ def test_a_change_of_hardware_on_a_resume_is_recorded():
 def test_a_better_default_neither_blocks_nor_changes_a_run(monkeypatch):
     train()
     monkeypatch.setattr(OptimizerSettings.model_fields["eps"], "default", 0.5)
-    monkeypatch.setitem(presets.PRESETS, "covey", presets.PRESETS["covey"] | {"reduce": "sum"})
+    monkeypatch.setitem(algorithm.PRESETS, "covey", algorithm.PRESETS["covey"] | {"reduce": "sum"})
     try:
         for section in (OptimizerSettings, Settings):
             section.model_rebuild(force=True)
@@ -156,7 +156,7 @@ def test_in_a_run_that_does_not_say_what_was_given_it_is_what_was_no_default():
     edit_json("run/config.json", given=None)
     with pytest.raises(InputError, match="seed: was 1, is 0"):
         train(steps=2)
-    kept = defaults.stored_defaults(Path("run"), Provenance(), {})
+    kept = opening.stored_defaults(Path("run"), Provenance(), {})
     assert kept["optimizer.eps"] == 1e-8 and not {"seed", "optimizer.lr"} & kept.keys()
 
 

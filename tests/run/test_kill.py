@@ -8,7 +8,7 @@ from statistics import median
 import pytest
 
 import covey
-from covey.config.layer import merge
+from covey.config.schema import merge
 from tests import runs
 from tests.run import killing
 from tests.run.outcomes import assert_same_run

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from covey import plugins
 from covey.config import load
 from covey.run import user_code
 from covey.run.user_code import code_identity, tracking_state
+from covey.runtime import plugins
 
 IMPORTS = """\
 import collections, dataclasses, functools, heapq, operator, os, re, tempfile, threading, time

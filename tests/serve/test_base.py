@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from covey.config.serve import ServeSettings
-from covey.engine.passes import Passes
+from covey.engine.microbatches import Passes
 from covey.serve.base import Base
 from tests import engines
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from covey.engine.fast.decoding import FastDecoding
 from covey.engine.sampler import BuiltinSampler
+from covey.models.fast.decoding import FastDecoding
 from tests import tiny
 from tests.serve.calls import TOKENS, assert_close, ids, nudge, plain, sample, scores, tinker
 from tests.serving import KEY, WAIT

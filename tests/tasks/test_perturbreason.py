@@ -13,7 +13,7 @@ import pytest
 import covey
 from covey import InputError
 from covey.config import load
-from covey.data.balance import Balance
+from covey.data.feed import Balance
 from covey.data.reading import held_out_rows, training_rows
 from covey.tasks import perturbreason
 from covey.tasks.perturbreason import (

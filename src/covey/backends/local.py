@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from covey.backends.kit import Backend, Needs
+from covey.backends.spec import Backend, BackendSpec
 from covey.config.settings import Settings
 from covey.engine.assembly import Engine
 
 
-def start(needs: Needs) -> Backend:
+def start(needs: BackendSpec) -> Backend:
     built = engine(needs)
     learner = built.learner(needs.settings.optimizer, reference=needs.reference)
     lines = summary(needs.settings, built)
     return Backend(built.sampler(), learner, built.exact_sampler, built.describe(), lines)
 
 
-def engine(needs: Needs, **options: Any) -> Engine:
+def engine(needs: BackendSpec, **options: Any) -> Engine:
     settings = needs.settings
     options.setdefault("overlaps", overlaps(settings))
     return Engine(

@@ -20,13 +20,13 @@ def check(
     """Try a setup in about a minute, and say what would go wrong."""
     from covey.cli import inputs
     from covey.cli.failures import explained
-    from covey.display.checkup import print_checkup
-    from covey.display.progress import display
+    from covey.cli.progress import display
+    from covey.cli.results import print_checkup
 
     with explained() as console:
         settings = inputs.for_training(arguments or [])
         with redirect_stdout(sys.stderr), display(console) as progress:
-            from covey.jobs import checking
+            from covey.training import check as checking
 
             checkup = checking.check(settings, progress)
         print_checkup(checkup)

@@ -61,18 +61,17 @@ def _options(
 def train(arguments: _ConfigAndOverrides = None) -> None:
     """Train a model, or resume the run that `out` holds."""
     from covey.backends.distributed import torchrun
-    from covey.cli import inputs
+    from covey.cli import inputs, results
     from covey.cli.failures import explained, resumable
-    from covey.display import results
-    from covey.display.progress import display
+    from covey.cli.progress import display
 
     with explained() as console, inputs.spelling_out("train", *(arguments or [])):
         torchrun.join()
         settings = inputs.for_training(arguments or [])
         with resumable(str(settings.out)), display(console) as progress:
-            from covey import jobs
+            from covey import training
 
-            jobs.train(settings, progress)
+            training.train(settings, progress)
         results.print_training(str(settings.out), progress.first, progress.last)
 
 
@@ -85,20 +84,20 @@ def evaluate(
     ] = None,
 ) -> None:
     """Evaluate a model, or a run's checkpoint, on data.eval."""
-    from covey.cli import inputs
+    from covey.cli import inputs, results
     from covey.cli.failures import explained
-    from covey.display import results, terminal
-    from covey.display.progress import display
-    from covey.run.episodes import save_completions
+    from covey.cli.progress import display
+    from covey.run.logs import save_completions
+    from covey.runtime import terminal
 
     with explained() as console:
         settings, checkpoint = inputs.for_evaluation(arguments or [])
         save = inputs.completions_file(save, settings)
         # What a reward function prints must not get between the reader and the JSON.
         with redirect_stdout(sys.stderr), display(console, report_evaluations=False) as progress:
-            from covey import jobs
+            from covey import training
 
-            evaluation = jobs.evaluate(settings, checkpoint, progress)
+            evaluation = training.evaluate(settings, checkpoint, progress)
         (results.print_evaluation_json if as_json else results.print_evaluation)(evaluation)
         save_completions(evaluation, save)
         console.print(terminal.labelled("The completions are in ", str(save), ""))
@@ -124,10 +123,9 @@ def sample(
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
 ) -> None:
     """Print a model's completions of a prompt."""
-    from covey.cli import inputs
+    from covey.cli import inputs, results
     from covey.cli.failures import explained
-    from covey.display import results
-    from covey.display.progress import display
+    from covey.cli.progress import display
 
     if not math.isfinite(temperature or 0):
         raise typer.BadParameter("must be a finite number.", param_hint="--temperature")
@@ -139,9 +137,9 @@ def sample(
             temperature = settings.rollout.temperature
         with display(console) as progress:
             progress.working("sampling")
-            from covey import jobs
+            from covey import training
 
-            completions = jobs.sample(settings, checkpoint, prompt, count, temperature)
+            completions = training.sample(settings, checkpoint, prompt, count, temperature)
         results.print_completions(completions)
 
 
@@ -153,16 +151,16 @@ def export(
     """Write a run's model, with its adapter merged in, as a Hugging Face folder."""
     from covey.cli import inputs
     from covey.cli.failures import explained
-    from covey.display import terminal
-    from covey.display.progress import display
+    from covey.cli.progress import display
+    from covey.runtime import terminal
 
     with explained() as console:
         settings, checkpoint = inputs.for_export(run)
         with display(console) as progress:
             progress.working("merging")
-            from covey import jobs
+            from covey import training
 
-            jobs.export(settings, checkpoint, folder)
+            training.export(settings, checkpoint, folder)
         console.print(
             terminal.labelled(f"The model of step {checkpoint.step} is in ", str(folder), "")
         )

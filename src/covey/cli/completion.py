@@ -5,8 +5,8 @@ from pathlib import Path
 
 def configs_and_keys(incomplete: str) -> list[str]:
     """Recipes, settings, and the files and folders that could be or hold a config."""
-    from covey.config.files import SUFFIXES
     from covey.config.loading import recipes
+    from covey.config.parsing import SUFFIXES
     from covey.config.schema import all_keys
 
     keys = list(all_keys())

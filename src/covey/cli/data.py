@@ -38,8 +38,8 @@ def data(
 ) -> None:
     """Show the training examples as covey reads them. Loads no weights."""
     from covey.cli.failures import explained
-    from covey.config.stages import stretches
-    from covey.display import terminal
+    from covey.config.settings import stretches
+    from covey.runtime import terminal
 
     with explained() as errors:
         # What a function that yields rows prints must not get between the reader and the JSON.
@@ -107,8 +107,8 @@ def _fitted(settings: Settings, examples: list[Example], key: str) -> tuple[list
             "%s: data.max_prompt_tokens was not applied. Set model, for its tokenizer.", key
         )
     elif settings.data.max_prompt_tokens:
-        from covey.jobs.common import model_source
-        from covey.rollout.chat import Chat
+        from covey.rollout.tokenization import Chat
+        from covey.training.common import model_source
 
         fitted = Chat(model_source(settings), settings.data).fit(examples, key)
         examples, note = fitted.examples, f" ({fitted.dropped:,} dropped, {fitted.cut:,} cut)"
@@ -116,7 +116,7 @@ def _fitted(settings: Settings, examples: list[Example], key: str) -> tuple[list
 
 
 def _summary(reading: _Reading) -> Iterator[Text]:
-    from covey.display.terminal import labelled
+    from covey.runtime.terminal import labelled
 
     for name, fact in reading.facts.items():
         yield labelled(f"{name:<10}", fact)
@@ -125,7 +125,7 @@ def _summary(reading: _Reading) -> Iterator[Text]:
 
 
 def _shown(example: Example) -> Iterator[Text]:
-    from covey.display.terminal import labelled
+    from covey.runtime.terminal import labelled
 
     yield labelled(f"\n{example.id}", f"  ({example.source})", "bold")
     entries = [(message["role"], message["content"]) for message in example.messages]

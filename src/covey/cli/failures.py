@@ -11,10 +11,9 @@ from typing import NoReturn
 import typer
 from rich.console import Console
 
-from covey import stopping
-from covey.display import terminal
 from covey.errors import InputError, RunError
 from covey.run import RunFolder
+from covey.runtime import signals, terminal
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -40,7 +39,7 @@ def explained() -> Iterator[Console]:
     except KeyboardInterrupt as interrupt:
         console.print(terminal.visible(_noted("Interrupted.", interrupt)))
         raise typer.Exit(130) from None
-    except stopping.Terminated as stop:
+    except signals.Terminated as stop:
         console.print(terminal.visible(_noted(f"Stopped by {stop.cause.name}.", stop)))
         raise typer.Exit(128 + stop.cause) from None
     finally:
@@ -52,7 +51,7 @@ def resumable(out: str | None) -> Iterator[None]:
     """Adds to an interruption, or to a full disk, what has been saved."""
     try:
         yield
-    except (KeyboardInterrupt, stopping.Terminated, OSError) as error:
+    except (KeyboardInterrupt, signals.Terminated, OSError) as error:
         explains = not isinstance(error, OSError) or error.errno in _DISK_FULL
         if out and explains and (latest := RunFolder(out).latest()):
             done, within = latest

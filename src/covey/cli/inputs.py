@@ -10,7 +10,7 @@ from covey.config import stored
 from covey.config.settings import Settings
 from covey.errors import InputError
 from covey.run import Checkpoint, opening
-from covey.run.refusal import NeedsNewRun
+from covey.run.resuming import NeedsNewRun
 
 
 def for_training(arguments: Sequence[str]) -> Settings:

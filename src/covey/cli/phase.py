@@ -47,8 +47,8 @@ def phase(
     """Run one of a step's five phases. They share only the run folder."""
     from covey.cli import inputs
     from covey.cli.failures import explained, resumable
-    from covey.display import terminal
-    from covey.display.progress import display
+    from covey.cli.progress import display
+    from covey.runtime import terminal
 
     def say(text: str) -> None:
         console.print(terminal.visible(text))
@@ -69,8 +69,8 @@ def phase(
             resumable(str(settings.out) if name is Name.train else None),
             display(console) as progress,
         ):
-            from covey.jobs.phases import Phases
-            from covey.jobs.training import set_up
+            from covey.training.build import set_up
+            from covey.training.phases import Phases
 
             with set_up(settings, progress) as setup:
                 phases = Phases.at(setup, progress, step, begun=name is Name.merge)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from covey.watch.history import History
+    from covey.monitor.diagnosis import History
 
 
 def report(
@@ -28,9 +28,9 @@ def report(
 ) -> None:
     """Write report.html for a run, or compare several in one."""
     from covey.cli.failures import explained
-    from covey.display import terminal
     from covey.errors import InputError
-    from covey.watch.report import NAME, write
+    from covey.monitor.report import NAME, write
+    from covey.runtime import terminal
 
     with explained():
         histories = [_history(run) for run in runs]
@@ -46,8 +46,8 @@ def report(
 def _history(text: str) -> History:
     from covey.config import stored
     from covey.errors import InputError
+    from covey.monitor.diagnosis import History
     from covey.run import RunFolder
-    from covey.watch.history import History
 
     if (found := stored.find_run(text)) is None:
         raise InputError(f"{text} is no run folder. Name the `out` of a run, as RUN or RUN@STEP.")

@@ -114,7 +114,7 @@ def _grade(grader: "Grader", examples: Sequence["Example"], episodes: Sequence["
     """Grade the rows as one batch, and refuse a reward that raises for every one of them."""
     import asyncio
 
-    from covey.rewards.scores import advice, count_failures
+    from covey.rewards.failures import advice, count_failures
     from covey.types import Group
 
     groups = [Group(e, [episode]) for e, episode in zip(examples, episodes, strict=True)]
@@ -128,8 +128,8 @@ def _grade(grader: "Grader", examples: Sequence["Example"], episodes: Sequence["
 def _print_means(episodes: Sequence["Episode"], grader: "Grader") -> None:
     from statistics import fmean
 
-    from covey.display.terminal import figure, shortfall, visible
-    from covey.rewards.scores import count_failures
+    from covey.rewards.failures import count_failures
+    from covey.runtime.terminal import figure, shortfall, visible
 
     def summary(scores: Sequence[float | None], failed: int = 0) -> str:
         known = [score for score in scores if score is not None]

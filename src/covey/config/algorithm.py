@@ -7,11 +7,62 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from covey.config.presets import PRESETS, RULES
-from covey.config.section import Section
+from covey.config.sections import Section
 from covey.errors import InputError, suggest
-from covey.maths.rules import Advantages, Band, Level, Outside, SoftGate, is_per_token
+from covey.maths.rules import Advantages, ClipRange, Level, Outside, SoftGate, is_per_token
 from covey.types import Sampling
+
+# The named weight rules, and each method as its differences from plain REINFORCE.
+
+
+RULES: dict[str, ClipRange | SoftGate | str] = {
+    "none": "none",
+    "is": ClipRange("is"),
+    "tis": ClipRange("tis", "token", None, 2.0, "clamp", "all"),
+    "mis": ClipRange("mis", "token", 0.5, 5.0, "drop", "all"),
+    "ppo": ClipRange("ppo", "token", 0.8, 1.2, "drop", "pessimistic"),
+    "dapo": ClipRange("dapo", "token", 0.8, 1.28, "drop", "pessimistic"),
+    "cispo": ClipRange("cispo", "token", None, 5.0, "clamp", "all"),
+    "gspo": ClipRange("gspo", "geometric", 0.9997, 1.0004, "drop", "pessimistic"),
+    "topr": ClipRange("topr", "product", None, 1.0, "clamp", "negative"),
+    "dppo": ClipRange("dppo", "difference", -0.2, 0.2, "drop", "pessimistic"),
+    "sapo": SoftGate("sapo", tau_positive=1.0, tau_negative=1.05),
+}
+
+
+def _proximal(weight: str, reduce: str, **others: Any) -> dict[str, Any]:
+    """The GRPO family: the ratio is against the learner, and each group is standardised."""
+    return {"scale": "group", "old": "learner", "weight": RULES[weight], "reduce": reduce} | others
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "covey": {"weight": RULES["tis"], "centering": 32},
+    "reinforce": {},
+    "is": {"weight": RULES["is"], "reduce": "sum"},
+    "grpo": _proximal("ppo", "sequence", kl=0.04),
+    "bnpo": _proximal("ppo", "token", kl=0.04),
+    "dr_grpo": _proximal("ppo", "constant", scale="none"),
+    "dapo": _proximal("dapo", "token", dynamic_sampling=True, mask_truncated=True),
+    "gspo": _proximal("gspo", "sequence"),
+    "cispo": _proximal("cispo", "token"),
+    "sapo": _proximal("sapo", "sequence"),
+    "rloo": {
+        "advantage": "rloo",
+        "old": "learner",
+        "weight": ClipRange("ppo", "product", 0.8, 1.2, "drop", "pessimistic"),
+        "reduce": "episode",
+        "kl": 0.05,
+        "kl_in_reward": True,
+    },
+    "reinforce++": _proximal(
+        "ppo", "token", advantage="reinforce++", scale="batch", kl=0.01, kl_in_reward=True
+    ),
+    "sft": {},
+}
+
+
+# The settings of the objective, and how a preset and its overrides become one algorithm.
+
 
 logger = logging.getLogger("covey")
 
@@ -26,7 +77,7 @@ Scale = Literal["none", "group", "batch", "gdpo"]
 Old = Literal["sampler", "learner"]
 Reduce = Literal["token", "sequence", "episode", "constant", "sum"]
 Injection = Literal["never", "flat", "always"]
-ResolvedRule = Band | SoftGate | str
+ResolvedRule = ClipRange | SoftGate | str
 """A string is "none" or `file.py:name`."""
 
 
@@ -242,12 +293,12 @@ def _rule(key: str, given: str | WeightSettings, start: ResolvedRule) -> Resolve
                 f"algorithm.{key}.name to a rule that has."
             )
     rule = start if isinstance(start, str) else replace(start, **changes)
-    if isinstance(rule, Band):
+    if isinstance(rule, ClipRange):
         _check_band(key, rule)
     return rule
 
 
-def _check_band(key: str, band: Band) -> None:
+def _check_band(key: str, band: ClipRange) -> None:
     centre, example = (0, "-0.2 and 0.2") if band.level == "difference" else (1, "0.8 and 1.2")
     if (band.low is not None and band.low > centre) or (
         band.high is not None and band.high < centre

@@ -7,11 +7,11 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from covey.config import files, stored
-from covey.config import overrides as command_line
-from covey.config.checking import validate
-from covey.config.layer import ABSENT, Layer, leaves, lookup, merge
+from covey.config import parsing, stored
+from covey.config import parsing as command_line
+from covey.config.schema import ABSENT, Layer, leaves, lookup, merge
 from covey.config.settings import Provenance, Settings
+from covey.config.validation import validate
 from covey.errors import InputError, suggest
 
 _RECIPES = Path(__file__).parent.parent / "recipes"
@@ -35,7 +35,11 @@ def load(
     gives the values that a run in `out` keeps, in place of today's defaults and recipes.
     """
     base, name = _read(config)
-    layers = [base, command_line.read(overrides), Layer(dict(settings or {}), "the arguments")]
+    layers = [
+        base,
+        command_line.read_overrides(overrides),
+        Layer(dict(settings or {}), "the arguments"),
+    ]
     _choose_steps_or_epochs(layers)
     for stage in _run_and_stages(base.values)[1:] if over_stages else ():
         for layer in layers[1:]:
@@ -76,11 +80,11 @@ def _read(config: str | Path | Mapping[str, Any] | None) -> tuple[Layer, str]:
     text = os.fspath(config)
     path = Path(text).expanduser()
     if path.suffix and path.is_file():
-        return files.read(path, text), path.stem
+        return parsing.read_file(path, text), path.stem
     if run := stored.find_run(text):
         return read_run(run[0]), run[0].name
     if recipe := recipes().get(text):
-        return files.read(recipe, _recipe_source(text)), text
+        return parsing.read_file(recipe, _recipe_source(text)), text
     raise InputError(_why_no_config(text, path))
 
 
@@ -93,7 +97,7 @@ def _why_no_config(text: str, path: Path) -> str:
         return f"{text}: this folder holds no run. If it holds a model, write model={text}."
     if path.exists():
         return f"{text}: a config's name must end in .toml, .yaml, .yml or .json."
-    nearby = [str(file) for file in path.parent.glob("*") if file.suffix in files.SUFFIXES]
+    nearby = [str(file) for file in path.parent.glob("*") if file.suffix in parsing.SUFFIXES]
     return f"{text}: no such file, run folder or recipe. {suggest(text, [*recipes(), *nearby])}"
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from covey.config.checking import describe_type
 from covey.config.schema import Accepted
+from covey.config.validation import describe_type
 
 _INTRODUCTION = """\
 # Settings

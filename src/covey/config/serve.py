@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
-from covey.config.overrides import parse
+from covey.config.parsing import parse
 from covey.config.schema import Accepted
-from covey.config.section import Section
+from covey.config.sections import Section
 from covey.errors import InputError, suggest
 
 

@@ -1,7 +1,7 @@
 """Examples: where they come from, and the order in which training takes them."""
 
 from covey.data.feed import Feed
-from covey.data.identity import fingerprint, overlap
+from covey.data.fingerprints import fingerprint, overlap
 from covey.data.reading import held_out_rows, load, rows, scorable, training_rows
 from covey.data.sources import describe, storable
 

@@ -10,7 +10,7 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from covey.data.columns import candidates, is_blank, listed, lookup, plain, words
-from covey.data.values import as_text, builtin, structured
+from covey.data.rows import as_text, builtin, structured
 from covey.errors import InputError
 from covey.types import Example
 

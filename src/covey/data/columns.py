@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from covey.data.values import builtin
+from covey.data.rows import builtin
 
 _SHORT_ANSWERS = ("final_answer", "answer", "gold", "ground_truth", "reward_model")
 USUAL_NAMES = {

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from covey import commits
-from covey.data import memory
-from covey.data.row import Row, within_limits
+from covey.data import python_sources
+from covey.data.rows import Row, within_limits
 from covey.errors import InputError
+from covey.runtime import hub_commits
 
 
 def rows(
@@ -19,7 +19,9 @@ def rows(
     datasets = _library(name, key)
     local = Path(name).is_dir()
     obstacle = None if local else _obstacle(name, datasets.config.HF_ENDPOINT)
-    commit = None if local else commits.resolve("dataset", name, revision, offline=bool(obstacle))
+    commit = (
+        None if local else hub_commits.resolve("dataset", name, revision, offline=bool(obstacle))
+    )
     try:
         with _quiet(datasets), _offline(datasets, obstacle is not None):
             if obstacle:
@@ -36,7 +38,7 @@ def rows(
     if isinstance(loaded, dict):
         split = _usual_split(list(loaded), f"{name}:{subset}", key)
         loaded = loaded[split]
-    for number, columns in enumerate(memory.records(loaded), 1):
+    for number, columns in enumerate(python_sources.records(loaded), 1):
         yield within_limits(f"{name}:{subset}:{split}, row {number}", columns)
 
 
@@ -96,7 +98,7 @@ def _obstacle(name: str, endpoint: str) -> str | None:
     from huggingface_hub.errors import HfHubHTTPError
 
     try:
-        HfApi(endpoint=endpoint).dataset_info(name, timeout=commits.PATIENCE)
+        HfApi(endpoint=endpoint).dataset_info(name, timeout=hub_commits.PATIENCE)
     except HfHubHTTPError as error:
         if (status := error.response.status_code) in (401, 403, 404):
             return (

@@ -7,8 +7,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from covey.data.columns import plain
-from covey.data.row import BadRow
-from covey.data.values import builtin, encodable, structured, without_nulls
+from covey.data.rows import BadRow, builtin, encodable, structured, without_nulls
 from covey.errors import suggest
 from covey.types import Message
 

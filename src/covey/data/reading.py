@@ -8,10 +8,12 @@ from itertools import chain
 from random import Random
 from typing import Any
 
-from covey.config.data import ColumnSettings, DataSettings
-from covey.data import choices, examples, golds, question, sources, wrapping
+from covey.config.sections import ColumnSettings, DataSettings
+from covey.data import choices, examples, question, sources
+from covey.data import examples as golds
+from covey.data import question as wrapping
 from covey.data.columns import ABSENT, Chosen, lookup
-from covey.data.row import Row
+from covey.data.rows import Row
 from covey.data.sources import Part
 from covey.errors import InputError, suggest
 from covey.seeds import derive

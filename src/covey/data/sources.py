@@ -7,10 +7,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from covey.data import arithmetic, calculator, files, folders, functions, guessing, hub, memory
+from covey.data import files, hub, python_sources
+from covey.data import files as folders
 from covey.data.columns import USUAL_NAMES, plain
-from covey.data.row import Row, within_limits
+from covey.data.rows import Row, within_limits
 from covey.errors import InputError, suggest
+from covey.tasks import arithmetic, calculator, guessing
 
 _TASKS = {"arithmetic": arithmetic.rows, "calculator": calculator.rows, "guessing": guessing.rows}
 _SPLITS = ("train", "test")
@@ -48,8 +50,8 @@ def parts(source: Any, key: str, chosen: Collection[str]) -> list[Part]:
         return _open_path(Path(source), key, chosen)
     if isinstance(source, str) and source.strip():
         return _open_text(source, key, chosen)
-    if memory.is_rows(source):
-        records = enumerate(memory.records(source), 1)
+    if python_sources.is_rows(source):
+        records = enumerate(python_sources.records(source), 1)
         rows = (within_limits(f"row {number}", columns) for number, columns in records)
         return [Part(key.rpartition(".")[2], rows)]
     if isinstance(source, Mapping) and "name" in source:
@@ -90,13 +92,13 @@ def describe(source: Any) -> str:
         return " + ".join(map(describe, sources))
     if isinstance(source, str | os.PathLike):
         return str(os.fspath(source))
-    if memory.is_rows(source):
-        return memory.describe(source)
+    if python_sources.is_rows(source):
+        return python_sources.describe(source)
     if isinstance(source, Mapping) and "name" in source:
         arguments = ", ".join(f"{name}={value}" for name, value in _arguments(source).items())
         return describe(source["name"]) + (f"({arguments})" if arguments else "")
     if callable(source):
-        return f"the function {functions.name_of(source)}"
+        return f"the function {python_sources.name_of(source)}"
     return "nothing" if source is None else f"a value of type {type(source).__name__}"
 
 
@@ -126,11 +128,11 @@ def _is_source(item: Any, chosen: Collection[str]) -> bool:
         # A row may have a `name` too, and no cell is ever taken for code to run.
         prompts = {*USUAL_NAMES["prompt"], "completion", *(plain(c.split(".")[0]) for c in chosen)}
         name = item.get("name")
-        code = callable(name) or (isinstance(name, str) and functions.is_spec(name))
+        code = callable(name) or (isinstance(name, str) and python_sources.is_spec(name))
         return set(item) == {"name"} or (code and prompts.isdisjoint(plain(str(n)) for n in item))
     if isinstance(item, list | tuple):
         return bool(item) and isinstance(item[0], Mapping) and "role" not in item[0]
-    return isinstance(item, str | os.PathLike) or callable(item) or memory.is_rows(item)
+    return isinstance(item, str | os.PathLike) or callable(item) or python_sources.is_rows(item)
 
 
 def _arguments(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,14 +151,14 @@ def _open_table(table: Mapping[str, Any], key: str, chosen: Collection[str]) -> 
 def _is_function(source: str) -> bool:
     """`gsm8k:main` has a module's shape, and is a folder's subset if there is such a folder."""
     name = source.rpartition(":")[0]
-    if name in _TASKS or _exists(source) or not functions.is_spec(source):
+    if name in _TASKS or _exists(source) or not python_sources.is_spec(source):
         return False
     return name.endswith(".py") or not _exists(name) or _exists(f"{name}/__init__.py")
 
 
 def _open_function(function: Any, arguments: Mapping[str, Any]) -> Part:
-    name = functions.name_of(function).rpartition(":")[2]
-    return Part(name, functions.rows(function, arguments))
+    name = python_sources.name_of(function).rpartition(":")[2]
+    return Part(name, python_sources.rows(function, arguments))
 
 
 def _open_text(source: str, key: str, chosen: Collection[str]) -> list[Part]:

@@ -9,25 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey import kernels
 from covey.config.settings import LoraSettings, OptimizerSettings
-from covey.engine import hardware, kernels, threads
-from covey.engine.adapters import unwrap
-from covey.engine.budget import Budget, Footprint
-from covey.engine.fast.families import obstacle
-from covey.engine.fast.network import FastNetwork
-from covey.engine.fast.projection import Packing
-from covey.engine.general.network import GeneralNetwork
-from covey.engine.kernels.plain import Kernels
-from covey.engine.learner import BuiltinLearner
-from covey.engine.loading import load_model
-from covey.engine.memory import borrowers, needed_for
-from covey.engine.network import Network
-from covey.engine.optimizer import Optimizer
-from covey.engine.own_model import PlainModel
+from covey.engine import hardware
+from covey.engine import hardware as threads
+from covey.engine.learner import BuiltinLearner, Optimizer
+from covey.engine.memory import Budget, Footprint, borrowers, needed_for
 from covey.engine.sampler import BuiltinSampler
-from covey.engine.source import ModelSource
-from covey.engine.trained import TrainedModel
 from covey.errors import InputError
+from covey.kernels.reference import Kernels
+from covey.models.checkpoint import TrainedModel
+from covey.models.fast.network import FastNetwork, Packing, obstacle
+from covey.models.general.network import GeneralNetwork
+from covey.models.loading import load_model
+from covey.models.lora import unwrap
+from covey.models.network import Network
+from covey.models.source import ModelSource, PlainModel
 from covey.types import Weights
 
 # Gradients, AdamW's two moments, the sampler's snapshot, the reference, and each side's copy in

@@ -1,22 +1,82 @@
 """The built-in learner."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from covey import stopping
 from covey.config.settings import OptimizerSettings
 from covey.contracts import Loss
-from covey.engine import memory, tensor_files
-from covey.engine.budget import Budget
-from covey.engine.network import Network
-from covey.engine.optimizer import Optimizer
-from covey.engine.passes import Passes
-from covey.engine.trained import TrainedModel
-from covey.types import Scores, Trace, Weights
+from covey.engine import memory
+from covey.engine.memory import Budget
+from covey.engine.microbatches import Passes
+from covey.models import checkpoint
+from covey.models.checkpoint import TrainedModel
+from covey.models.network import Network
+from covey.runtime import signals
+from covey.types import Logprobs, TrainSequence, Weights
+
+# The optimizer of the trained parameters, with clipping and state that is only tensors.
+
+
+class Optimizer:
+    def __init__(self, parameters: Mapping[str, Tensor], settings: OptimizerSettings) -> None:
+        self._names = list(parameters)
+        self._parameters = list(parameters.values())
+        self._max_norm = settings.max_grad_norm
+        decay = settings.weight_decay
+        self._inner: torch.optim.Optimizer
+        if settings.name == "sgd":
+            self._inner = torch.optim.SGD(self._parameters, weight_decay=decay)
+        else:
+            self._inner = torch.optim.AdamW(
+                self._parameters,
+                betas=settings.betas,
+                eps=settings.eps,
+                weight_decay=decay,
+                fused=True,
+            )
+
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing moves."""
+        norm = self._norm()
+        if math.isfinite(norm):
+            if self._max_norm:
+                clip_grads_with_norm_(self._parameters, self._max_norm, norm)
+            self._inner.param_groups[0]["lr"] = lr
+            self._inner.step()
+        self.discard()
+        return float(norm)
+
+    def discard(self) -> None:
+        self._inner.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """Keyed `parameter/field`."""
+        return {
+            f"{self._names[index]}/{field}": tensor
+            for index, fields in self._inner.state_dict()["state"].items()
+            for field, tensor in fields.items()
+        }
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        indices = {name: index for index, name in enumerate(self._names)}
+        state: dict[int, dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            name, field = key.rsplit("/", 1)
+            state.setdefault(indices[name], {})[field] = tensor.clone()
+        self._inner.load_state_dict(self._inner.state_dict() | {"state": state})
+
+    def _norm(self) -> Tensor:
+        return get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+
+
+# The built-in learner.
+
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
 
@@ -41,7 +101,9 @@ class BuiltinLearner:
         self._reference = reference
 
     @torch.no_grad()
-    def logprobs(self, batch: Sequence[Trace], *, reference: bool = False) -> list[Scores]:
+    def logprobs(
+        self, batch: Sequence[TrainSequence], *, reference: bool = False
+    ) -> list[Logprobs]:
         if reference and self._reference is None:
             raise RuntimeError("This learner was built without a reference.")
         tensors = self._reference if reference and self._reference else self._parameters
@@ -51,7 +113,7 @@ class BuiltinLearner:
             policy = self._network.bind({name: t.detach() for name, t in tensors.items()})
         return _in_order(self._passes.forward(policy, batch))
 
-    def backward(self, batch: Sequence[Trace], loss: Loss) -> list[Scores]:
+    def backward(self, batch: Sequence[TrainSequence], loss: Loss) -> list[Logprobs]:
         return _in_order(self._passes.backward(self._parameters, batch, loss))
 
     @memory.needed_for("taking the optimizer's step")
@@ -73,22 +135,22 @@ class BuiltinLearner:
 
     def save(self, folder: Path) -> None:
         self._model.save(folder)
-        tensor_files.write(self._optimizer.state(), folder / _OPTIMIZER_FILE)
+        checkpoint.write(self._optimizer.state(), folder / _OPTIMIZER_FILE)
 
     def load(self, folder: Path) -> None:
         self._model.restore(folder)
         if self._model.merged:
             self._network.refresh()
-        self._optimizer.restore(tensor_files.read(folder / _OPTIMIZER_FILE))
+        self._optimizer.restore(checkpoint.read(folder / _OPTIMIZER_FILE))
 
     def export(self, folder: Path) -> None:
         with self._network.lock:
             self._model.export(folder)
 
 
-def _in_order(parts: Iterable[Mapping[int, Scores]]) -> list[Scores]:
-    scores: dict[int, Scores] = {}
+def _in_order(parts: Iterable[Mapping[int, Logprobs]]) -> list[Logprobs]:
+    scores: dict[int, Logprobs] = {}
     for part in parts:
         scores |= part
-        stopping.check()  # A whole batch can take minutes.
+        signals.check()  # A whole batch can take minutes.
     return [scores[index] for index in range(len(scores))]

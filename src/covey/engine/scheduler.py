@@ -26,12 +26,12 @@ class Row:
     """The rest of its prompt."""
 
     def __post_init__(self) -> None:
-        cut = self.request.opening or len(self.request.prompt)
+        cut = self.request.shared_prefix_len or len(self.request.prompt)
         self.opening, self.history = self.request.prompt[:cut], self.request.prompt[cut:]
 
     @property
     def in_turns(self) -> bool:
-        return bool(self.request.horizon or self.history)
+        return bool(self.request.max_episode_tokens or self.history)
 
     @property
     def reach(self) -> int:

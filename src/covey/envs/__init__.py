@@ -2,7 +2,7 @@
 
 from covey.envs.calls import Fault
 from covey.envs.catalogue import environment
-from covey.envs.notices import warning_once
 from covey.envs.session import Environment, Session
+from covey.runtime.notices import warning_once
 
 __all__ = ["Environment", "Fault", "Session", "environment", "warning_once"]

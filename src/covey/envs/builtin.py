@@ -1,8 +1,8 @@
 """The built-in environments. They are written as a user would write them."""
 
-from covey.envs.calculator import calculator
 from covey.rewards.answers import Quantity, final_number, final_quantity
-from covey.rewards.golds import gold_quantities
+from covey.rewards.builtin import gold_quantities
+from covey.tasks.calculator import calculator
 from covey.types import Example, Message, Step
 
 

@@ -6,14 +6,14 @@ from importlib.util import find_spec
 from reprlib import repr as brief
 from typing import Any
 
-from covey import plugins
-from covey.config.environment import EnvSettings
+from covey.config.sections import EnvSettings
 from covey.envs import builtin, gym, scheduler
-from covey.envs.calculator import calculator
 from covey.envs.session import Environment
 from covey.envs.tools import toolbox
 from covey.errors import InputError, suggest
 from covey.rewards.function import copied
+from covey.runtime import plugins
+from covey.tasks.calculator import calculator
 
 _ENVS: dict[str, Callable[..., Any]] = {
     "guessing": builtin.Guessing,

@@ -6,7 +6,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from covey.envs.calls import Fault, then
-from covey.envs.returns import checked_step
+from covey.envs.session import checked_step
 from covey.replies import with_reply
 from covey.rewards.arguments import example_values, question
 from covey.rewards.function import copied

@@ -2,24 +2,59 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Sequence
+import math
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
-from covey.data.messages import has_prompt, has_system
+from covey.data.messages import as_messages, has_prompt, has_system
+from covey.data.rows import BadRow
 from covey.envs import gym
 from covey.envs.calls import Caller, Fault, Patience, then
-from covey.envs.notices import warn
-from covey.envs.returns import checked_messages, checked_step
 from covey.envs.tools import Tool, ToolCall, checked_call, toolbox
 from covey.errors import InputError, suggest
 from covey.rewards.arguments import row_values
 from covey.rewards.function import copied
-from covey.slow_calls import CallMonitor
+from covey.runtime.notices import CallMonitor, warn
 from covey.types import Example, Message, ReplyParts, Step
+
+# Check what an environment returns, and bring it into one form.
+
+
+def checked_step(step: Any) -> Step:
+    if not isinstance(step, Step):
+        raise Fault("step returned no covey.Step", f"it returned {brief(step)}")
+    reward = step.reward
+    if hasattr(reward, "item") and math.prod(getattr(reward, "shape", (0,))) == 1:
+        reward = reward.item()
+    if not (isinstance(reward, Real) and abs(reward) < 1e300):
+        raise Fault("step returned a bad reward", f"{brief(step.reward)} is no finite number")
+    if not isinstance(step.info, Mapping):
+        raise Fault("step returned a bad info", f"{brief(step.info)} is no dict")
+    messages = checked_messages(step.messages, "step")
+    # Most likely the whole history, which the policy would then see twice.
+    if not step.done and any(message["role"] == "assistant" for message in messages):
+        raise Fault(
+            "step returned a message of the assistant's",
+            "covey keeps the history, so return only what is new",
+        )
+    return Step(messages, float(reward), bool(step.done), copied(dict(step.info)))
+
+
+def checked_messages(value: Any, method: str) -> list[Message]:
+    if value is None or (isinstance(value, list | tuple) and not value):
+        return []
+    try:
+        return list(copied(as_messages([value] if isinstance(value, Mapping) else value)))
+    except BadRow as cause:
+        raise Fault(f"{method} returned bad messages", str(cause)) from None
+
+
+# One episode's instance of an environment, with its tools, from `reset` to `close`.
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """The stages of the loop that turn graded groups into optimizer updates."""
 
-from covey.learning.groups import all_wrong, group_metrics
+from covey.learning.dynamic_sampling import DynamicSampling
 from covey.learning.method import Method
-from covey.learning.quota import Quota
+from covey.learning.metrics import all_wrong, group_metrics
 from covey.learning.update import Outcome
 
-__all__ = ["Method", "Outcome", "Quota", "all_wrong", "group_metrics"]
+__all__ = ["DynamicSampling", "Method", "Outcome", "all_wrong", "group_metrics"]

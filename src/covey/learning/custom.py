@@ -1,6 +1,7 @@
-"""The user's own advantage function, weight rule or loss: what each is offered, and must return."""
+"""Turn an algorithm's settings into the objective's formula, loading the user's functions."""
 
 import inspect
+import logging
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey import plugins
+from covey.config.algorithm import Algorithm, ResolvedRule
 from covey.errors import InputError, suggest
-from covey.rewards import parcel
+from covey.maths.importance import Rule
+from covey.maths.loss import PolicyLoss
+from covey.rewards import pickling
+from covey.runtime import plugins
+
+# The user's own advantage function, weight rule or loss: what each is offered, and must return.
+
 
 ADVANTAGE_INPUTS = ("rewards", "lengths", "rewards_by_name")
 WEIGHT_INPUTS = ("ratio", "advantages")
@@ -40,8 +47,8 @@ class UserFunction:
 
     def __getstate__(self) -> dict[str, Any]:
         try:
-            return vars(self) | {"_function": parcel.pack_function(self._function, None)}
-        except parcel.UnsendableError as error:
+            return vars(self) | {"_function": pickling.pack_function(self._function, None)}
+        except pickling.UnsendableError as error:
             raise InputError(f"{self.place} cannot be sent to a worker: {error}") from None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -106,3 +113,48 @@ def require_per_token(rule: UserFunction) -> None:
                 f"algorithm.centering cannot work here: under {rule.place}, a token's weight "
                 "depends on other tokens' ratios. Set algorithm.centering = 0."
             )
+
+
+# Turn an algorithm's settings into the objective's formula, loading the user's functions.
+
+
+logger = logging.getLogger("covey")
+
+
+def build_formula(algorithm: Algorithm) -> PolicyLoss:
+    kl = 0.0 if algorithm.kl_in_reward else algorithm.kl
+    if algorithm.loss is not None:
+        return PolicyLoss(kl=kl, custom=_loss(algorithm.loss, kl))
+    weight = _rule(algorithm.weight, "weight")
+    if algorithm.centering and isinstance(weight, UserFunction):
+        require_per_token(weight)
+    return PolicyLoss(
+        weight=weight,
+        mismatch=_rule(algorithm.mismatch, "mismatch") if algorithm.old == "learner" else None,
+        dual_clip=algorithm.dual_clip,
+        centering=algorithm.centering > 0,
+        kl=kl,
+        kl_bias_correction=algorithm.kl_bias_correction,
+    )
+
+
+def _rule(rule: ResolvedRule, key: str) -> Rule:
+    if isinstance(rule, str):
+        return None if rule == "none" else UserFunction(rule, key, WEIGHT_INPUTS)
+    return rule
+
+
+def _loss(spec: str, kl: float) -> UserFunction:
+    loss = UserFunction(spec, "loss", LOSS_INPUTS)
+    if "reference_logprobs" in loss.names and not kl:
+        raise InputError(
+            f"{loss.place} takes `reference_logprobs`, which are computed only for a KL term in "
+            "the loss. Set algorithm.kl above 0, and algorithm.kl_in_reward = false."
+        )
+    if kl and "reference_logprobs" not in loss.names:
+        logger.warning(
+            "algorithm.kl does nothing here: %s is the whole loss, and does not name "
+            "`reference_logprobs`. Set algorithm.kl = 0 to save a forward pass.",
+            loss.place,
+        )
+    return loss

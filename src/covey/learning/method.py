@@ -4,16 +4,14 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from covey import stopping
 from covey.config.algorithm import Algorithm
 from covey.config.settings import OptimizerSettings
 from covey.contracts import Learner
 from covey.errors import InputError
-from covey.learning.annotate import annotate
-from covey.learning.credit import Credit
-from covey.learning.minibatches import updates_per_pass
-from covey.learning.update import Outcome, Update, Updater
-from covey.maths.schedule import Schedule
+from covey.learning.advantages import Credit
+from covey.learning.logprobs import annotate
+from covey.learning.update import Outcome, Schedule, Update, Updater, updates_per_pass
+from covey.runtime import signals
 from covey.types import Group, Sampling
 
 logger = logging.getLogger("covey")
@@ -56,7 +54,7 @@ class Method:
     def annotate(self, groups: Sequence[Group], learner: Learner) -> None:
         """Fill in the old and reference log-probabilities that the later stages will use."""
         for start in range(0, len(groups), _GROUPS_AT_ONCE):
-            stopping.check()
+            signals.check()
             some = groups[start : start + _GROUPS_AT_ONCE]
             annotate(some, learner, self._algorithm, self._sampling)
 
@@ -70,7 +68,7 @@ class Method:
         learner: Learner,
         step: int,
         taken: list[Update | None] | None = None,
-        safe_point: Callable[[], None] = stopping.check,
+        safe_point: Callable[[], None] = signals.check,
     ) -> Outcome:
         """Take those of the step's optimizer updates that are not `taken` yet, and add them to it.
 

@@ -2,10 +2,12 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
+from random import Random
 from statistics import fmean
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,15 +15,63 @@ from torch import Tensor
 from covey.config.algorithm import Algorithm
 from covey.contracts import Learner
 from covey.errors import RunError
-from covey.learning.formula import build_formula
-from covey.learning.measures import figure_names, finite, gap_metrics, measure, summarise
-from covey.learning.minibatches import minibatches
-from covey.learning.traces import trace
-from covey.maths.objective import Objective, Record
-from covey.maths.ratios import k3
-from covey.maths.reductions import shares
-from covey.maths.schedule import Schedule
-from covey.types import Episode, Group, Metrics, Sampling, Scores
+from covey.learning.custom import build_formula
+from covey.learning.logprobs import trace
+from covey.learning.metrics import figure_names, finite, gap_metrics, measure, summarise
+from covey.maths.importance import k3
+from covey.maths.loss import Objective, Record, shares
+from covey.seeds import derive
+from covey.types import Episode, Group, Logprobs, Metrics, Sampling
+
+# The learning rate at each optimizer update.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Rises to `peak` over `warmup` updates, then falls towards 0 at `total`."""
+
+    peak: float
+    shape: Literal["constant", "linear", "cosine"]
+    warmup: int
+    total: int
+
+    def rate(self, done: int) -> float:
+        """The rate after `done` updates. It is never 0 within the run, which would waste one."""
+        if done < self.warmup:
+            return self.peak * (done + 1) / self.warmup
+        if self.shape == "constant":
+            return self.peak
+        progress = min((done - self.warmup) / max(self.total - self.warmup, 1), 1)
+        if self.shape == "linear":
+            return self.peak * (1 - progress)
+        return self.peak * (1 + math.cos(math.pi * progress)) / 2
+
+
+# Cut a step's episodes into optimizer updates.
+
+
+def updates_per_pass(algorithm: Algorithm, episodes: int) -> int:
+    if algorithm.minibatch_size is None:
+        return min(algorithm.minibatches, episodes)
+    return math.ceil(episodes / algorithm.minibatch_size)
+
+
+def minibatches(algorithm: Algorithm, episodes: int, seed: int, step: int) -> Iterator[list[int]]:
+    """The indices of each update's episodes, sorted, so that a group's members stay adjacent."""
+    if not episodes:
+        return
+    count = updates_per_pass(algorithm, episodes)
+    size = algorithm.minibatch_size
+    cuts = [index * size if size else index * episodes // count for index in range(count + 1)]
+    for epoch in range(algorithm.epochs):
+        order = list(range(episodes))
+        Random(derive(seed, "minibatches", step, epoch)).shuffle(order)
+        for start, end in pairwise(cuts):
+            yield sorted(order[start:end])
+
+
+# A step's optimizer updates: cut the episodes, take each gradient, and apply it if it is sound.
+
 
 logger = logging.getLogger("covey")
 
@@ -240,7 +290,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def _gaps(episodes: Sequence[Episode], scores: Sequence[Scores]) -> list[Tensor]:
+def _gaps(episodes: Sequence[Episode], scores: Sequence[Logprobs]) -> list[Tensor]:
     return [
         episode.logprobs - own.logprobs[:, 0].detach()
         for episode, own in zip(episodes, scores, strict=True)

@@ -21,14 +21,14 @@ def is_flat(rewards: Tensor) -> bool:
     return max(values) - min(values) <= _RELATIVE_ROUNDING * abs(values[0]) + _ABSOLUTE_ROUNDING
 
 
-def less_mean(rewards: Tensor) -> Tensor:
+def group_baseline(rewards: Tensor) -> Tensor:
     """[g] each reward less the group's mean. Exactly 0 in a flat group."""
     return torch.zeros_like(rewards) if is_flat(rewards) else rewards - rewards.mean()
 
 
-def less_others(rewards: Tensor) -> Tensor:
-    """[g] each reward less the mean of the others, which is g / (g - 1) times `less_mean`."""
-    return less_mean(rewards) * len(rewards) / max(len(rewards) - 1, 1)
+def rloo_baseline(rewards: Tensor) -> Tensor:
+    """[g] each reward less the mean of the others, which is g / (g - 1) times `group_baseline`."""
+    return group_baseline(rewards) * len(rewards) / max(len(rewards) - 1, 1)
 
 
 def spread(values: Tensor) -> float:

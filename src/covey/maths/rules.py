@@ -9,7 +9,7 @@ Advantages = Literal["all", "pessimistic", "negative"]
 
 
 @dataclass(frozen=True)
-class Band:
+class ClipRange:
     """The weight is the ratio between `low` and `high`. None leaves that side open."""
 
     name: str
@@ -32,4 +32,4 @@ class SoftGate:
 
 def is_per_token(rule: object) -> bool:
     """False for a rule that needs more than one token's ratio, which centering cannot use."""
-    return not isinstance(rule, Band) or rule.level == "token"
+    return not isinstance(rule, ClipRange) or rule.level == "token"

@@ -5,10 +5,39 @@ import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from functools import lru_cache
 
 from covey.replies import split_reply
-from covey.rewards.answers import CLOSE, OPEN, answer_block, final_quantity
-from covey.rewards.golds import gold_quantities, gold_texts
+from covey.rewards.answers import CLOSE, OPEN, Quantity, answer_block, final_quantity
+
+# Read a row's gold answer for the built-in rewards.
+
+
+def gold_texts(answer: object) -> list[str]:
+    """The gold answer, or each one in a list, that holds content or a tool call."""
+    members = answer if isinstance(answer, list) else [answer]
+    texts = (str(member) for member in members if member is not None)
+    return [t for t in texts if (parts := split_reply(t)).content.strip() or parts.tool_calls]
+
+
+def accepted(answer: object) -> list[str]:
+    """The content of each gold answer that has any, without its reasoning and tool calls."""
+    contents = (split_reply(text).content for text in gold_texts(answer))
+    return [content for content in contents if content.strip()]
+
+
+def gold_quantities(answer: object) -> list[Quantity]:
+    """The accepted answers that are one number each."""
+    return [quantity for quantity in map(_quantity, accepted(answer)) if quantity is not None]
+
+
+@lru_cache(maxsize=256)  # A group's replies share one gold answer.
+def _quantity(gold: str) -> Quantity | None:
+    return final_quantity(gold, is_gold=True)
+
+
+# The built-in rewards. They are written as a user would write them.
+
 
 _PRINTED_FLOAT = re.compile(r"-?(?:(?:0|[1-9]\d*+)\.0|[1-9](?:\.\d++)?e[-+]\d{2,3})")
 """How a column of floats spells 42 and 0.00001."""

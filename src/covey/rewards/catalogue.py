@@ -11,14 +11,14 @@ from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
 
-from covey import plugins
 from covey.data.examples import gold
 from covey.errors import InputError, suggest
 from covey.rewards import builtin
-from covey.rewards.golds import accepted, gold_quantities, gold_texts
+from covey.rewards.builtin import accepted, gold_quantities, gold_texts
 from covey.rewards.pool import usual_workers
-from covey.rewards.swift import with_swift_args
+from covey.rewards.signature import with_swift_args
 from covey.rewards.symbolic import Math
+from covey.runtime import plugins
 from covey.types import Example
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -10,9 +10,9 @@ from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
-from covey import plugins, stopping
 from covey.errors import InputError
 from covey.rewards.signature import Signature
+from covey.runtime import plugins, signals
 
 TIME_OUT = "time-out"
 _SLICES = 20
@@ -60,11 +60,11 @@ class RewardFunction:
             values["log_extra"] = lambda column, values: None  # covey keeps no such table.
         positional, keywords = self.signature.bind(values)
         try:
-            with stopping.at_once():
+            with signals.at_once():
                 returned = self._function(*positional, **keywords)
                 if self.signature.batched and isinstance(returned, Iterator):
                     returned = list(returned)
-        except stopping.Terminated:
+        except signals.Terminated:
             raise
         except (Exception, SystemExit) as error:
             return failure(error)

@@ -12,17 +12,16 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
 from covey.errors import InputError
-from covey.masking import masked
 from covey.rewards import arguments, worker
 from covey.rewards.catalogue import Found, find
+from covey.rewards.failures import ENV, Graded, Member, OnError, members, narrow, settle
 from covey.rewards.function import Call, Failure, Result
-from covey.rewards.narrowing import Graded, Member, members, narrow
 from covey.rewards.runner import Runner, Started
-from covey.rewards.scores import ENV, OnError, settle
+from covey.runtime.masking import masked
 from covey.types import Episode, Example, Group
 
 if TYPE_CHECKING:
-    from covey.config.rewards import RewardSettings
+    from covey.config.sections import RewardSettings
 
 _LONGEST_ERROR = 300
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from covey.engine import hub, identity
 from covey.errors import InputError
+from covey.models import hub, identity
 from covey.replies import REASONING_KEYS, split_reply
 from covey.rewards.signature import ORM
 from covey.types import Message

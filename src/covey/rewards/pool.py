@@ -12,11 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from covey.machine import usable_cpus
 from covey.rewards.function import TIME_OUT, Failure, Result
 from covey.rewards.process import Launch, Process
 from covey.rewards.worker import Setup
-from covey.slow_calls import CallMonitor
+from covey.runtime.machine import usable_cpus
+from covey.runtime.notices import CallMonitor
 
 _GRACE = 1.0
 """Seconds more for an async call, which its worker can usually cancel without being killed."""

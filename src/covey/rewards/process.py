@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 
 from covey.errors import InputError
-from covey.masking import masked
-from covey.plugins import import_path
 from covey.rewards.function import Failure, Result, finishes, timed_out
 from covey.rewards.worker import Reply, Setup, receive, send
+from covey.runtime.masking import masked
+from covey.runtime.plugins import import_path
 
 # A new interpreter: a fork would inherit torch's threads, and `multiprocessing` reruns the script.
 _PROGRAM = (

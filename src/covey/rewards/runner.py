@@ -12,12 +12,12 @@ from time import monotonic
 
 from covey.rewards.catalogue import Found
 from covey.rewards.function import Call, Failure, Result, RewardFunction
-from covey.rewards.parcel import UnsendableError, pack, pack_function
+from covey.rewards.pickling import UnsendableError, pack, pack_function
 from covey.rewards.pool import Capacity, Pool, usual_workers
 from covey.rewards.signature import Signature
 from covey.rewards.symbolic import Math
 from covey.rewards.worker import Setup
-from covey.slow_calls import CallMonitor
+from covey.runtime.notices import CallMonitor
 
 Started = Future[Result | Failure] | None
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from covey.errors import InputError
 from covey.rewards.function import Failure, Result, RewardFunction, failure
-from covey.rewards.parcel import UnsendableError
+from covey.rewards.pickling import UnsendableError
 
 Reply = Result | Failure | InputError | UnsendableError
 

@@ -1,19 +1,23 @@
-"""Measure a policy on held-out examples."""
+"""Evaluation with teachers: how far the policy is from them on held-out prompts."""
 
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from covey.contracts import Sampler
+from covey.contracts import Learner, Sampler
 from covey.errors import InputError, suggest
 from covey.rewards import Grader
-from covey.rollout.failure_guard import require_replies
+from covey.rollout.collect import require_replies
 from covey.rollout.generate import Generator
 from covey.rollout.metrics import mean
-from covey.types import Episode, Evaluation, Example, Group
+from covey.rollout.teachers import Teachers
+from covey.types import Episode, Evaluation, Example, Group, Sampling
+
+# Measure a policy on held-out examples.
+
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -116,3 +120,29 @@ def _passes(episodes: Sequence[Episode], judge: str, k: int) -> float:
     )
     k = min(k, len(episodes))
     return 1 - math.comb(wrong, k) / math.comb(len(episodes), k)
+
+
+# Evaluation with teachers: how far the policy is from them on held-out prompts.
+
+
+async def assess(
+    evaluator: Evaluator,
+    teachers: Teachers,
+    sampler: Sampler,
+    learner: Learner | None,
+    step: int,
+    steps: int,
+) -> Evaluation:
+    """The held-out reward if there is one, and the KL to the teachers if there are any."""
+    taught = [example for example in evaluator.examples if teachers.teacher_of(example)]
+    if not taught:
+        return await evaluator.evaluate(sampler, step, steps)
+    # Only draws from the policy's whole distribution estimate a KL. Greedy ones do not.
+    generator = replace(evaluator.generator, sampling=Sampling(teachers.temperature))
+    groups = await generator.generate(sampler, taught, step, (evaluator.seed, "teachers"))
+    require_replies(groups, step)
+    await teachers.score(groups, learner, sampler)
+    distance = teachers.metrics(groups)["teacher_kl"]
+    if not any(evaluator.grader.weights.values()):
+        return Evaluation(step, None, {}, groups, teacher_kl=distance)
+    return replace(await evaluator.evaluate(sampler, step, steps), teacher_kl=distance)

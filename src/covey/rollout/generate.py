@@ -10,14 +10,14 @@ from itertools import count
 from covey.contracts import Sampler
 from covey.data.messages import has_prompt, last_question
 from covey.envs import Environment, Fault
-from covey.envs.notices import warn
 from covey.errors import InputError
 from covey.rewards.arguments import first_reply
 from covey.rollout import references
-from covey.rollout.chat import Chat
 from covey.rollout.dialogue import Dialogue
 from covey.rollout.template import ASKED, Schemas, prefill
+from covey.rollout.tokenization import Chat
 from covey.rollout.transcript import Transcript
+from covey.runtime.notices import warn
 from covey.seeds import derive
 from covey.types import Episode, Example, Group, Message, ReplyParts, Request, Sampling, Step
 
@@ -141,8 +141,8 @@ class Generator:
                 derive(*place, turn),
                 min(self.max_tokens, self._room(transcript)),
                 *(version, self.sampling, self.stop, self.head_size),
-                opening=transcript.opening if turn else 0,
-                horizon=self._horizon(transcript) if goes_on else 0,
+                shared_prefix_len=transcript.opening if turn else 0,
+                max_episode_tokens=self._horizon(transcript) if goes_on else 0,
                 routes=self.routes,
             )
             completion = await sampler.sample(request)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from covey.envs.calls import TIMED_OUT
-from covey.rewards.scores import count_failures
+from covey.rewards.failures import count_failures
 from covey.types import Group, Metrics
 
 

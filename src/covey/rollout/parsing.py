@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
-from covey.engine.source import ModelSource
+from covey.models.source import ModelSource
 from covey.replies import KNOWN_FORMATS, split_reply
 from covey.rollout.template import (
     ANSWERED,

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from covey.data.columns import candidates
-from covey.envs.notices import warn
 from covey.errors import InputError
 from covey.replies import REASONING_KEYS, split_reply
-from covey.rollout.chat import Chat
 from covey.rollout.template import prefill, reasoning_of, shared_length
+from covey.rollout.tokenization import Chat
+from covey.runtime.notices import warn
 from covey.types import Example, Message
 
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from covey.contracts import Learner, Scorer
 from covey.data.columns import is_blank, lookup, plain
 from covey.errors import InputError
-from covey.maths.ratios import k3
-from covey.types import Episode, Example, Group, Metrics, Sampling, Trace
+from covey.maths.importance import k3
+from covey.types import Episode, Example, Group, Metrics, Sampling, TrainSequence
 
 _PROMPT_COLUMN = "teacher_prompt"
 
@@ -137,11 +137,11 @@ class Teachers:
         prompt, start = self.reword(example, episode, question), episode.mask.index(1)
         return [*prompt, *episode.tokens[start:]], [0] * len(prompt) + episode.mask[start:]
 
-    def _trace(self, tokens: list[int], mask: list[int], end: int) -> Trace:
+    def _trace(self, tokens: list[int], mask: list[int], end: int) -> TrainSequence:
         tokens, mask = tokens[:end], mask[:end]
         targets = [token for token, scored in zip(tokens, mask, strict=True) if scored]
         column = torch.tensor(targets, dtype=torch.int64)[:, None]
-        return Trace(tokens, mask, column, Sampling(self.temperature))
+        return TrainSequence(tokens, mask, column, Sampling(self.temperature))
 
     def _warn_of_context(self, teacher: Teacher, reader: Reader) -> None:
         if teacher not in self._warned:
@@ -192,7 +192,7 @@ def _readable(tokens: Sequence[int], reader: Reader) -> int:
 
 
 async def _ask(
-    reader: Reader, traces: Sequence[Trace], learner: Learner | None, policy: Scorer | None
+    reader: Reader, traces: Sequence[TrainSequence], learner: Learner | None, policy: Scorer | None
 ) -> list[Tensor]:
     if isinstance(reader.scorer, str) and learner is not None:
         found = learner.logprobs(traces, reference=reader.scorer == "base")

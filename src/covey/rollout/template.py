@@ -9,11 +9,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from covey.config.data import DataSettings
+from covey.config.sections import DataSettings
 from covey.data.messages import last_question
-from covey.decoding import decode_text
 from covey.errors import InputError
 from covey.replies import KNOWN_FORMATS, REASONING_KEYS, ReasoningFormat
+from covey.runtime.files import decode_text
 from covey.types import Message
 
 Schemas = Sequence[dict[str, Any]]

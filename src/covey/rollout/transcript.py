@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covey.replies import with_reply
-from covey.types import Completion, Episode, Finish, Head, Message, ReplyParts, Step, Turn
+from covey.types import Completion, Episode, Finish, Message, ReplyParts, Step, TopK, Turn
 
 
 class Transcript:
@@ -101,7 +101,7 @@ def _without_last_token(completion: Completion) -> Completion:
         tokens=completion.tokens[:-1],
         logprobs=completion.logprobs[:-1],
         entropy=None if entropy is None else entropy[:-1],
-        head=head and Head(head.ids[:-1], head.logprobs[:-1], head.complete[:-1]),
+        head=head and TopK(head.ids[:-1], head.logprobs[:-1], head.complete[:-1]),
     )
 
 
@@ -109,10 +109,10 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors or [torch.zeros(0)])
 
 
-def _joined_heads(heads: list[Head]) -> Head | None:
+def _joined_heads(heads: list[TopK]) -> TopK | None:
     if not heads:
         return None
-    return Head(
+    return TopK(
         _joined([head.ids for head in heads]),
         _joined([head.logprobs for head in heads]),
         _joined([head.complete for head in heads]),

@@ -3,12 +3,68 @@
 import json
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from covey.errors import InputError
-from covey.run import checksums, disk
+from covey.runtime import files
+
+# Whether a checkpoint's files are still the ones that were written.
+
+
+_CHECKSUMS = "checksums.json"
+
+
+def write_checksums(folder: Path) -> None:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    names = (file.relative_to(folder).as_posix() for file in files)
+    digests = dict(zip(names, _digests(files), strict=True))
+    digests.pop(_CHECKSUMS, None)  # Of the checkpoint that this one was copied from.
+    (folder / _CHECKSUMS).write_text(json.dumps(digests, indent=2) + "\n")
+
+
+def summary(folder: Path) -> str:
+    """One short digest of all the files."""
+    return sha256((folder / _CHECKSUMS).read_bytes()).hexdigest()[:16]
+
+
+def find_damage(folder: Path) -> str | None:
+    """What is wrong with the folder, in a few words."""
+    if not (folder / _CHECKSUMS).exists():
+        return f"{_CHECKSUMS} is missing"
+    if not (expected := _table(folder / _CHECKSUMS)):
+        return f"{_CHECKSUMS} cannot be read"
+    for name, digest in zip(expected, _digests([folder / name for name in expected]), strict=True):
+        if digest != expected[name]:
+            return f"{name} {'is not as it was written' if digest else 'is missing'}"
+    return None
+
+
+def _table(file: Path) -> dict[str, str] | None:
+    try:
+        table = json.loads(file.read_bytes())
+    except ValueError:
+        return None
+    return table if isinstance(table, dict) else None
+
+
+def _digests(files: list[Path]) -> list[str | None]:
+    with ThreadPoolExecutor(4) as pool:  # Hashing releases the interpreter's lock.
+        return list(pool.map(_digest, files))
+
+
+def _digest(file: Path) -> str | None:
+    if not file.is_file():
+        return None
+    with file.open("rb") as content:
+        return file_digest(content, "sha256").hexdigest()
+
+
+# The `checkpoints` folder. A checkpoint is written whole or not at all, and checked when read.
+
 
 _STATE = "state.json"
 
@@ -42,7 +98,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Of the checkpoints after whole steps, oldest first."""
-        return list(disk.numbered(self.path, "step"))
+        return list(files.numbered(self.path, "step"))
 
     def latest(self) -> tuple[int, bool] | None:
         return max(self._moments(), default=None)
@@ -74,32 +130,32 @@ class Checkpoints:
         def write_all(folder: Path) -> None:
             write(folder)
             (folder / _STATE).write_text(json.dumps(state) + "\n")
-            checksums.write(folder)
+            write_checksums(folder)
 
         saved = _Moment(step, within)
         self._verdicts.clear()
-        disk.write_folder(self._folder(saved), write_all)
+        files.write_folder(self._folder(saved), write_all)
         for moment in self._moments():
             if moment.within and moment < saved:
-                disk.discard_folder(self._folder(moment))
+                files.discard_folder(self._folder(moment))
         return self._folder(saved)
 
     def prune(self, keep: int, spared: int | None) -> None:
         for step in self.steps()[:-keep]:
             if step != spared:
-                disk.discard_folder(self._folder(_Moment(step)))
+                files.discard_folder(self._folder(_Moment(step)))
 
     def set_aside_after(self, sound: Checkpoint | None) -> list[Path]:
         """The damaged ones must make way for new ones. They are kept, for what can be salvaged."""
         last = _Moment(sound.step, sound.within) if sound else _Moment(-1)
         moved = []
         for folder in (self._folder(moment) for moment in self._moments() if moment > last):
-            disk.remove(aside := folder.with_name(f"damaged-{folder.name}"))
+            files.remove(aside := folder.with_name(f"damaged-{folder.name}"))
             moved.append(folder.rename(aside))
         return moved
 
     def _moments(self) -> list[_Moment]:
-        inside = [_Moment(step - 1, within=True) for step in disk.numbered(self.path, "within")]
+        inside = [_Moment(step - 1, within=True) for step in files.numbered(self.path, "within")]
         return sorted([*map(_Moment, self.steps()), *inside])
 
     def _damage(self, moment: _Moment) -> str | None:
@@ -108,13 +164,13 @@ class Checkpoints:
         status = folder.stat()
         key = (folder, status.st_ino, status.st_mtime_ns)
         if key not in self._verdicts:
-            self._verdicts[key] = checksums.damage(folder)
+            self._verdicts[key] = find_damage(folder)
         return self._verdicts[key]
 
     def _read(self, moment: _Moment) -> Checkpoint:
         folder = self._folder(moment)
         state = json.loads((folder / _STATE).read_bytes())
-        return Checkpoint(moment.step, folder, state, checksums.summary(folder), moment.within)
+        return Checkpoint(moment.step, folder, state, summary(folder), moment.within)
 
     def _folder(self, moment: _Moment) -> Path:
         step, within = moment

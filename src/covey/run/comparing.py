@@ -50,7 +50,7 @@ def other_experiment(then: Record, now: Record) -> list[str]:
     ]
     if on_tinker(then) != on_tinker(now):
         lines.append("learner.backend: a run cannot move to or from Tinker")
-    models = other_identity(then, now) or list(_other_weights(then, now))
+    models = [*_other_weights(then, now), *other_identity(then, now)]
     return lines + models + list(_other_rows(then, now))
 
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from covey import masking
 from covey.config.settings import Settings
-from covey.masking import without_url_credentials
+from covey.runtime import masking
+from covey.runtime.masking import without_url_credentials
 
 MARK = masking.MARK
 

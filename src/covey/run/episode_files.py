@@ -17,7 +17,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from covey.run import disk, schema
+from covey.run import schema
+from covey.runtime import files
 from covey.types import Episode
 
 Episodes = list[list[Episode]]
@@ -45,7 +46,7 @@ def write(
     text = json.dumps({"about": about or {}, "groups": groups})
     tensors = {dtype: torch.cat(parts) for dtype, parts in encoder.parts.items()}
     tensors["json"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-    disk.write_file(path, save(tensors | {"crc32": torch.tensor([_checksum(tensors)])}))
+    files.write_file(path, save(tensors | {"crc32": torch.tensor([_checksum(tensors)])}))
 
 
 def read(path: Path) -> tuple[Episodes, dict[str, Any]]:

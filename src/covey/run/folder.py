@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from covey.config import stored
-from covey.config.keeping import CheckpointSettings
+from covey.config.sections import CheckpointSettings
 from covey.data import fingerprint
-from covey.run import disk, labels, lock, logs, resuming
+from covey.run import layout, lock, logs, resuming
 from covey.run.checkpoints import Checkpoint
-from covey.run.episodes import rollout_lines, save_completions
 from covey.run.layout import Layout, step_file
+from covey.run.logs import rollout_lines, save_completions
 from covey.run.record import Record
+from covey.runtime import files
 from covey.types import Evaluation, Group, Metrics
 
 _MODEL_STEP = "covey.json"
@@ -53,11 +54,11 @@ class RunFolder:
 
     def checkpoint(self, label: str | None) -> Checkpoint:
         """The one that `RUN@label` names; with no label, the newest."""
-        return labels.checkpoint(self._in, label)
+        return layout.checkpoint(self._in, label)
 
     def is_best(self, step: int) -> bool:
         """Whether this step evaluated better than every step that has a checkpoint."""
-        return labels.best_step(self.evaluations(), {step, *self._checkpoints.steps()}) == step
+        return layout.best_step(self.evaluations(), {step, *self._checkpoints.steps()}) == step
 
     def model_step(self) -> int | None:
         """Behind the newest checkpoint, if a finished run was extended and then stopped."""
@@ -109,7 +110,7 @@ class RunFolder:
         }
         if self._reward_version:
             line["reward_version"] = self._reward_version
-        disk.write_file(self._in.evals, logs.encode([*self.evaluations(), line]))
+        files.write_file(self._in.evals, logs.encode([*self.evaluations(), line]))
 
     def save_checkpoint(
         self,
@@ -124,7 +125,7 @@ class RunFolder:
         # A power cut must not leave a checkpoint whose steps are missing from the logs.
         for path in self._unsynced:
             with suppress(FileNotFoundError):
-                disk.sync(path)
+                files.sync(path)
         self._unsynced.clear()
 
         def write_and_check(folder: Path) -> None:
@@ -146,18 +147,18 @@ class RunFolder:
             (folder / _MODEL_STEP).write_text(json.dumps({"step": step}) + "\n")
 
         self.check_owner()
-        disk.write_folder(self.model_path, write_with_step)
+        files.write_folder(self.model_path, write_with_step)
 
     def _append(self, path: Path, lines: list[logs.Line]) -> None:
         logs.append(path, lines)
         self._unsynced |= {path, path.parent}
 
     def _prune(self, step: int) -> None:
-        best = labels.best_step(self.evaluations(), self._checkpoints.steps())
+        best = layout.best_step(self.evaluations(), self._checkpoints.steps())
         self._checkpoints.prune(self._keeping.keep, spared=best)
         self._in.discard_work(unless=step + 1)
         if (kept := self._keeping.keep_rollouts) is not None:
-            for number, file in disk.numbered(self._in.rollouts, "step", ".jsonl").items():
+            for number, file in files.numbered(self._in.rollouts, "step", ".jsonl").items():
                 if number <= step - kept:
                     file.unlink()
 

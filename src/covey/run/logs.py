@@ -1,14 +1,20 @@
-"""The run's JSON Lines files. They are strict JSON: a number that is not finite is null."""
+"""Episodes as the lines of `rollouts/` and `evals/`."""
 
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from covey.errors import InputError
-from covey.run import disk
+from covey.replies import parts_of
+from covey.run import schema
+from covey.runtime import files
+from covey.types import Episode, Evaluation, Group
+
+# The run's JSON Lines files. They are strict JSON: a number that is not finite is null.
+
 
 Line = dict[str, Any]
 
@@ -20,7 +26,7 @@ def encode(lines: Iterable[Mapping[str, Any]]) -> bytes:
 
 
 def append(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
-    with disk.naming(path), path.open("ab") as file:
+    with files.naming(path), path.open("ab") as file:
         file.write(encode(lines))
 
 
@@ -43,7 +49,7 @@ def cut_after(path: Path, step: int, *, every_step: bool = False) -> None:
     if not path.exists():
         return
     size = max((end for _, end in _sound(path, step, step * every_step)), default=0)
-    with disk.naming(path), path.open("r+b") as file:
+    with files.naming(path), path.open("r+b") as file:
         if size > file.seek(0, os.SEEK_END):
             file.write(b"\n")  # An editor has dropped it.
         file.truncate(size)
@@ -89,3 +95,84 @@ def plain(value: Any) -> Any:
 
 def _key(name: Any) -> Any:
     return name if isinstance(name, str | int) else str(name)
+
+
+# Episodes as the lines of `rollouts/` and `evals/`.
+
+
+def rollout_lines(groups: Sequence[Group]) -> Iterator[Line]:
+    for index, group in enumerate(groups):
+        # A prompt can be long, so only a group's first line has it.
+        question = {"prompt": group.example.messages, "answer": group.example.answer}
+        for member, episode in enumerate(group.episodes):
+            yield {
+                "group": index,
+                "example_id": group.example.id,
+                **({} if member else question),
+                "text": episode.text,
+                **_reply_parts(episode),
+                "finish": episode.finish,
+                "reward": episode.reward,
+                "rewards": episode.rewards,
+                "advantage": episode.advantage,
+                "version": episode.version,
+                "injected": episode.injected,
+                **_where_present(episode),
+                "tokens": episode.tokens,
+                "mask": episode.mask,
+                "logprobs": episode.logprobs,
+                **_by_token(episode),
+            }
+
+
+def save_completions(evaluation: Evaluation, file: Path) -> None:
+    """One line for each completion, in a form that `covey score` reads."""
+    lines = (
+        {
+            "id": group.example.id,
+            **group.example.columns,
+            "completion": episode.text,
+            **_reply_parts(episode),
+            "completion_ids": episode.completion_ids,
+            "finish": episode.finish,
+            "reward": episode.reward,
+            "rewards": episode.rewards,
+            **_where_present(episode),
+        }
+        for group in evaluation.groups
+        for episode in group.episodes
+    )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    files.write_file(file, encode(lines))
+
+
+def _reply_parts(episode: Episode) -> Line:
+    """The last reply's content and reasoning, unless the reply is all content."""
+    parts = parts_of(episode)
+    if not parts.reasoning and parts.content == episode.text:
+        return {}
+    return {
+        "completion_content": parts.content,
+        "completion_reasoning": parts.reasoning,
+        "completion_reasoned_first": parts.reasoned_first,
+    }
+
+
+def _where_present(episode: Episode) -> Line:
+    """What an environment or a failure adds to a line."""
+    fields = {
+        "turns": [schema.TURN.dump(turn) for turn in episode.turns],
+        "messages": episode.messages,
+        "env_info": episode.env_info,
+        "failure": episode.failure,
+        "errors": episode.errors,
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _by_token(episode: Episode) -> Line:
+    fields = {
+        "token_advantages": episode.token_advantages,
+        "teacher_logprobs": episode.teacher_logprobs,
+    }
+    return {name: value for name, value in fields.items() if value is not None}

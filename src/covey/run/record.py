@@ -80,7 +80,7 @@ def _weights(model: Any) -> str | None:
     """A digest of a model's folder. A hub id is compared as a setting."""
     if not (isinstance(model, str) and Path(model).is_dir()):
         return None
-    from covey.engine.hub import fingerprint  # It imports transformers.
+    from covey.models.hub import fingerprint  # It imports transformers.
 
     return fingerprint(model)
 

@@ -38,7 +38,7 @@ class Run:
                 f"without finishing. Finish it: covey train {self.path}. Or write the model of "
                 f"either step: covey export {self.path}@STEP DIR"
             )
-        from covey.engine.loading import load_result
+        from covey.models.loading import load_result
 
         settings = load(self.path)
         model = settings.model if self._model is None else self._model

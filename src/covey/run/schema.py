@@ -7,7 +7,7 @@ Python, change only the attribute here. A field that is added needs a default, f
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from covey.types import Episode, Head, ReplyParts, Turn
+from covey.types import Episode, ReplyParts, TopK, Turn
 
 
 class Schema(NamedTuple):
@@ -57,7 +57,7 @@ EPISODE = Schema(
         "parts": "parts",
     },
 )
-TOP_K = Schema("Head", Head, {"ids": "ids", "logprobs": "logprobs", "complete": "complete"})
+TOP_K = Schema("Head", TopK, {"ids": "ids", "logprobs": "logprobs", "complete": "complete"})
 TURN = Schema(
     "Turn", Turn, {"sampled": "sampled", "reward": "reward", "finish": "finish", "done": "done"}
 )

@@ -25,12 +25,11 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from covey import local_modules, plugins
 from covey.config.settings import Settings, StageSettings
-from covey.run import bytecode, code_state, plain_values, source_code
-from covey.run.code_state import MISSING, is_users
+from covey.run import code_analysis
+from covey.run.code_analysis import MISSING, digest, is_users, slow_digest
 from covey.run.credentials import hidden, is_clear_credential, without_clear_credentials
-from covey.run.plain_values import digest, slow_digest
+from covey.runtime import plugins
 
 _MAX_ITEMS = 2_000
 """A larger container counts as plain data, or else by its length and an evenly spaced sample."""
@@ -148,11 +147,7 @@ def _pieces(settings: Settings | StageSettings, prefix: str = "") -> Iterator[tu
 def _names_local_code(spec: str) -> bool:
     place = spec.rpartition(":")[0]
     is_module = all(map(str.isidentifier, place.split(".")))
-    return (
-        place.endswith(".py")
-        or place == "__main__"
-        or bool(is_module and local_modules.find(place))
-    )
+    return place.endswith(".py") or place == "__main__" or bool(is_module and plugins.find(place))
 
 
 def _is_json(value: Any) -> bool:
@@ -201,29 +196,29 @@ class _Walk:
         while files := {file for file in self._files - done if not _is_script(file)}:
             done |= files
             for file in files:
-                self._parts[_file_label(file)].add(source_code.of_file(file))
-                self._files |= local_modules.imported_by(file)
+                self._parts[_file_label(file)].add(code_analysis.of_file(file))
+                self._files |= plugins.imported_by(file)
         return self._parts
 
     def _add_function(self, function: FunctionType) -> None:
         code = function.__code__
         self._parts[self._home(function.__globals__)].add(
-            f"{code.co_name} {source_code.of_function(code)}"
+            f"{code.co_name} {code_analysis.of_function(code)}"
         )
-        for name in bytecode.imports(code):
-            self._files.update(local_modules.find(name))
-        for name, value in code_state.defaults(function).items():
+        for name in code_analysis.imports(code):
+            self._files.update(plugins.find(name))
+        for name, value in code_analysis.defaults(function).items():
             self._add_value(name, None, name, value)
-        for access in bytecode.accesses(code):
+        for access in code_analysis.accesses(code):
             if access.is_global or access.variable in code.co_freevars:
                 self._add_access(function, access)
 
-    def _add_access(self, function: FunctionType, access: bytecode.Access) -> None:
+    def _add_access(self, function: FunctionType, access: code_analysis.Access) -> None:
         """Of `args.sign` only that attribute counts, so that `args.steps` may change."""
-        path: list[code_state.Place] = []
-        for place in code_state.places(function, access):
+        path: list[code_analysis.Place] = []
+        for place in code_analysis.places(function, access):
             if isinstance(place.owner, ModuleType):
-                if not local_modules.file_of(place.owner) and hasattr(place.owner, "__file__"):
+                if not plugins.file_of(place.owner) and hasattr(place.owner, "__file__"):
                     break
                 self._home(vars(place.owner))
             elif path and not _is_field(place):
@@ -254,8 +249,8 @@ class _Walk:
         """Take in a module that holds used code, and give its label."""
         if id(namespace) not in self._seen:
             self._seen[id(namespace)] = namespace
-            self._volatile |= source_code.volatile_names(namespace)
-        file = local_modules.file_of(SimpleNamespace(__file__=namespace.get("__file__")))
+            self._volatile |= code_analysis.volatile_names(namespace)
+        file = plugins.file_of(SimpleNamespace(__file__=namespace.get("__file__")))
         if file is None or _is_script(file):
             return "its code"
         self._files.add(file)
@@ -265,12 +260,12 @@ class _Walk:
         """The text of a named value, or None if the value is no part of the identity."""
         if not (callable(value) or isinstance(value, ModuleType)) and is_clear_credential(key):
             return None
-        if key in self._volatile and plain_values.is_scalar(value):
+        if key in self._volatile and code_analysis.is_scalar(value):
             return None
         is_variable = not isinstance(owner, dict) or "__builtins__" in owner
         return (
             None
-            if is_variable and plain_values.is_environment_credential(value)
+            if is_variable and code_analysis.is_environment_credential(value)
             else self._text(value)
         )
 
@@ -284,7 +279,7 @@ class _Walk:
     def _text(self, value: Any) -> str:
         """A value as text. Code in it is only named, and waits for its turn."""
         self._values_left = self._values_left - 1 if self._open else _MAX_VALUES
-        if not isinstance(value, Enum) and (text := plain_values.content(value)) is not None:
+        if not isinstance(value, Enum) and (text := code_analysis.content(value)) is not None:
             return text
         if id(value) in self._open or len(self._open) > _MAX_DEPTH or self._values_left < 0:
             return type(value).__name__
@@ -295,7 +290,7 @@ class _Walk:
 
     def _code(self, value: Any) -> str | None:
         if isinstance(value, ModuleType):
-            if local_modules.file_of(value):
+            if plugins.file_of(value):
                 return self._home(vars(value))
             return value.__name__
         if isinstance(value, type):
@@ -322,7 +317,7 @@ class _Walk:
             self._home(function.__globals__)
             self._queue(function)
             # Two closures of one function differ only in their cells, as two lambdas do in code.
-            own = digest(source_code.of_function(function.__code__))
+            own = digest(code_analysis.of_function(function.__code__))
             is_lambda = function.__name__ == "<lambda>"
             return f"{own if is_lambda else function.__name__} {self._cells(function)}"
         if wrapped := vars(function).get("__wrapped__"):
@@ -331,12 +326,12 @@ class _Walk:
 
     def _cells(self, function: FunctionType) -> str:
         """What a factory or a library's decorator has bound, but no object or container."""
-        variables = (bytecode.Access(name, False) for name in function.__code__.co_freevars)
-        cells = (next(code_state.places(function, variable)) for variable in variables)
+        variables = (code_analysis.Access(name, False) for name in function.__code__.co_freevars)
+        cells = (next(code_analysis.places(function, variable)) for variable in variables)
         texts = (
             self._entry(cell.owner, cell.key, cell.value)
             for cell in cells
-            if plain_values.is_scalar(cell.value) or isinstance(cell.value, FunctionType)
+            if code_analysis.is_scalar(cell.value) or isinstance(cell.value, FunctionType)
         )
         return digest(repr(list(texts)))
 
@@ -352,7 +347,7 @@ class _Walk:
         stride = len(value) // _MAX_ITEMS + 1
         if isinstance(value, defaultdict):
             kind += self._text(value.default_factory)
-        if stride > 1 and (text := plain_values.large_content(value)):
+        if stride > 1 and (text := code_analysis.large_content(value)):
             return f"{kind} {text}"
         if isinstance(value, set | frozenset):  # Its order follows the hash seed.
             return f"{kind} {digest(repr(sorted(self._texts(value))))}"
@@ -368,7 +363,7 @@ class _Walk:
         kind = type(value)
         if isinstance(value, Enum):
             return f"{self._text(kind)}.{value.name} {self._text(value.value)}"
-        wrapped = code_state.attribute(value, "__wrapped__")
+        wrapped = code_analysis.attribute(value, "__wrapped__")
         if wrapped is not MISSING and not _is_users_class(kind):
             return self._text(wrapped)
         name = self._text(kind)
@@ -384,9 +379,9 @@ class _Walk:
             self._home(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
         slots = [slot for base in kind.__mro__ for slot in vars(base).get("__slots__", ())]
         fields = [
-            (field, code_state.attribute(value, field))
+            (field, code_analysis.attribute(value, field))
             for field in (*getattr(value, "__dict__", ()), *slots)
-            if not isinstance(code_state.attribute(kind, field), cached_property)
+            if not isinstance(code_analysis.attribute(kind, field), cached_property)
             if not (field.startswith("__") or _is_bookkeeping(value, field))
         ]
         return f"{name} {self._entries(value, [f for f in fields if f[1] is not MISSING])}"
@@ -394,7 +389,7 @@ class _Walk:
 
 def _is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
-    if kind.__module__ == "__main__" or local_modules.file_of(module):
+    if kind.__module__ == "__main__" or plugins.file_of(module):
         return True
     # A class that `exec` made belongs to no module that holds it.
     is_held = kind.__qualname__.partition(".")[0] in getattr(module, "__dict__", ())
@@ -409,7 +404,7 @@ def _is_record(value: Any) -> bool:
     )
 
 
-def _is_field(place: code_state.Place) -> bool:
+def _is_field(place: code_analysis.Place) -> bool:
     """Whether a place is plain data in a dict, a record or an object of the user's."""
     if place.value is MISSING:
         return isinstance(place.owner, dict)
@@ -428,8 +423,8 @@ def _is_bookkeeping(value: Any, field: str) -> bool:
 
 
 def _is_script(file: Path) -> bool:
-    is_main = file == local_modules.file_of(sys.modules.get("__main__"))
-    return is_main or source_code.starts_training(file)
+    is_main = file == plugins.file_of(sys.modules.get("__main__"))
+    return is_main or code_analysis.starts_training(file)
 
 
 def _file_label(file: Path) -> str:

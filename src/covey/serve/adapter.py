@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig
 from torch import Tensor
 
-from covey.engine import tensor_files
+from covey.models import checkpoint
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 _PEFT_PREFIX = "base_model.model."
@@ -55,12 +55,12 @@ class Adapter:
             f"{_PEFT_PREFIX}{name.removesuffix('.default.weight')}.weight": tensor
             for name, tensor in self.parameters.items()
         }
-        tensor_files.write(tensors, folder / FILES[1])
+        checkpoint.write(tensors, folder / FILES[1])
 
     @classmethod
     def read(cls, folder: Path, shape: Shape) -> "Adapter":
         parameters = {
             f"{name.removeprefix(_PEFT_PREFIX).removesuffix('.weight')}.default.weight": tensor
-            for name, tensor in tensor_files.read(folder / FILES[1]).items()
+            for name, tensor in checkpoint.read(folder / FILES[1]).items()
         }
         return cls(shape, parameters)

@@ -15,15 +15,15 @@ from torch import Tensor
 
 from covey.config.serve import ServeSettings
 from covey.config.settings import LoraSettings
-from covey.engine.adapters import seeded, unwrap
 from covey.engine.assembly import Engine
-from covey.engine.fast.network import FastPolicy
-from covey.engine.general.network import GeneralNetwork
-from covey.engine.kernels import linear
-from covey.engine.loading import trained_parameters
-from covey.engine.network import Network, Policy
-from covey.engine.source import inspect_model
 from covey.errors import InputError
+from covey.kernels import reference
+from covey.models.fast.network import FastPolicy
+from covey.models.general.network import GeneralNetwork
+from covey.models.loading import trained_parameters
+from covey.models.lora import seeded, unwrap
+from covey.models.network import Network, Policy
+from covey.models.source import inspect_model
 from covey.serve.adapter import Adapter, Shape, down_name, up_name
 
 _TOKENS_IF_UNLIMITED = 32_768
@@ -124,12 +124,12 @@ class _AdaptedNetwork:
         given = dict(tensors)
         for name, tensor in tensors.items():
             if self.scale != 1 and ".lora_B." in name and name != up:
-                given[name] = linear.scaled(tensor, self.scale)
+                given[name] = reference.scaled(tensor, self.scale)
         if _OUTPUT_SCALE in self.blank:
             given[_OUTPUT_SCALE] = self.blank[_OUTPUT_SCALE] + self.scale
         policy = self.shared.bind({**self.blank, **given}, **options)
         if not (isinstance(policy, FastPolicy) and up in tensors):
             return policy
-        own = linear.Adapter(tensors[down], tensors[up], self.scale, 0)
+        own = reference.Adapter(tensors[down], tensors[up], self.scale, 0)
         output = policy.decoder.output.adapted([own])
         return replace(policy, decoder=replace(policy.decoder, output=output))

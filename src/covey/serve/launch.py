@@ -68,12 +68,12 @@ def url_of(listener: socket.socket) -> str:
 def assembled(settings: ServeSettings, key: str) -> Iterator[uvicorn.Server]:
     """With the model loaded, and ready to `run` on a socket."""
     # These bring in torch, which takes seconds. A bad key or port has been reported by now.
-    from covey.jobs.common import job
     from covey.serve.app import build
     from covey.serve.base import Base
     from covey.serve.service import Service
     from covey.serve.store import Store
     from covey.serve.worker import Worker
+    from covey.training.common import job
 
     store = Store(Path(settings.out).expanduser())
     with job(), closing(Worker()) as worker:

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import torch
 
-from covey.engine.budget import Budget
-from covey.engine.network import Policy
+from covey.engine.memory import Budget
 from covey.engine.sampler import BuiltinSampler
 from covey.engine.scheduler import Capacity
+from covey.models.network import Policy
 from covey.serve.adapter import Adapter
 from covey.serve.base import Base
 from covey.serve.sampling import Job, PromptScores, write_response

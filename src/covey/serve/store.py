@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from covey.engine import tensor_files
 from covey.errors import InputError
-from covey.run import disk
+from covey.models import checkpoint
+from covey.runtime import files
 from covey.serve.adapter import Adapter, Shape
 from covey.serve.refusals import Missing
 
@@ -44,7 +44,7 @@ class Store:
         except OSError as error:
             raise InputError(f"out: cannot make the folder {root}: {error.strerror}.") from None
         for folder in root.glob("*-train-*/*weights"):
-            disk.recover(folder)
+            files.recover(folder)
 
     def new_path(self, model_id: str, kind: str, name: str | None, *, overwrite: bool) -> str:
         if not re.fullmatch(_NAME, name or "", re.ASCII):
@@ -68,13 +68,13 @@ class Store:
         def write(folder: Path) -> None:
             adapter.write(folder, record.base_model)
             if moments is not None:
-                tensor_files.write(moments, folder / _OPTIMIZER)
+                checkpoint.write(moments, folder / _OPTIMIZER)
             (folder / _RECORD).write_text(json.dumps(asdict(record)))
 
         for old in self._records("*"):
             if _has_expired(old):
                 self.delete(old.path)
-        disk.write_folder(self.folder(record.path), write)
+        files.write_folder(self.folder(record.path), write)
 
     def record(self, path: str) -> Record:
         record = _read(self.folder(path) / _RECORD)
@@ -96,16 +96,16 @@ class Store:
     def moments(self, path: str) -> dict[str, Tensor]:
         if not (file := self.folder(path) / _OPTIMIZER).exists():
             raise InputError(f"{path} has no optimizer state: only `save_state` keeps that.")
-        return tensor_files.read(file)
+        return checkpoint.read(file)
 
     def update(self, record: Record) -> None:
         """Keep this record in place of the one with its path."""
-        disk.write_file(self.folder(record.path) / _RECORD, json.dumps(asdict(record)).encode())
+        files.write_file(self.folder(record.path) / _RECORD, json.dumps(asdict(record)).encode())
 
     def delete(self, path: str) -> None:
         """Twice is no error, since the first answer may have been lost."""
         with suppress(FileNotFoundError):
-            disk.discard_folder(self.folder(path))
+            files.discard_folder(self.folder(path))
 
     def _records(self, client: str) -> list[Record]:
         return list(filter(None, map(_read, self._root.glob(f"{client}/*/[!.]*/{_RECORD}"))))

@@ -10,13 +10,13 @@ from tinker import types
 from torch import Tensor
 
 from covey.config.settings import OptimizerSettings
-from covey.engine.optimizer import Optimizer
-from covey.engine.passes import Passes
+from covey.engine.learner import Optimizer
+from covey.engine.microbatches import Passes
 from covey.errors import InputError
 from covey.serve.adapter import Adapter
 from covey.serve.base import Base
 from covey.serve.batches import Batch, Datum, write_output
-from covey.types import Scores, Trace
+from covey.types import Logprobs, TrainSequence
 
 
 class Trainer:
@@ -34,7 +34,7 @@ class Trainer:
         data, repeated = batch.data, _repeated_rows(batch)
         traces = list(map(_trace, data, repeated))
 
-        def loss(index: int, scores: Scores) -> Tensor:
+        def loss(index: int, scores: Logprobs) -> Tensor:
             inputs = {name: each[repeated[index] :] for name, each in data[index].inputs.items()}
             shape = data[index].targets[repeated[index] :].shape
             return batch.loss(scores.logprobs.reshape(shape), inputs).sum()
@@ -103,8 +103,8 @@ def _repeated_rows(batch: Batch) -> list[int]:
     return counts
 
 
-def _trace(datum: Datum, skipped: int) -> Trace:
+def _trace(datum: Datum, skipped: int) -> TrainSequence:
     """The token after the input is never read: the targets say what to score there."""
     scored = len(datum.tokens) - skipped
     mask = [0] * (skipped + 1) + [1] * scored
-    return Trace([*datum.tokens, 0], mask, datum.targets[skipped:].reshape(scored, -1))
+    return TrainSequence([*datum.tokens, 0], mask, datum.targets[skipped:].reshape(scored, -1))

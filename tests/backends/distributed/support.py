@@ -10,7 +10,7 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
-from covey.config.layer import merge
+from covey.config.schema import merge
 from tests import runs
 
 PATIENCE = 600

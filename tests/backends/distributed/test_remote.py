@@ -13,7 +13,7 @@ from covey.backends.distributed import team as teams
 from covey.backends.distributed import wire
 from covey.backends.distributed.host import Host, Role
 from covey.backends.distributed.sampler import RemoteSampler
-from covey.backends.distributed.team import Team
+from covey.backends.distributed.team import WorkerGroup
 from covey.backends.distributed.worker import Worker
 from covey.errors import RunError
 from covey.types import Request
@@ -92,7 +92,7 @@ def test_groups_stay_whole_and_are_dealt_by_their_tokens(sampler, workers, local
 
 def test_a_later_turn_goes_where_the_first_did(sampler, workers):
     tokens(sampler, groups(3, 1))
-    later = Request((*PROMPTS[1], 20, 21, 2), 0, 4, 0, opening=len(PROMPTS[1]))
+    later = Request((*PROMPTS[1], 20, 21, 2), 0, 4, 0, shared_prefix_len=len(PROMPTS[1]))
     tokens(sampler, [later])
     assert workers[1].requests[-1] == later
 
@@ -100,7 +100,7 @@ def test_a_later_turn_goes_where_the_first_did(sampler, workers):
 def test_one_opening_for_all_episodes_keeps_every_worker_busy(sampler, workers):
     async def episode(first):
         said = (await sampler.sample(first)).tokens
-        await sampler.sample(replace(first, prompt=(*first.prompt, *said, 2), opening=4))
+        await sampler.sample(replace(first, prompt=(*first.prompt, *said, 2), shared_prefix_len=4))
 
     async def step():
         await asyncio.gather(*map(episode, groups(10)))
@@ -164,7 +164,7 @@ def test_it_goes_on_after_requests_are_abandoned(sampler, workers, local):
 
 def test_a_silent_rank_stops_the_team_for_good(workers):
     workers[1].fault = lambda method: True
-    team = Team(workers, timeout=0.05)
+    team = WorkerGroup(workers, timeout=0.05)
     for _ in range(2):
         with pytest.raises(RunError, match=r"0.05 s \(learner.timeout\) from worker 1"):
             team.ask({1: wire.call("ping")})
@@ -175,12 +175,12 @@ def test_a_failure_is_reported_even_if_the_others_wait_for_ever(workers, monkeyp
     monkeypatch.setattr(teams, "_SECONDS_OF_GRACE", 0)
     workers[0].fault = lambda method: True
     with pytest.raises(AttributeError, match="absent"):
-        Team(workers, PATIENCE).ask_all("absent")
+        WorkerGroup(workers, PATIENCE).ask_all("absent")
     assert all(worker.ended.done() for worker in workers)
 
 
 def test_a_failure_outside_a_collective_leaves_the_team_working(workers):
-    team = Team(workers, PATIENCE)
+    team = WorkerGroup(workers, PATIENCE)
     with pytest.raises(AttributeError, match="absent"):
         team.ask({0: wire.call("ping"), 1: wire.call("absent")})
     assert team.ask_all("ping") == [None, None]

@@ -11,7 +11,7 @@ import pytest
 from covey.backends.ray import cluster
 from covey.config.settings import Settings
 from covey.errors import InputError, RunError
-from covey.jobs.plan import sampler_precision
+from covey.training.plan import sampler_precision
 from tests.backends.distributed import support
 
 STAND_IN = """

@@ -34,7 +34,7 @@ class Failure(Exception):
     """Its arguments are a status and a message."""
 
 
-class Silence(Exception):
+class Timeout(Exception):
     """Closes the connection with no reply."""
 
 
@@ -227,7 +227,7 @@ class _Handler(BaseHTTPRequestHandler):
             status, reply = 200, stand_in.answer(self.path, json.loads(body or "null"))
         except Failure as failure:
             status, reply = failure.args[0], {"error": {"message": failure.args[1]}}
-        except Silence:
+        except Timeout:
             return
         if self.server.stand_in is None:
             return

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from covey.backends.vllm import pool
 from covey.errors import InputError, RunError
 from tests import runs, tiny
-from tests.backends.vllm.stand_in import Failure, Silence, StandIn
+from tests.backends.vllm.stand_in import Failure, StandIn, Timeout
 
 SMALL = {"prompts": 2, "group_size": 2, "max_tokens": 4}
 
@@ -76,7 +76,7 @@ CORRUPTIONS = [
     lambda reply, choice: choice["logprobs"]["top_logprobs"].pop(),
     lambda reply, choice: fail(Failure(503, "busy")),
     lambda reply, choice: fail(Failure(429, "too many")),
-    lambda reply, choice: fail(Silence()),
+    lambda reply, choice: fail(Timeout()),
 ]
 
 

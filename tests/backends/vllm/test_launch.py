@@ -11,7 +11,7 @@ import pytest
 
 from covey.backends.vllm import guard, launch, pool
 from covey.backends.vllm.server import Server
-from covey.config.machines import SamplerSettings
+from covey.config.sections import SamplerSettings
 from covey.errors import InputError
 from tests import runs
 from tests.backends.vllm.stand_in import StandIn

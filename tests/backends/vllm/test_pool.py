@@ -8,10 +8,10 @@ from contextlib import closing
 
 import pytest
 
-from covey import stopping
 from covey.backends.vllm.pool import Member, Pool
-from covey.backends.vllm.server import Fault, Server, Silence
+from covey.backends.vllm.server import Fault, Server, Timeout
 from covey.errors import InputError, RunError
+from covey.runtime import signals
 
 PATIENCE = 120
 
@@ -31,7 +31,7 @@ class Restarts:
         self.count += stuck
 
 
-@pytest.mark.parametrize(("fault", "tries"), [(Fault, 4), (Silence, 1)])
+@pytest.mark.parametrize(("fault", "tries"), [(Fault, 4), (Timeout, 1)])
 def test_a_launched_server_that_runs_but_does_not_work_is_restarted(fault, tries):
     process, failed = Restarts(), []
 
@@ -52,7 +52,7 @@ def test_a_server_that_hangs_is_given_up_after_two_time_outs():
         tries.append(server)
         if len(tries) > 2:
             await asyncio.Event().wait()
-        raise Silence("no reply")
+        raise Timeout("no reply")
 
     with closing(Pool([member()])) as pool:
         pool.prepare(nothing)
@@ -96,9 +96,9 @@ def test_a_stop_reaches_a_sync_on_another_thread():
     with (
         ThreadPoolExecutor(1) as thread,
         closing(Pool([member()])) as pool,
-        pytest.raises(stopping.Terminated),
-        stopping.on_signals(),
-        stopping.at_safe_points(),
+        pytest.raises(signals.Terminated),
+        signals.on_signals(),
+        signals.at_safe_points(),
     ):
         sync = thread.submit(pool.prepare, endless)
         assert begun.wait(PATIENCE)

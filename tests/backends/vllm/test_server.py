@@ -20,14 +20,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from covey.backends import vllm
-from covey.backends.kit import Needs
+from covey.backends.spec import BackendSpec
 from covey.backends.vllm import flags, launch
 from covey.backends.vllm.server import Server
 from covey.backends.vllm.teacher import VllmTeacher
-from covey.config.machines import SamplerSettings
+from covey.config.sections import SamplerSettings
 from covey.config.settings import Settings
-from covey.engine.source import inspect_model
 from covey.errors import InputError
+from covey.models.source import inspect_model
 from covey.types import NO_TOKEN, Request, Sampling, Weights
 from tests import runs
 from tests.backends.vllm.stand_in import StandIn
@@ -110,7 +110,7 @@ def sampler(served, tmp_path):
     """With no weights in this process, as `covey phase generate` has it."""
     settings = Settings(model=served.folder, out=str(tmp_path), sampler=through(served))
     with ExitStack() as resources:
-        remote = vllm.sampler(Needs(settings, served.source, 64, [Sampling()], 32), resources)
+        remote = vllm.sampler(BackendSpec(settings, served.source, 64, [Sampling()], 32), resources)
         remote.load(Weights(0, {}))
         yield remote
 

@@ -1,6 +1,6 @@
 """Data-parallel learners. One process, the driver, runs the loop; workers answer its calls.
 
-On the driver's side, a `Worker` stands for each process, a `Team` asks several at once, and
+On the driver's side, a `Worker` stands for each process, a `WorkerGroup` asks several at once, and
 `RemoteLearner` and `RemoteSampler` meet the contracts. In each worker, a `Host` holds the engine.
 Ray uses all of these, with actors as its workers.
 """
@@ -11,10 +11,10 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from covey.backends.kit import Backend, Needs
+    from covey.backends.spec import Backend, BackendSpec
 
 
-def start(needs: Needs, resources: ExitStack) -> Backend:
+def start(needs: BackendSpec, resources: ExitStack) -> Backend:
     """Start `learner.workers` ranks on this machine, or take those that `torchrun` has started."""
     # Imported late: a worker must be watching its driver before it spends seconds on torch.
     from covey.backends.distributed import assembly, processes, torchrun

@@ -17,12 +17,12 @@ from covey.backends.distributed import snapshots, strategies, wire
 from covey.backends.distributed.host import Role
 from covey.backends.distributed.learner import RemoteLearner
 from covey.backends.distributed.sampler import RemoteSampler
-from covey.backends.distributed.team import Team
+from covey.backends.distributed.team import WorkerGroup
 from covey.backends.distributed.worker import Worker
-from covey.backends.kit import Backend, Needs
+from covey.backends.spec import Backend, BackendSpec
 from covey.config.settings import LoraSettings, Settings
 from covey.errors import InputError, missing_extra
-from covey.plugins import import_path
+from covey.runtime.plugins import import_path
 from covey.types import Weights
 
 _FOR_WORKERS = ("device", "dtype", "quantize", "seed", "lora", "optimizer", "learner")
@@ -30,7 +30,7 @@ _FOR_WORKERS = ("device", "dtype", "quantize", "seed", "lora", "optimizer", "lea
 _SECONDS_TO_START = 1800
 
 
-def check(needs: Needs) -> None:
+def check(needs: BackendSpec) -> None:
     """What can be refused before anything is started."""
     settings = needs.settings
     if settings.learner.strategy == "deepspeed" and find_spec("deepspeed") is None:
@@ -45,17 +45,17 @@ def sends_merged(settings: Settings) -> bool:
 
 
 def assemble(
-    needs: Needs,
+    needs: BackendSpec,
     ranks: Sequence[Worker],
     resources: ExitStack,
     replicas: Sequence[Worker] = (),
-    snapshot: Callable[[Team, int], Weights] = snapshots.fetched,
+    snapshot: Callable[[WorkerGroup, int], Weights] = snapshots.fetched,
 ) -> Backend:
     """Unless the ranks sample, weights leave them by `snapshot`."""
     settings = needs.settings
     strategy = _strategy(settings, len(ranks))
     facts, lines = _start(needs, ranks, replicas, strategy, resources)
-    team = resources.enter_context(closing(Team(ranks, settings.learner.timeout)))
+    team = resources.enter_context(closing(WorkerGroup(ranks, settings.learner.timeout)))
     # A rank that samples may be busy with a call to the learner.
     patience = max(settings.sampler.timeout, settings.learner.timeout)
 
@@ -95,7 +95,7 @@ def _strategy(settings: Settings, ranks: int) -> str | None:
 
 
 def _start(
-    needs: Needs,
+    needs: BackendSpec,
     ranks: Sequence[Worker],
     replicas: Sequence[Worker],
     strategy: str | None,
@@ -104,7 +104,7 @@ def _start(
     """Load the model everywhere, and let the ranks meet. Returns the facts and the summary."""
     settings, workers = needs.settings, [*ranks, *replicas]
     timeout = max(settings.learner.timeout, _SECONDS_TO_START)
-    everyone = resources.enter_context(closing(Team(workers, timeout)))
+    everyone = resources.enter_context(closing(WorkerGroup(workers, timeout)))
     machines = everyone.ask_all("settle", import_path(), str(Path.cwd()))
     crowds, calls = Counter(machines), {}
     for number, machine in enumerate(machines):
@@ -130,7 +130,7 @@ def _start(
     return facts | {"memory": memories[0], "sampler_precision": precision}, lines
 
 
-def _opening(needs: Needs, role: Role) -> bytes:
+def _opening(needs: BackendSpec, role: Role) -> bytes:
     """With none of the user's data or rewards, which only the driver needs."""
     kept = {name: getattr(needs.settings, name) for name in _FOR_WORKERS}
     if role.rank is None and sends_merged(needs.settings):

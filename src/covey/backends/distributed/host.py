@@ -21,9 +21,9 @@ from transformers.utils import logging as transformers_logging
 
 from covey.backends import local
 from covey.backends.distributed import network, strategies, torchrun, wire
-from covey.backends.distributed.lane import Lane
+from covey.backends.distributed.lane import RequestQueue
 from covey.backends.distributed.rank import Rank
-from covey.backends.kit import Needs
+from covey.backends.spec import BackendSpec
 from covey.engine import hardware
 from covey.errors import InputError
 from covey.types import Weights
@@ -49,7 +49,7 @@ class Host:
     def __init__(self, address: str) -> None:
         """If this is rank 0, the others find it at `address`."""
         self._address = address
-        self.rollouts = Lane()
+        self.rollouts = RequestQueue()
 
     async def answer(self, call: bytes) -> bytes:
         try:
@@ -71,7 +71,7 @@ class Host:
         logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
         return socket.gethostname()
 
-    def open(self, needs: Needs, role: Role) -> tuple[dict[str, Any], dict[str, str]]:
+    def open(self, needs: BackendSpec, role: Role) -> tuple[dict[str, Any], dict[str, str]]:
         """Load the model. Returns the engine's facts and its lines of the summary."""
         self._needs, self._role, settings = needs, role, needs.settings
         # All would say the same about the model. From `join` on, each has troubles of its own.

@@ -12,7 +12,7 @@ from covey.contracts import Sampler
 _SECONDS_BETWEEN_REPLIES = 1
 
 
-class Lane:
+class RequestQueue:
     def __init__(self) -> None:
         self.sampler: Sampler | None = None
         self._running: dict[int, asyncio.Task[None]] = {}

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from covey.backends.distributed import wire
 from covey.backends.distributed.shares import divide
-from covey.backends.distributed.team import Team
+from covey.backends.distributed.team import WorkerGroup
 from covey.contracts import Loss
-from covey.maths.objective import Objective
-from covey.types import Scores, Trace, Weights
+from covey.maths.loss import Objective
+from covey.types import Logprobs, TrainSequence, Weights
 
 
 class RemoteLearner:
@@ -19,15 +19,19 @@ class RemoteLearner:
     whole batch, which makes the gradient the plain sum of the ranks'.
     """
 
-    def __init__(self, team: Team, snapshot: Callable[[int], Weights], *, as_trees: bool) -> None:
+    def __init__(
+        self, team: WorkerGroup, snapshot: Callable[[int], Weights], *, as_trees: bool
+    ) -> None:
         self._team = team
         self._snapshot = snapshot
         self._as_trees = as_trees
 
-    def logprobs(self, batch: Sequence[Trace], *, reference: bool = False) -> list[Scores]:
+    def logprobs(
+        self, batch: Sequence[TrainSequence], *, reference: bool = False
+    ) -> list[Logprobs]:
         return self._score(batch, lambda own, _: wire.call("rank.logprobs", own, reference))
 
-    def backward(self, batch: Sequence[Trace], loss: Loss) -> list[Scores]:
+    def backward(self, batch: Sequence[TrainSequence], loss: Loss) -> list[Logprobs]:
         return self._score(batch, lambda own, at: wire.call("rank.backward", own, _part(loss, at)))
 
     def step(self, lr: float) -> float:
@@ -52,12 +56,14 @@ class RemoteLearner:
         self._team.ask_all("rank.export", folder.absolute())
 
     def _score(
-        self, batch: Sequence[Trace], call: Callable[[list[Trace], list[int]], bytes]
-    ) -> list[Scores]:
+        self,
+        batch: Sequence[TrainSequence],
+        call: Callable[[list[TrainSequence], list[int]], bytes],
+    ) -> list[Logprobs]:
         sequences = [tuple(trace.tokens) for trace in batch]
         shares = divide(sequences, len(self._team.workers), as_trees=self._as_trees)
         calls = {rank: call([batch[i] for i in share], share) for rank, share in enumerate(shares)}
-        scores: dict[int, Scores] = {}
+        scores: dict[int, Logprobs] = {}
         for share, reply in zip(shares, self._team.ask(calls), strict=True):
             scores.update(zip(share, reply, strict=True))
         return [scores[index] for index in range(len(batch))]

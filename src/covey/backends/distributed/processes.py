@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 from covey.backends.distributed import network, wire
 from covey.backends.distributed.worker import Worker
-from covey.plugins import import_path
+from covey.runtime.plugins import import_path
 
 DRIVERS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 """A terminal, SLURM and `torchrun` send these to everyone. The driver needs its workers to save."""
@@ -117,7 +117,7 @@ def command(module: str, *arguments: str) -> list[str]:
 
 def environment(workers: int) -> dict[str, str]:
     """For one of so many workers on this machine, which divide its cores unless told otherwise."""
-    from covey.engine.threads import fit_to_cpus  # It imports torch.
+    from covey.engine.hardware import fit_to_cpus  # It imports torch.
 
     return {"OMP_NUM_THREADS": str(max(1, fit_to_cpus() // workers)), **os.environ}
 

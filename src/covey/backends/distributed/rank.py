@@ -8,19 +8,21 @@ from pathlib import Path
 import torch
 
 from covey.backends.distributed import strategies
-from covey.backends.distributed.lane import Lane
-from covey.backends.kit import Needs
+from covey.backends.distributed.lane import RequestQueue
+from covey.backends.spec import BackendSpec
 from covey.contracts import Loss
 from covey.engine.assembly import Engine
-from covey.engine.trained import whole_model
 from covey.errors import InputError
-from covey.types import Scores, Trace, Weights
+from covey.models.checkpoint import whole_model
+from covey.types import Logprobs, TrainSequence, Weights
 
 
 class Rank:
     """The built-in learner, with an optimizer that spans the ranks. Only rank 0 writes files."""
 
-    def __init__(self, engine: Engine, needs: Needs, number: int, strategy: str | None) -> None:
+    def __init__(
+        self, engine: Engine, needs: BackendSpec, number: int, strategy: str | None
+    ) -> None:
         """A lone rank has no `strategy`."""
         self._engine, self._needs, self._number = engine, needs, number
         settings = needs.settings
@@ -30,13 +32,13 @@ class Rank:
             parameters = engine.trained.parameters
             self._spread = strategies.build(strategy, parameters, settings.optimizer, matrices)
         self.learner = engine.learner(self._spread or settings.optimizer, reference=needs.reference)
-        self.exact = Lane()
+        self.exact = RequestQueue()
         self._held: dict[int, Weights] = {}
 
-    def logprobs(self, batch: Sequence[Trace], reference: bool) -> list[Scores]:
+    def logprobs(self, batch: Sequence[TrainSequence], reference: bool) -> list[Logprobs]:
         return self.learner.logprobs(batch, reference=reference)
 
-    def backward(self, batch: Sequence[Trace], loss: Loss) -> list[Scores]:
+    def backward(self, batch: Sequence[TrainSequence], loss: Loss) -> list[Logprobs]:
         self.exact.sampler = None  # Evaluation is over, and its copy of the weights takes room.
         return self.learner.backward(batch, loss)
 

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from covey.backends.distributed import wire
-from covey.backends.distributed.snapshots import Elsewhere
+from covey.backends.distributed.snapshots import RemoteTensors
 from covey.backends.distributed.worker import Lost, Worker
 from covey.errors import RunError
 from covey.types import Completion, Request, Weights
@@ -56,7 +56,7 @@ class RemoteSampler:
         check: Callable[[], None],
         episodes: int,
     ) -> None:
-        """`lane` is the path of the workers' `Lane`. `check` raises if the run cannot go on.
+        """`lane` is the path of each `RequestQueue`. `check` raises if the run cannot go on.
 
         Episodes with the same first prompt stay together, up to one worker's share of a step's
         `episodes`. Else a game with one opening would keep a single worker busy.
@@ -72,7 +72,7 @@ class RemoteSampler:
 
     def load(self, weights: Weights) -> None:
         tensors = weights.tensors
-        call = tensors.loading if isinstance(tensors, Elsewhere) else wire.call("load", weights)
+        call = tensors.loading if isinstance(tensors, RemoteTensors) else wire.call("load", weights)
         self._homes.clear()
         self._begun.clear()
         for replica, reply in [(replica, replica.worker.send(call)) for replica in self._replicas]:
@@ -83,8 +83,8 @@ class RemoteSampler:
         self._require_replicas()
 
     async def sample(self, request: Request) -> Completion:
-        opening = hash(request.prompt[: request.opening or None])
-        if not request.opening:
+        opening = hash(request.prompt[: request.shared_prefix_len or None])
+        if not request.shared_prefix_len:
             _part.set(self._begun[opening] // self._share)
             self._begun[opening] += 1
         family = opening, _part.get()

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from covey.engine.tree import Tokens, sorted_with_overlap
+from covey.kernels.prefix_tree import Tokens, sorted_with_overlap
 
 
 def divide(sequences: Sequence[Tokens], ranks: int, *, as_trees: bool) -> list[list[int]]:

@@ -9,11 +9,11 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from covey.backends.distributed import wire
-from covey.backends.distributed.team import Team
+from covey.backends.distributed.team import WorkerGroup
 from covey.types import Weights
 
 
-class Elsewhere(Mapping[str, Tensor]):
+class RemoteTensors(Mapping[str, Tensor]):
     """Tensors that come to the driver only if it looks at them."""
 
     def __init__(self, loading: Any, fetch: Callable[[], Mapping[str, Tensor]]) -> None:
@@ -34,22 +34,22 @@ class Elsewhere(Mapping[str, Tensor]):
 class OnRanks:
     """For ranks that sample. Each keeps its own snapshot for as long as the driver holds one."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: WorkerGroup) -> None:
         self._team = team
         self._keys = count()
-        self._wanted: WeakValueDictionary[int, Elsewhere] = WeakValueDictionary()
+        self._wanted: WeakValueDictionary[int, RemoteTensors] = WeakValueDictionary()
 
     def __call__(self, version: int) -> Weights:
         key, team = next(self._keys), self._team
         team.ask_all("rank.hold", key, version, list(self._wanted))
-        tensors = self._wanted[key] = Elsewhere(
+        tensors = self._wanted[key] = RemoteTensors(
             wire.call("load_held", key),
             lambda: team.ask({0: wire.call("rank.held", key)})[0].tensors,
         )
         return Weights(version, tensors)
 
 
-def fetched(team: Team, version: int) -> Weights:
+def fetched(team: WorkerGroup, version: int) -> Weights:
     """For a sampler outside. Fetched at once: later, rank 0 may be deep in the next step."""
     weights: Weights = team.ask({0: wire.call("rank.present", version)})[0]
     return weights

@@ -13,7 +13,7 @@ from covey.errors import RunError
 _SECONDS_OF_GRACE = 10
 
 
-class Team:
+class WorkerGroup:
     def __init__(self, workers: Sequence[Worker], timeout: float) -> None:
         self.workers = workers
         self._timeout = timeout

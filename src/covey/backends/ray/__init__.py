@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from covey.errors import InputError, missing_extra
 
 if TYPE_CHECKING:
-    from covey.backends.kit import Backend, Needs
+    from covey.backends.spec import Backend, BackendSpec
 
 
-def start(needs: Needs, resources: ExitStack) -> Backend:
+def start(needs: BackendSpec, resources: ExitStack) -> Backend:
     """The ranks are actors even if only `sampler.backend` is Ray, so that Ray deals every GPU."""
     # Imported late: `head` must begin without torch, and nothing may import Ray before it is safe.
     from covey.backends.distributed import assembly, snapshots, torchrun

@@ -13,8 +13,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from covey.backends.distributed import assembly, wire
 from covey.backends.distributed.host import Host
-from covey.backends.distributed.snapshots import Elsewhere
-from covey.backends.distributed.team import Team
+from covey.backends.distributed.snapshots import RemoteTensors
+from covey.backends.distributed.team import WorkerGroup
 from covey.backends.distributed.worker import Worker
 from covey.config.settings import Settings
 from covey.errors import InputError, RunError
@@ -76,7 +76,7 @@ class Relay:
         self._merged = assembly.sends_merged(settings)
         self._timeout = settings.learner.timeout
 
-    def __call__(self, team: Team, version: int) -> Weights:
+    def __call__(self, team: WorkerGroup, version: int) -> Weights:
         team.check()  # Once the run is over, any call to Ray would start a new cluster.
         loading = self._first.handle.answer.remote(wire.call("rank.loading", version, self._merged))
         if not ray.wait([loading], timeout=self._timeout, fetch_local=False)[0]:
@@ -88,7 +88,7 @@ class Relay:
             _, (weights,) = wire.loads(ray.get(loading))
             return weights.tensors
 
-        return Weights(version, Elsewhere(loading, fetch))
+        return Weights(version, RemoteTensors(loading, fetch))
 
 
 def place(

@@ -16,7 +16,7 @@ from typing import NoReturn
 import psutil
 
 from covey.backends.distributed.processes import DRIVERS_SIGNALS
-from covey.plugins import import_path
+from covey.runtime.plugins import import_path
 
 PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """No reports to Ray's makers, and no address but loopback."""

@@ -3,13 +3,13 @@
 from contextlib import ExitStack
 from importlib.util import find_spec
 
-from covey.backends.kit import Backend, Needs
+from covey.backends.spec import Backend, BackendSpec
 from covey.backends.tinker.refusals import adapted_parts, refuse_what_it_lacks
 from covey.errors import missing_extra
 from covey.types import Metrics
 
 
-def start(needs: Needs, resources: ExitStack) -> Backend:
+def start(needs: BackendSpec, resources: ExitStack) -> Backend:
     refuse_what_it_lacks(needs)
     if find_spec("tinker") is None:
         raise missing_extra("The tinker back end", "tinker")

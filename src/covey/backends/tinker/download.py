@@ -11,8 +11,8 @@ import httpx
 from torch import Tensor
 
 from covey.backends.tinker.connection import Connection
-from covey.engine import tensor_files
 from covey.errors import RunError
+from covey.models import checkpoint
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _PAUSES = (0, 1, 2, 4, 8, 16)
@@ -46,7 +46,7 @@ def as_checkpoint(folder: Path) -> dict[str, Tensor]:
         f"{name.removeprefix('base_model.model.').removesuffix('.weight')}.default.weight": (
             tensor.float() * (scale if ".lora_B." in name else 1)
         )
-        for name, tensor in tensor_files.read(folder / TENSORS).items()
+        for name, tensor in checkpoint.read(folder / TENSORS).items()
     }
 
 

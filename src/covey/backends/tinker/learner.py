@@ -18,9 +18,9 @@ from covey.backends.tinker.connection import Connection
 from covey.backends.tinker.sampler import ServiceWeights
 from covey.config.settings import OptimizerSettings
 from covey.contracts import Loss
-from covey.engine import tensor_files
 from covey.errors import InputError, RunError
-from covey.types import Metrics, Scores, Trace
+from covey.models import checkpoint
+from covey.types import Logprobs, Metrics, TrainSequence
 
 _STATE_FILE = "tinker.json"
 _WEIGHTS_FILE = "weights.safetensors"
@@ -50,7 +50,9 @@ class TinkerLearner:
         self._has_gradient = False
         self._is_finite = True
 
-    def logprobs(self, batch: Sequence[Trace], *, reference: bool = False) -> list[Scores]:
+    def logprobs(
+        self, batch: Sequence[TrainSequence], *, reference: bool = False
+    ) -> list[Logprobs]:
         if not batch:
             return []
         client = self._untrained if reference else self._client
@@ -59,7 +61,7 @@ class TinkerLearner:
         pairs = zip(batch, outputs, strict=True)
         return [traces.scores(trace, output["logprobs"].to_torch()) for trace, output in pairs]
 
-    def backward(self, batch: Sequence[Trace], loss: Loss) -> list[Scores]:
+    def backward(self, batch: Sequence[TrainSequence], loss: Loss) -> list[Logprobs]:
         if not batch:
             return []
         data, custom = list(map(traces.datum, batch)), traces.CustomLoss(batch, loss)
@@ -118,7 +120,7 @@ class TinkerLearner:
         try:
             with TemporaryDirectory(dir=folder) as scratch:
                 self.export(Path(scratch))
-                tensor_files.write(download.as_checkpoint(Path(scratch)), folder / _WEIGHTS_FILE)
+                checkpoint.write(download.as_checkpoint(Path(scratch)), folder / _WEIGHTS_FILE)
         except RunError as error:
             logging.getLogger("covey").warning(
                 "This checkpoint can be resumed, but has no copy of the adapter. %s", error

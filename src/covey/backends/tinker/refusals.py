@@ -1,6 +1,6 @@
 """The settings that the Tinker API has no way to honour."""
 
-from covey.backends.kit import Needs
+from covey.backends.spec import BackendSpec
 from covey.config.settings import LoraSettings
 from covey.errors import InputError
 from covey.types import Sampling
@@ -11,7 +11,7 @@ _PARTS = {
 }
 
 
-def refuse_what_it_lacks(needs: Needs) -> None:
+def refuse_what_it_lacks(needs: BackendSpec) -> None:
     settings = needs.settings
     lora, sampler, learner = settings.lora, settings.sampler, settings.learner
     both = 'samples only from weights that it trained itself. Set both back ends to "tinker".'

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from covey.backends.tinker.connection import failure, is_refusal
 from covey.errors import RunError
-from covey.types import NO_TOKEN, Completion, Finish, Head, Metrics, Request, Weights
+from covey.types import NO_TOKEN, Completion, Finish, Metrics, Request, TopK, Weights
 
 _PAUSES = (1, 4, 16)
 """Seconds before each new try of a request that the service took, and then failed at."""
@@ -89,7 +89,7 @@ class TinkerSampler:
 
     async def _head_by_second_pass(
         self, client: Any, request: Request, tokens: list[int], logprobs: Tensor
-    ) -> Head:
+    ) -> TopK:
         reply = await self._score(client, [*request.prompt, *tokens], request.head_size)
         if reply.topk_prompt_logprobs_np is None:
             raise RunError(
@@ -134,7 +134,7 @@ class TinkerSampler:
             reply.cancel()
 
 
-def _head(top: Any, rows: slice, size: int) -> Head:
+def _head(top: Any, rows: slice, size: int) -> TopK:
     """A service may give fewer than `size`, in any order."""
     logprobs = torch.from_numpy(top.logprobs[rows])
     logprobs, order = logprobs.sort(descending=True, stable=True)
@@ -143,7 +143,7 @@ def _head(top: Any, rows: slice, size: int) -> Head:
         logprobs <= MASK_LOGPROB,
     )
     more = (0, size - ids.shape[1])
-    return Head(
+    return TopK(
         functional.pad(ids.masked_fill(empty, NO_TOKEN), more, value=NO_TOKEN),
         functional.pad(logprobs.masked_fill(empty, -torch.inf), more, value=-torch.inf),
         torch.zeros(len(ids), dtype=torch.bool),

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from covey.contracts import Loss
-from covey.engine.scoring import scored_positions
-from covey.types import NO_TOKEN, Sampling, Scores, Trace
+from covey.engine.microbatches import scored_positions
+from covey.types import NO_TOKEN, Logprobs, Sampling, TrainSequence
 
 
-def datum(trace: Trace) -> Any:
+def datum(trace: TrainSequence) -> Any:
     positions = scored_positions(trace)
     if trace.sampling != Sampling():
         raise ValueError("Tinker scores tokens only under the model's plain distribution.")
@@ -30,11 +30,11 @@ def datum(trace: Trace) -> Any:
     return tinker.Datum(tinker.ModelInput.from_ints(list(trace.tokens[:length])), inputs)
 
 
-def scores(trace: Trace, logprobs: Tensor) -> Scores:
+def scores(trace: TrainSequence, logprobs: Tensor) -> Logprobs:
     """From the log-probabilities of a datum's targets."""
     own = logprobs.reshape(-1, trace.targets.shape[1])[_rows(trace)]
     own = own.masked_fill(trace.targets == NO_TOKEN, -torch.inf)
-    return Scores(own, own[:, 0])
+    return Logprobs(own, own[:, 0])
 
 
 @dataclass
@@ -45,9 +45,9 @@ class CustomLoss:
     a gradient of zeros in place of one that is not finite.
     """
 
-    batch: Sequence[Trace]
+    batch: Sequence[TrainSequence]
     loss: Loss
-    scores: list[Scores] = field(default_factory=list)
+    scores: list[Logprobs] = field(default_factory=list)
     sound: bool = False
     overflowed: bool = False
     """The service's own pass was not finite, so even weights of zero leave NaN in its gradient."""
@@ -74,6 +74,6 @@ class CustomLoss:
         return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
 
-def _rows(trace: Trace) -> list[int]:
+def _rows(trace: TrainSequence) -> list[int]:
     """A token is predicted at the position before it."""
     return [position - 1 for position in scored_positions(trace)]

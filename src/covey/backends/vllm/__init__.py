@@ -5,28 +5,28 @@ from dataclasses import replace
 
 import torch
 
-from covey.backends.kit import Backend, Needs
+from covey.backends.spec import Backend, BackendSpec
 from covey.backends.vllm.flags import probe_tokens
 from covey.backends.vllm.remote import VllmSampler
 from covey.contracts import Sampler
 from covey.errors import InputError
-from covey.types import Trace
+from covey.types import TrainSequence
 
 _LARGEST_GAP = 0.3
 """In the mean log-probability. Rounding, or a quantised server, leaves well under this."""
 
 
-def sampler(needs: Needs, resources: ExitStack) -> Sampler:
+def sampler(needs: BackendSpec, resources: ExitStack) -> Sampler:
     """The sampler alone, with no weights loaded in this process."""
     return VllmSampler(needs, resources)
 
 
-def attach(backend: Backend, needs: Needs, resources: ExitStack) -> Backend:
+def attach(backend: Backend, needs: BackendSpec, resources: ExitStack) -> Backend:
     """`backend`, with vLLM in place of its sampler. Evaluation stays with the learner."""
     remote = VllmSampler(needs, resources)
     remote.load(backend.learner.weights(0))
     tokens = probe_tokens(needs.source)
-    probe = Trace(tokens, [0] + [1] * (len(tokens) - 1), torch.tensor(tokens[1:])[:, None])
+    probe = TrainSequence(tokens, [0] + [1] * (len(tokens) - 1), torch.tensor(tokens[1:])[:, None])
     [expected] = backend.learner.logprobs([probe])
     for server, found in remote.score_everywhere(probe.tokens, probe.mask).items():
         if (gap := (found - expected.untruncated).abs().mean()) > _LARGEST_GAP:

@@ -5,11 +5,11 @@ import re
 import shlex
 from typing import Any
 
-from covey.backends.kit import Needs
+from covey.backends.spec import BackendSpec
 from covey.backends.vllm.replies import MASKED, parameters, readable
 from covey.backends.vllm.server import Refusal, Server
-from covey.config.stages import stretches
-from covey.engine.source import ModelSource
+from covey.config.settings import stretches
+from covey.models.source import ModelSource
 from covey.types import Sampling
 
 DEVELOPMENT_MODE = "VLLM_SERVER_DEV_MODE"
@@ -34,7 +34,7 @@ def rank_flag(rank: int) -> str:
     return f"--max-lora-rank {next((size for size in _RANKS if size >= rank), rank)}"
 
 
-def stop_switch(needs: Needs) -> dict[str, str]:
+def stop_switch(needs: BackendSpec) -> dict[str, str]:
     """Empty unless the run has more stop strings than a server takes by default."""
     count = len(_stops(needs))
     return {_STOP_STRINGS: str(count)} if count > _USUAL_STOP_STRINGS else {}
@@ -49,7 +49,7 @@ def with_revision(command: str, source: ModelSource) -> str:
     return re.sub(model, lambda found: found[0] + flag, command, count=1)
 
 
-def in_all(needs: Needs, *, adapter: bool, whole: bool) -> str:
+def in_all(needs: BackendSpec, *, adapter: bool, whole: bool) -> str:
     """Everything that this run asks of a server."""
     switches = [f"{LORA_UPDATING}=1"] * adapter + [f"{DEVELOPMENT_MODE}=1"] * whole
     switches += map("=".join, stop_switch(needs).items())
@@ -59,7 +59,7 @@ def in_all(needs: Needs, *, adapter: bool, whole: bool) -> str:
     return with_revision(command, needs.source)
 
 
-async def missing(server: Server, needs: Needs) -> list[str]:
+async def missing(server: Server, needs: BackendSpec) -> list[str]:
     """Each flag that sampling needs and the server lacks, with the reason."""
 
     async def likeliest(count: int, **given: Any) -> list[float]:
@@ -97,5 +97,5 @@ async def missing(server: Server, needs: Needs) -> list[str]:
     return found
 
 
-def _stops(needs: Needs) -> list[str]:
+def _stops(needs: BackendSpec) -> list[str]:
     return max((own.rollout.stop for own, _ in stretches(needs.settings)), key=len)

@@ -17,7 +17,7 @@ from pathlib import Path
 from covey.backends.distributed import network
 from covey.backends.vllm import guard
 from covey.backends.vllm.server import Server, address
-from covey.config.machines import SamplerSettings
+from covey.config.sections import SamplerSettings
 from covey.errors import InputError, RunError
 from covey.run.credentials import hidden
 

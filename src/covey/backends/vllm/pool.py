@@ -10,11 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from covey import stopping
 from covey.backends.vllm.launch import Process
-from covey.backends.vllm.server import Fault, Server, Silence
+from covey.backends.vllm.server import Fault, Server, Timeout
 from covey.errors import InputError, RunError
-from covey.waiting import GLANCE_SECONDS
+from covey.runtime import signals
+from covey.runtime.event_loop import GLANCE_SECONDS
 
 T = TypeVar("T")
 Work = Callable[[Server], Awaitable[T]]
@@ -67,7 +67,7 @@ class Pool:
         done = asyncio.run_coroutine_threadsafe(self._prepare(preparation), self._loop)
         # It may take minutes, and no signal interrupts the thread that samples ahead.
         while not futures.wait([done], GLANCE_SECONDS).done:
-            stopping.check()
+            signals.check()
         done.result()
 
     async def run(self, work: Work[T], affinity: int = 0) -> T:
@@ -167,7 +167,7 @@ class Pool:
                 assert preparation is not None
                 await preparation(member.server)
             except Fault as fault:
-                misses += _MISSES_PER_SILENCE if isinstance(fault, Silence) else 1
+                misses += _MISSES_PER_SILENCE if isinstance(fault, Timeout) else 1
                 self._note(member, fault)
                 member.hopeless = misses >= (_MISSES if member.has_worked else _MISSES_AT_START)
             except Exception as error:

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.backends.kit import Needs
+from covey.backends.spec import BackendSpec
 from covey.backends.vllm import flags, launch, replies
-from covey.backends.vllm.delivery import Courier
-from covey.backends.vllm.editions import Edition, Publisher
 from covey.backends.vllm.pool import Member, Pool
 from covey.backends.vllm.server import Fault, Server
-from covey.engine.own_model import PlainModel
+from covey.backends.vllm.weight_sync import Edition, Publisher, WeightSync
 from covey.errors import InputError
+from covey.models.source import PlainModel
 from covey.types import Completion, Metrics, Request, Weights
 
 _COLDEST, _HOTTEST = 0.01, 2
@@ -28,13 +27,13 @@ _FAREWELL = 5
 class VllmSampler:
     """Servers are launched, reached and checked by the first `load`."""
 
-    def __init__(self, needs: Needs, resources: ExitStack) -> None:
+    def __init__(self, needs: BackendSpec, resources: ExitStack) -> None:
         _check(needs)
         self._source = needs.source
         folder = Path(str(needs.settings.out), ".vllm").expanduser().absolute()
         self._publisher = Publisher(needs.source, needs.settings, folder)
         resources.callback(self._publisher.close)
-        self._courier = Courier(needs, self._publisher)
+        self._courier = WeightSync(needs, self._publisher)
         self._pool = Pool(_members(needs, self._publisher, folder, resources))
         resources.callback(self._pool.close)
         resources.callback(self._pool.everywhere, self._courier.tidy, _FAREWELL)
@@ -59,7 +58,7 @@ class VllmSampler:
             return replies.completion(reply, body, request, self._source)
 
         # A group's members and an episode's turns share a prefix, which one server can cache.
-        return await self._pool.run(work, hash(request.prompt[: request.opening or None]))
+        return await self._pool.run(work, hash(request.prompt[: request.shared_prefix_len or None]))
 
     async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
         if temperature != 1:
@@ -108,7 +107,9 @@ class VllmSampler:
         return reply, body
 
 
-def _members(needs: Needs, publisher: Publisher, logs: Path, resources: ExitStack) -> list[Member]:
+def _members(
+    needs: BackendSpec, publisher: Publisher, logs: Path, resources: ExitStack
+) -> list[Member]:
     settings = needs.settings.sampler
     if not settings.launch:
         return [Member(Server(url, settings.timeout)) for url in dict.fromkeys(settings.urls)]
@@ -130,7 +131,7 @@ def _members(needs: Needs, publisher: Publisher, logs: Path, resources: ExitStac
     return members
 
 
-def _check(needs: Needs) -> None:
+def _check(needs: BackendSpec) -> None:
     settings = needs.settings.sampler
     if not (settings.urls or settings.launch):
         raise InputError('sampler.backend = "vllm" needs sampler.urls, or sampler.launch.')

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from covey.backends.vllm.server import Fault
-from covey.engine.source import ModelSource
-from covey.types import NO_TOKEN, Completion, Head, Request, Sampling
+from covey.models.source import ModelSource
+from covey.types import NO_TOKEN, Completion, Request, Sampling, TopK
 
 MASKED = -9999.0
 """JSON has no infinity, so vLLM writes this for a token that truncation removed."""
@@ -122,7 +122,7 @@ def _logprobs(values: Sequence[Any], count: int) -> Tensor:
 
 def _head(
     rows: Sequence[Mapping[str, float]], tokens: Sequence[int], asked: int, request: Request
-) -> Head:
+) -> TopK:
     ids, values = [], []
     for row, token in zip(rows, tokens, strict=True):
         # A row also holds the sampled token, where that is not among the likeliest.
@@ -136,7 +136,7 @@ def _head(
     _require(int(likeliest.min()) >= 0, "unknown ids")
     empty = (0, request.head_size - asked)
     holds_all = logprobs[:, -1].isinf() | (logprobs.double().exp().sum(1) > 1 - _ROUNDING)
-    return Head(
+    return TopK(
         functional.pad(likeliest.masked_fill(logprobs.isinf(), NO_TOKEN), empty, value=NO_TOKEN),
         functional.pad(logprobs, empty, value=-torch.inf),
         holds_all & request.sampling.truncates,

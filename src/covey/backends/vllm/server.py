@@ -26,7 +26,7 @@ class Fault(Exception):
         self.status = status
 
 
-class Silence(Fault):
+class Timeout(Fault):
     """No reply came in time."""
 
 
@@ -117,7 +117,7 @@ class Server:
             async with asyncio.timeout(seconds):
                 response = await self._client.request(method, path, json=body)
         except TimeoutError:
-            raise Silence(f"{path} had no reply within {seconds:g} seconds") from None
+            raise Timeout(f"{path} had no reply within {seconds:g} seconds") from None
         except (httpx.HTTPError, OSError) as error:
             raise Fault(f"{type(error).__name__}: {error}".rstrip(": .")) from None
         try:

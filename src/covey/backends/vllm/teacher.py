@@ -10,8 +10,8 @@ from torch import Tensor
 from covey.backends.vllm import replies
 from covey.backends.vllm.pool import Member, Pool
 from covey.backends.vllm.server import OURS, Fault, Refusal, Server
-from covey.engine.source import ModelSource
 from covey.errors import InputError
+from covey.models.source import ModelSource
 
 _DECODED_AT_ONCE = 8192
 

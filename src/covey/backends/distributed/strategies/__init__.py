@@ -7,7 +7,7 @@ from torch import Tensor
 
 from covey.backends.distributed.strategies.ddp import Ddp
 from covey.backends.distributed.strategies.fsdp import Fsdp
-from covey.backends.distributed.strategies.spread import Spread
+from covey.backends.distributed.strategies.spread import DistributedOptimizer
 from covey.backends.distributed.strategies.zero import Zero2
 from covey.config.settings import OptimizerSettings
 
@@ -16,7 +16,7 @@ NAMES = {"ddp": "DDP", "fsdp": "FSDP2", "deepspeed": "DeepSpeed ZeRO-2"}
 
 def build(
     name: str, parameters: Mapping[str, Tensor], settings: OptimizerSettings, matrices: torch.dtype
-) -> Spread:
+) -> DistributedOptimizer:
     """`matrices` is a dtype in which the engine could hold its trained matrices with no loss."""
     if name == "fsdp":
         return Fsdp(parameters, settings, matrices)

@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from covey.backends.distributed.strategies.masters import Masters
-from covey.backends.distributed.strategies.spread import Spread
+from covey.backends.distributed.strategies.spread import DistributedOptimizer
 from covey.config.settings import OptimizerSettings
 
 
-class Ddp(Spread):
+class Ddp(DistributedOptimizer):
     def __init__(self, working: Mapping[str, Tensor], settings: OptimizerSettings) -> None:
         masters = Masters(working)
         self._module = DistributedDataParallel(masters, gradient_as_bucket_view=True)

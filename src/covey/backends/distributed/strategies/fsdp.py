@@ -11,11 +11,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from covey.backends.distributed.strategies.masters import Masters
-from covey.backends.distributed.strategies.spread import Spread
+from covey.backends.distributed.strategies.spread import DistributedOptimizer
 from covey.config.settings import OptimizerSettings
 
 
-class Fsdp(Spread):
+class Fsdp(DistributedOptimizer):
     """An update costs one reduce-scatter and one all-gather, each a layer at a time.
 
     The forward pass follows an update and publishes it. Its backward pass begins the next.

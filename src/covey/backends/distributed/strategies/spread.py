@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, distributed
 
 from covey.config.settings import OptimizerSettings
-from covey.engine.optimizer import Optimizer
+from covey.engine.learner import Optimizer
 
 
-class Spread(Optimizer, ABC):
+class DistributedOptimizer(Optimizer, ABC):
     """An optimizer over all ranks, which must all make each call but `discard`.
 
     Its state is that of one process, whole and under the same names, so a checkpoint knows nothing

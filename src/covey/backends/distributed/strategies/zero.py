@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, distributed
 
 from covey.backends.distributed.strategies.masters import Masters
-from covey.backends.distributed.strategies.spread import Spread
+from covey.backends.distributed.strategies.spread import DistributedOptimizer
 from covey.config.settings import OptimizerSettings
 
 _LARGEST_BUCKET = 50_000_000
 
 
-class Zero2(Spread):
+class Zero2(DistributedOptimizer):
     """DeepSpeed reduces, clips and gathers. The optimizer runs on each weight's local shard.
 
     DeepSpeed would update a rank's whole partition as one tensor with one step count, and so could

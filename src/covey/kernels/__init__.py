@@ -1,0 +1,40 @@
+"""The operations that a step spends its time in, in plain PyTorch and tuned for the CPU."""
+
+import functools
+import logging
+import os
+
+import torch
+
+from covey.errors import InputError
+from covey.kernels.native import NativeKernels
+from covey.kernels.native.library import BuildError, Library
+from covey.kernels.reference import Kernels
+
+_log = logging.getLogger("covey")
+
+
+def choose(device: torch.device, dtype: torch.dtype) -> Kernels:
+    """The fastest kernels that work here, unless COVEY_KERNELS=plain asks for PyTorch's."""
+    wanted = os.environ.get("COVEY_KERNELS") or "auto"
+    if wanted not in ("auto", "plain"):
+        raise InputError(f"COVEY_KERNELS is {wanted!r}. Set it to 'auto' or 'plain', or unset it.")
+    if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16):
+        return Kernels()
+    if wanted == "plain":
+        _log.info("Using PyTorch's kernels, because COVEY_KERNELS is 'plain'.")
+        return Kernels()
+    return _native_or_plain(dtype)
+
+
+@functools.cache
+def _native_or_plain(dtype: torch.dtype) -> Kernels:
+    try:
+        return NativeKernels(Library(dtype))
+    except BuildError as error:
+        _log.warning(
+            "Using PyTorch's slower kernels: %s. For covey's own, install GCC, "
+            "or set CC to a C compiler that has OpenMP.",
+            error,
+        )
+        return Kernels()

@@ -1,0 +1,225 @@
+"""Where tensors get their memory: a heap that keeps what is freed, or, if large, beside it."""
+
+import ctypes
+import hashlib
+import mmap
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from covey.engine.memory import borrowers
+
+# Compile the C sources on first use, and call their functions with tensors.
+
+
+_SOURCES = Path(__file__).parent / "c"
+_FLAGS = ("-std=gnu11", "-O2", "-fopenmp", "-fPIC", "-fno-math-errno", "-fvisibility=hidden")
+_EXPORT = re.compile(r"^EXPORT (\w+) (\w+)\((.*?)\)", re.MULTILINE | re.DOTALL)
+_SCALARS = {"void": None, "bool": ctypes.c_bool, "i64": ctypes.c_int64, "double": ctypes.c_double}
+_ELEMENTS = {
+    "float": torch.float32,
+    "double": torch.float64,
+    "i64": torch.int64,
+    "int32_t": torch.int32,
+    "word": torch.int32,
+    "int8_t": torch.int8,
+    "uint8_t": torch.uint8,
+}
+
+
+class BuildError(Exception):
+    """The kernels cannot be built or loaded here."""
+
+
+class Library:
+    """The exported C functions, as attributes, for one compute dtype.
+
+    A pointer takes a tensor, None or a ctypes structure. Its dtype and layout are checked against
+    the C declaration; its size is the caller's to check.
+    """
+
+    def __init__(self, dtype: torch.dtype, target: Sequence[str] = ("-march=native",)) -> None:
+        compiler = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *target]
+        if dtype == torch.bfloat16:
+            compiler.append("-DBFLOAT16")
+        self.dtype = dtype
+        # What the compiler predefines names its version and every instruction set it may use.
+        macros = _run(*compiler, "-dM", "-E", "-x", "c", os.devnull)
+        self.macros = frozenset(re.findall(r"#define (\w+)", macros))
+        shared = _load(compiler, macros)
+        for source in _SOURCES.glob("*.c"):
+            for result, name, parameters in _EXPORT.findall(source.read_text()):
+                setattr(self, name, _bind(shared[name], result, parameters.split(","), dtype))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., Any]: ...
+
+
+def _load(compiler: list[str], macros: str) -> ctypes.CDLL:
+    texts = [source.read_text() for source in sorted(_SOURCES.glob("*.[ch]"))]
+    digest = hashlib.sha256(repr((compiler, sorted(macros.splitlines()), texts)).encode())
+    name = f"kernels-{digest.hexdigest()[:20]}"
+    try:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        return _load_or_build(compiler, cache / "covey", name)
+    except (OSError, RuntimeError):
+        pass  # With no usable cache folder, every process builds its own.
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            return _load_or_build(compiler, Path(folder), name)
+    except OSError as error:
+        raise BuildError(str(error)) from error
+
+
+def _load_or_build(compiler: list[str], cache: Path, name: str) -> ctypes.CDLL:
+    """Load an intact library from the cache, or else build one there.
+
+    Loading a damaged library can kill the process, so a file's name holds its checksum.
+    """
+    for path in cache.glob(f"{name}-*.so"):
+        with suppress(OSError):
+            if path.name == _name_with_checksum(name, path):
+                return ctypes.CDLL(str(path))
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as folder:
+
+        def compile_one(source: Path) -> str:
+            _run(*compiler, "-c", str(source), "-o", f"{folder}/{source.stem}.o")
+            return f"{folder}/{source.stem}.o"
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, sorted(_SOURCES.glob("*.c"))))
+        built = Path(folder, f"{name}.so")
+        _run(*compiler, "-shared", *objects, "-lm", "-o", str(built))
+        # Another process may be loading it, so it appears whole or not at all.
+        path = built.replace(cache / _name_with_checksum(name, built))
+    return ctypes.CDLL(str(path))
+
+
+def _name_with_checksum(name: str, library: Path) -> str:
+    return f"{name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:20]}.so"
+
+
+def _run(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"cannot run the C compiler {command[0]!r}") from error
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+        reason = next((line for line in lines if "error" in line), lines[0])
+        raise BuildError(f"{command[0]!r} failed: {reason}")
+    return done.stdout
+
+
+def _bind(function: Any, result: str, parameters: list[str], real: torch.dtype) -> Callable:
+    types = [parameter.replace("const ", "").split()[0] for parameter in parameters]
+    pointers = {at: kind for at, kind in enumerate(types) if "*" in parameters[at]}
+    elements = _ELEMENTS | {"real": real}
+    tensors = [(at, elements[kind]) for at, kind in pointers.items() if kind in elements]
+    structures = [at for at, kind in pointers.items() if kind not in elements]
+    function.restype = _SCALARS[result]
+    function.argtypes = [
+        ctypes.c_void_p if at in pointers else _SCALARS[kind] for at, kind in enumerate(types)
+    ]
+
+    def call(*arguments: Any) -> Any:
+        raw = list(arguments)
+        for at, dtype in tensors:
+            tensor: Tensor | None = raw[at]
+            if tensor is not None:
+                if tensor.dtype is not dtype or not tensor.is_cpu or not tensor.is_contiguous():
+                    raise TypeError(f"{parameters[at].strip()} needs contiguous {dtype} on the CPU")
+                raw[at] = tensor.data_ptr()
+        for at in structures:
+            raw[at] = ctypes.addressof(raw[at])
+        torch.get_num_threads()  # Gives OpenMP torch's thread count, in any new Python thread.
+        return function(*raw)
+
+    return call
+
+
+def require_shape(tensor: Tensor, *shape: int) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"Expected a tensor of shape {shape}, not {tuple(tensor.shape)}.")
+
+
+# Where tensors get their memory: a heap that keeps what is freed, or, if large, beside it.
+
+
+_HUGE_PAGED_BYTES = 4 * 2**30
+_LARGE_CACHE_BYTES = 256 * 2**20
+_LARGE_MATRIX_BYTES = 32 * 2**20
+
+
+class _Mappings:
+    """Keeps the last that was freed: new pages take as long to fault in as to fill with logits."""
+
+    def __init__(self) -> None:
+        self._spare: deque[mmap.mmap] = deque(maxlen=1)
+
+    def lend(self, size: int) -> memoryview:
+        # The next may be a little larger, and pages that are never written cost nothing.
+        memory = self._take_spare(size) or _huge_paged(size + size // 4)
+        loan = memoryview(memory)
+        weakref.finalize(loan, self._spare.append, memory)
+        return loan
+
+    def release(self) -> None:
+        self._spare.clear()
+
+    def _take_spare(self, size: int) -> mmap.mmap | None:
+        """Not a far larger one, which an activation would hold on to for a whole micro-batch."""
+        with suppress(IndexError):
+            if size <= len(spare := self._spare.pop()) <= 2 * size:
+                return spare
+        return None
+
+
+_mappings = _Mappings()
+borrowers.add(_mappings)
+
+
+def tune(library: Library, *, trim: bool = False) -> None:
+    library.tune_heap(_HUGE_PAGED_BYTES, trim)
+
+
+def empty_cache(library: Library, count: int) -> Tensor:
+    """Words, many of which may never be written."""
+    if 4 * count < _LARGE_CACHE_BYTES:
+        return torch.empty(count, dtype=torch.int32)
+    # The heap's huge pages would make all of it resident. Outside the heap it cannot reuse what
+    # the learner has freed, so that is given back first.
+    _mappings.release()
+    tune(library, trim=True)
+    return torch.frombuffer(mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE), dtype=torch.int32)
+
+
+def empty_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
+    size = rows * columns * like.itemsize
+    if size < _LARGE_MATRIX_BYTES:
+        return like.new_empty(rows, columns)
+    # Small blocks settle in the hole that logits leave, so the heap would grow for the next ones.
+    loan = _mappings.lend(size)
+    storage = torch.frombuffer(loan, dtype=like.dtype, count=rows * columns).untyped_storage()
+    return like.new_empty(0).set_(storage, 0, (rows, columns), (columns, 1))
+
+
+def _huge_paged(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -1,0 +1,206 @@
+"""A frozen linear layer whose weight is packed once, and whose adapters join its product."""
+
+from collections.abc import Sequence
+from copy import copy
+from ctypes import Structure, addressof, c_double, c_int64, c_void_p
+from itertools import starmap
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from covey.kernels.native import library as heap
+from covey.kernels.native.library import Library, require_shape
+from covey.kernels.reference import ROTATION, Adapter, Linear
+
+_PANEL = 64
+
+
+class _Panels(Structure):
+    """A packed matrix [depth, width], whose columns are numbered from `first`.
+
+    A `tight` one is not padded to a panel's width if it is narrower.
+    """
+
+    _fields_ = (
+        ("panels", c_void_p),
+        *((name, c_int64) for name in ("depth", "first", "width", "stride")),
+    )
+
+    def __init__(
+        self,
+        library: Library,
+        matrix: Tensor,
+        *,
+        transposed: bool,
+        first: int = 0,
+        tight: bool = False,
+    ) -> None:
+        depth, width = matrix.shape[::-1] if transposed else matrix.shape
+        end = first % _PANEL + width
+        stride = min(_PANEL, _round_up(end, 16)) if tight else _PANEL
+        size = _round_up(depth, 16) * _round_up(end, stride)
+        self.memory = torch.empty(size, dtype=library.dtype)
+        super().__init__(self.memory.data_ptr(), depth, first, width, stride)
+        library.pack_panels(self, matrix.detach().to(library.dtype).contiguous(), transposed)
+
+
+class _LowRank(Structure):
+    _fields_ = (("down", _Panels), ("up", _Panels), ("first_input", c_int64), ("scale", c_double))
+
+
+class _Weight(NamedTuple):
+    inputs: int
+    outputs: int
+    panels: _Panels
+    transposed: bool = False
+    halved: bool = False
+    int8_scales: Tensor | None = None
+    int8_sums: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class _Layer(Structure):
+    """As in c/linear.h. It keeps alive all that it points at."""
+
+    _fields_ = (
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("weight", _Panels),
+        ("transposed", c_int64),
+        ("halved", c_int64),
+        ("int8_scales", c_void_p),
+        ("int8_sums", c_void_p),
+        ("bias", c_void_p),
+        ("adapters", c_void_p),
+        ("adapter_count", c_int64),
+        ("total_rank", c_int64),
+    )
+
+    def __init__(
+        self, weight: _Weight, low_ranks: Sequence[tuple[_Panels, _Panels, int, float]] = ()
+    ) -> None:
+        array = (_LowRank * len(low_ranks))(*starmap(_LowRank, low_ranks))
+        self.parts = weight, low_ranks, array
+        fields = [part.data_ptr() if isinstance(part, Tensor) else part for part in weight]
+        rank = sum(down.width for down, *_ in low_ranks)
+        super().__init__(*fields, addressof(array), len(low_ranks), rank)
+
+
+class PackedLinear(Linear):
+    """Keeps one packed copy of the weight, which serves the backward pass too."""
+
+    def __init__(
+        self, library: Library, weight: Tensor, bias: Tensor | None, *, int8: bool
+    ) -> None:
+        self.dtype = weight.dtype
+        self._library = library
+        self._weight = (_pack_int8 if int8 else _pack)(library, weight.detach().contiguous())
+        if bias is not None:
+            require_shape(bias, len(weight))
+            self._weight = self._weight._replace(bias=bias.detach().float().contiguous())
+        self._adapters: Sequence[Adapter] = ()
+        self._parameters: list[Tensor] = []
+        self.packed = _Layer(self._weight)
+        self._backward: _Layer | None = None
+
+    def adapted(self, adapters: Sequence[Adapter]) -> Self:
+        library, low_ranks = self._library, []
+        for down, up, scale, start in adapters:
+            require_shape(down, up.shape[1], self._weight.inputs)
+            if not 0 <= start <= self.outputs - len(up):
+                raise ValueError(f"An adapter from {start} passes the {self.outputs} outputs.")
+            packed_down = _Panels(library, down, transposed=True, tight=True)
+            packed_up = _Panels(library, up, transposed=True, first=start)
+            low_ranks.append((packed_down, packed_up, 0, scale))
+        twin = copy(self)
+        twin._adapters = adapters
+        twin._parameters = [matrix for adapter in adapters for matrix in (adapter.down, adapter.up)]
+        twin.packed, twin._backward = _Layer(self._weight, low_ranks), None
+        return twin
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and self._weight.int8_scales is None:
+            return _Product.apply(self, x.contiguous(), *self._parameters)
+        return _multiply(self._library, self.packed, x.contiguous())[0]
+
+    @property
+    def outputs(self) -> int:
+        return self._weight.outputs
+
+    def _transposed(self) -> _Layer:
+        """The layer that takes the outputs' gradient to the inputs'."""
+        if self._backward is None:
+            library, low_ranks = self._library, []
+            for down, up, scale, start in self._adapters:
+                first = _Panels(library, up, transposed=False, tight=True)
+                low_ranks.append((first, _Panels(library, down, transposed=False), start, scale))
+            inputs, outputs, panels, _, halved, *_ = self._weight
+            weight = _Weight(outputs, inputs, panels, transposed=True, halved=halved)
+            self._backward = _Layer(weight, low_ranks)
+        return self._backward
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, linear: PackedLinear, x: Tensor, *parameters: Tensor) -> Tensor:
+        y, hidden = _multiply(linear._library, linear.packed, x)
+        ctx.linear = linear
+        if parameters:
+            ctx.save_for_backward(x, hidden, *parameters)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
+        linear, library, y_grad = ctx.linear, ctx.linear._library, y_grad.contiguous()
+        x_grad, hidden_grad = _multiply(library, linear._transposed(), y_grad)
+        if not linear._parameters:
+            return None, x_grad
+        x, hidden, *parameters = ctx.saved_tensors
+        sizes = [parameter.numel() for parameter in parameters]
+        grads = torch.empty(sum(sizes), dtype=torch.float32)
+        library.adapter_gradients(linear.packed, len(x), x, hidden, y_grad, hidden_grad, grads)
+        return None, x_grad, *map(Tensor.view_as, grads.split(sizes), parameters)
+
+
+def _multiply(library: Library, layer: _Layer, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs, and the adapters' hidden values [tokens, total rank]."""
+    rows = x.shape[0]
+    require_shape(x, rows, layer.inputs)
+    hidden, y = x.new_empty(rows, layer.total_rank), heap.empty_matrix(x, rows, layer.outputs)
+    x_int8 = x_scales = None
+    if layer.int8_scales:
+        x_int8 = x.new_empty(rows, _round_up(layer.inputs, ROTATION), dtype=torch.uint8)
+        x_scales = x.new_empty(rows, dtype=torch.float32)
+    library.linear(layer, rows, x, hidden, x_int8, x_scales, y)
+    return y, hidden
+
+
+def _pack(library: Library, weight: Tensor) -> _Weight:
+    outputs, inputs = weight.shape
+    if library.dtype == torch.float32 and inputs % 2 == 0:
+        # Most checkpoints are bfloat16. Held so, they take half the memory and decode faster.
+        halves = weight.bfloat16()
+        if torch.equal(halves, weight):
+            return _Weight(inputs, outputs, _words(library, halves), halved=True)
+    return _Weight(inputs, outputs, _Panels(library, weight, transposed=True))
+
+
+def _pack_int8(library: Library, weight: Tensor) -> _Weight:
+    outputs, inputs = weight.shape
+    rounded = torch.empty(outputs, _round_up(inputs, ROTATION), dtype=torch.int8)
+    scales = torch.empty(outputs, dtype=torch.float32)
+    sums = torch.empty(outputs, dtype=torch.int32)
+    library.quantize(weight, outputs, inputs, rounded, scales, sums)
+    return _Weight(inputs, outputs, _words(library, rounded), int8_scales=scales, int8_sums=sums)
+
+
+def _words(library: Library, weight: Tensor) -> _Panels:
+    """Packing a transpose moves whole words, so it does not matter what they hold."""
+    return _Panels(library, weight.view(library.dtype), transposed=True)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple

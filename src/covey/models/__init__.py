@@ -1,0 +1,1 @@
+"""Load a model, adapt it with LoRA, and run it on the fast or the general path."""

@@ -1,0 +1,182 @@
+"""TensorBoard and Weights & Biases. Each has a thread, so no fault or hang holds up a run."""
+
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, Protocol
+
+from covey.config.sections import LogSettings
+from covey.errors import RunError, missing_extra
+from covey.monitor.diagnosis import History, settings_of
+from covey.runtime import files
+
+Figures = dict[str, float]
+
+_SECONDS_TO_FINISH = 90
+
+_logger = logging.getLogger("covey")
+
+
+class Service(Protocol):
+    next_step: int
+    """The first step that it lacks, once it is open."""
+
+    def log(self, step: int, figures: Figures) -> None: ...
+
+    def note(self, step: int, key: str, text: str) -> None: ...
+
+    def close(self, failed: bool) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, settings: LogSettings, history: History) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = history.folder.path / "tensorboard" / (settings.name or "").replace("/", "-")
+        resumed = history.step > 1 and any(folder.glob("*tfevents*"))
+        self.next_step = history.step if resumed else 0
+        # The purge hides what a killed process logged after its last checkpoint.
+        self._writer = SummaryWriter(str(folder), purge_step=self.next_step)
+
+    def log(self, step: int, figures: Figures) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def note(self, step: int, key: str, text: str) -> None:
+        as_code = "".join(f"    {line}\n" for line in text.splitlines())  # It is read as Markdown.
+        self._writer.add_text(f"diagnosis/{key}", as_code, step)
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, settings: LogSettings, history: History) -> None:
+        import wandb
+
+        online = wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
+        # Left to itself it would ask for a key, from behind the progress display.
+        if online and wandb.run is None and not wandb.login(prompt=False, verify=False):
+            raise RunError("nobody is logged in. Run `wandb login`, or set WANDB_MODE=offline")
+        folder = history.folder.path.resolve()
+        file = folder / "wandb" / "run-id"
+        if not file.exists():
+            file.parent.mkdir(exist_ok=True)
+            files.write_file(file, secrets.token_hex(8).encode())
+        self._run = wandb.init(
+            project=settings.project,
+            name=settings.name or folder.name,
+            id=file.read_text().strip(),
+            dir=str(folder),
+            config=settings_of(history.record),
+            resume="allow" if online else None,
+            reinit="create_new",  # The caller's own run, if there is one, is left alone.
+            settings=wandb.Settings(
+                console="off",
+                quiet=True,
+                finish_timeout=_SECONDS_TO_FINISH,
+                # The command line, the script and git's remote may each hold a credential.
+                x_disable_meta=True,
+                save_code=False,
+                disable_git=True,
+            ),
+        )
+        # Online, the service knows how far it got. Offline, each process writes the whole run.
+        self.next_step: int = self._run.step
+
+    def log(self, step: int, figures: Figures) -> None:
+        if step >= self.next_step:
+            self._run.log(figures, step=step, commit=True)
+            self.next_step = step + 1
+        elif step == self.next_step - 1:  # An evaluation after the last step. History is final.
+            self._run.summary.update(figures)
+
+    def note(self, step: int, key: str, text: str) -> None:
+        self._run.summary[f"diagnosis/{key}"] = text
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+_SERVICES: dict[str, Callable[[LogSettings, History], Service]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+}
+
+
+def require(names: Sequence[str]) -> None:
+    for name in names:
+        if find_spec(name) is None:
+            raise missing_extra(f"log.trackers: {name!r}", name)
+
+
+class Tracker:
+    """Opens the service, and first sends it the steps of the history that it lacks."""
+
+    def __init__(self, name: str, settings: LogSettings, history: History) -> None:
+        self._name = name
+        self._tasks: SimpleQueue[Callable[[Service], None] | None] = SimpleQueue()
+        self._failed = False
+        self._thread = Thread(target=self._serve, args=(settings, [history]), daemon=True)
+        self._thread.start()
+
+    def send(self, task: Callable[[Service], None]) -> None:
+        if self._thread.is_alive():
+            self._tasks.put(task)
+
+    def close(self, failed: bool) -> None:
+        self._failed = failed
+        self._tasks.put(None)
+        self._thread.join(_SECONDS_TO_FINISH + 10)
+        if self._thread.is_alive():
+            _logger.warning("log.trackers: %s does not answer, and may lack steps.", self._name)
+
+    def _serve(self, settings: LogSettings, once: list[History]) -> None:
+        service = None
+        try:
+            service = self._open(settings, once.pop())  # The thread must not keep the history.
+            while task := self._tasks.get():
+                task(service)
+            service.close(self._failed)
+        except Exception as error:
+            _logger.warning(
+                "log.trackers: %s failed, and training goes on without it: %s. The run folder "
+                "has every figure.",
+                *(self._name, str(error).rstrip(".") or type(error).__name__),
+            )
+            if service is not None:
+                with suppress(Exception):
+                    service.close(failed=True)
+
+    def _open(self, settings: LogSettings, history: History) -> Service:
+        service = _SERVICES[self._name](settings, history)
+        steps: dict[int, Figures] = defaultdict(dict)
+        for line in history.evaluations:
+            steps[line["step"]] |= figures(line, "eval/")
+        for line in history.metrics:
+            steps[line["step"]] |= figures(line)
+        first = service.next_step
+        for step in sorted(step for step in steps if step >= first):
+            service.log(step, steps[step])
+        return service
+
+
+def figures(line: Mapping[str, Any], prefix: str = "") -> Figures:
+    """The numbers in a line of metrics, or of evaluations."""
+    return dict(_numbers({key: value for key, value in line.items() if key != "step"}, prefix))
+
+
+def _numbers(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    for key, value in values.items():
+        if key == "interval" and value:
+            value = {"low": value[0], "high": value[1]}
+        if isinstance(value, Mapping):
+            yield from _numbers(value, f"{prefix}{key}/")
+        elif isinstance(value, int | float):
+            yield prefix + key, value

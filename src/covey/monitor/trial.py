@@ -1,0 +1,134 @@
+"""What `covey check` finds out, and what it makes of that."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from covey.monitor.diagnosis import explain
+from covey.monitor.symptoms import Finding, Setup, Signs, findings
+from covey.replies import parts_of
+from covey.rewards.failures import ENV, advice
+from covey.runtime.terminal import one_line
+from covey.types import Episode, Group, Metrics
+
+_MANY, _NEARLY_ALL = 0.2, 0.9
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Of one stage."""
+
+    setup: Setup
+    """With `rollout.prompts` as the trial had it."""
+    references: Sequence[Group]
+    """Graded, each with its reference response as the one episode."""
+    groups: Sequence[Group]
+    metrics: Metrics
+    episode: Sequence[tuple[bool, int, str]]
+    """One episode in pieces: whether a piece is trained on, its number of tokens, and its text."""
+    steps: int
+    prompts: int
+    """In a real step."""
+    held_out: int
+    """Completions to sample in all the stage's evaluations."""
+
+    @property
+    def step_seconds(self) -> float:
+        sync = self.metrics["time/sync"]
+        return float((self.metrics["time/step"] - sync) * self.prompts / len(self.groups) + sync)
+
+    @property
+    def evaluation_seconds(self) -> float | None:
+        """None if the trial sampled nothing to go by."""
+        sampled = sum(not episode.injected for group in self.groups for episode in group.episodes)
+        seconds = self.metrics["time/sample"] + self.metrics["time/reward"]
+        return self.held_out * seconds / sampled if sampled else None
+
+    def findings(self) -> list[Finding]:
+        signs = Signs(self.setup)
+        signs.add(self.metrics | {"step": 0})
+        wrong = [
+            (parts_of(episode).content, group.example.answer)
+            for group in self.groups
+            if len({e.reward for e in group.episodes if not e.injected} - {None}) == 1
+            for episode in group.episodes
+            if episode.reward is not None and episode.reward <= 0.5 and not episode.failed
+        ]
+        found = [f for f in findings(signs) if not (f.key == "truncated" and self._can_be_brief)]
+        if all(episode.failed for group in self.groups for episode in group.episodes):
+            found = [f for f in found if not f.key.startswith(("too_hard", "constant/"))]
+        explained = (self._with_failed_reply(explain(finding, wrong)) for finding in found)
+        return [*self._of_references(), *explained]
+
+    def _with_failed_reply(self, finding: Finding) -> Finding:
+        """Add a reply and its error to a finding about failures."""
+        if not finding.key.startswith("fails/"):
+            return finding
+        name = finding.key.removeprefix("fails/").removeprefix("rewards/")
+        episodes = [e for g in self.groups for e in g.episodes if name == ENV or not e.failure]
+        errors = [(e, e.failure if name == ENV else e.errors.get(name)) for e in episodes]
+        failed = [(episode, error) for episode, error in errors if error]
+        episode, error = failed[0]
+        when = f'On the reply "{one_line(episode.text, 200)}"' if any(episode.mask) else "At once"
+        finding = replace(finding, evidence=f"{finding.evidence} {when}: {error}")
+        if len(failed) < len(episodes):
+            return finding
+        return replace(
+            finding,
+            title=finding.title.replace("often fails", "fails for every episode"),
+            fix=f"{advice(name)} Otherwise this can stop the run.",
+        )
+
+    @property
+    def _too_long(self) -> int:
+        limit = self.setup.settings.rollout.max_tokens
+        return sum(_longest_reply(group.episodes[0]) > limit for group in self.references)
+
+    @property
+    def _can_be_brief(self) -> bool:
+        """Right answers are known to fit, and some completions end: training will do the rest."""
+        return (
+            bool(self.references) and not self._too_long and self.metrics["truncated"] < _NEARLY_ALL
+        )
+
+    def _of_references(self) -> Iterator[Finding]:
+        count, limit = len(self.references), self.setup.settings.rollout.max_tokens
+        failed = [group for group in self.references if _earns_nothing(group.episodes[0])]
+        if failed and len(failed) >= _MANY * count:
+            example = failed[0].example
+            response = one_line(str(example.response), 80)
+            yield Finding(
+                "references",
+                "The reward gives nothing to the data's own responses",
+                f"{len(failed)} of {count} reference responses scored 0, failed or were unscored. "
+                f'The first is {example.source or example.id}: "{response}".',
+                "Check that rewards can read their form, and that data.columns names the right "
+                "answer and response.",
+            )
+        if 2 * self._too_long > count:
+            yield Finding(
+                "long_references",
+                "A right answer may not fit",
+                f"{self._too_long} of {count} reference responses are longer than the limit.",
+                f"Raise rollout.max_tokens ({limit}).",
+            )
+
+
+def _earns_nothing(episode: Episode) -> bool:
+    return episode.failed or not episode.reward
+
+
+def _longest_reply(episode: Episode) -> int:
+    return max((turn.sampled for turn in episode.turns), default=sum(episode.mask))
+
+
+@dataclass(frozen=True)
+class Checkup:
+    summary: Mapping[str, str]
+    """As training shows it at the start."""
+    trials: Sequence[Trial]
+    peak_memory: Mapping[str, int]
+    """Bytes that this process took, by device."""
+    budget: int | None
+    """Bytes that the engine fits its batches to."""
+    refusal: Finding | None
+    """Why `out` cannot be used."""

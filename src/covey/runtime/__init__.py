@@ -1,0 +1,1 @@
+"""Processes, threads, signals and files: what every other package runs on. It knows no model."""

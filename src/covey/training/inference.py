@@ -1,0 +1,165 @@
+"""Evaluate, sample or export a model without training it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from shutil import copytree
+from typing import Any
+
+from covey.config import stored
+from covey.config.settings import Settings
+from covey.contracts import Progress, Sampler
+from covey.data.fingerprints import without_trained
+from covey.data.question import wrapped
+from covey.engine.assembly import Engine
+from covey.errors import InputError
+from covey.models.checkpoint import read_checkpoint, whole_model
+from covey.models.source import ModelSource, inspect_model
+from covey.rollout.evaluate import assess
+from covey.rollout.tokenization import Chat
+from covey.run import Checkpoint, RunFolder
+from covey.runtime import files, hub_commits
+from covey.training import common
+from covey.training.teachers import TeacherPool
+from covey.types import Evaluation, Example
+
+
+def evaluate(settings: Settings, checkpoint: Checkpoint | None, progress: Progress) -> Evaluation:
+    step = checkpoint.step if checkpoint else 0
+    if settings.data.eval is None:
+        raise InputError("data.eval is not set. Name held-out data, as in data.eval=test.jsonl.")
+    with _job(checkpoint) as job:
+        grader = job.grader(settings)
+        examples = common.held_out(settings, grader, taught=True)
+        if checkpoint:
+            with suppress(InputError):  # A run can be evaluated when its training data is gone.
+                examples = without_trained(settings, common.training_rows(settings), examples)
+        source, checkpoint = _start(settings, checkpoint)
+        chat = Chat(source, settings.data)
+        examples, longest = common.fit(settings, chat, examples, "data.eval")
+        evaluator = common.evaluator(settings, chat, examples, grader)
+        faculty = TeacherPool(settings, source, has_learner=False)
+        teachers = faculty.teachers(settings, evaluator.generator, [], examples, longest)
+        progress.working("loading the model")
+        teachers.open(job.resources)
+        sampler = _sampler(settings, source, checkpoint, teachers.longest)
+        progress.working("evaluating")
+        evaluation = job.wait(assess(evaluator, teachers, sampler, None, 0, settings.steps))
+        return replace(evaluation, step=step)
+
+
+def sample(
+    settings: Settings, checkpoint: Checkpoint | None, prompt: str, count: int, temperature: float
+) -> list[str]:
+    settings = settings.model_copy(update={"env": None, "tools": []})  # It asks only once.
+    example = Example("prompt", [{"role": "user", "content": prompt}], source="PROMPT")
+    with _job(checkpoint) as job:
+        source, checkpoint = _start(settings, checkpoint)
+        chat = Chat(source, settings.data)
+        examples, longest = common.fit(settings, chat, wrapped([example], settings.data), "PROMPT")
+        sampler = _sampler(settings, source, checkpoint, longest)
+        generator = common.generator(settings, chat, count, temperature)
+        [group] = job.wait(generator.generate(sampler, examples, 0, (settings.seed, "sample")))
+    return [episode.text for episode in group.episodes]
+
+
+def export(settings: Settings, checkpoint: Checkpoint, folder: Path) -> None:
+    """Write the policy at a checkpoint as a whole model, with its tokenizer."""
+    if folder.is_file() or not files.is_empty(folder):
+        raise InputError(f"{folder} is not empty. Name a new folder.")
+
+    def write(into: Path) -> None:
+        if needed is None:
+            copytree(source.name, into, dirs_exist_ok=True)
+            return
+        weights, frozen = read_checkpoint(checkpoint.path)
+        nf4 = bool(settings.quantize)
+        whole_model(source, settings.lora, weights, frozen, nf4=nf4).save_pretrained(into)
+        common.save_tokenizer(source, Chat(source, settings.data), into)
+
+    with _job(checkpoint):
+        source, needed = _start(settings, checkpoint)
+        # No rename can replace a mount point, or the folder that a shell is in.
+        (files.fill_folder if folder.is_dir() else files.write_folder)(folder.resolve(), write)
+
+
+@contextmanager
+def _job(checkpoint: Checkpoint | None) -> Iterator[common.Job]:
+    """A job that stays on the hub commits of the checkpoint's run."""
+    record = stored.read_record(checkpoint.path.parent.parent) if checkpoint else None
+    with hub_commits.pinned((record or {}).get("commits", {})), common.job() as job:
+        yield job
+
+
+def _start(
+    settings: Settings, checkpoint: Checkpoint | None
+) -> tuple[ModelSource, Checkpoint | None]:
+    """The model to load, and the checkpoint if its weights are to go on top."""
+    if checkpoint is None:
+        return common.model_source(settings), None
+    folder = RunFolder(checkpoint.path.parent.parent)
+    if stored.is_placeholder(settings.tokenizer):
+        settings = settings.model_copy(update={"tokenizer": str(folder.model_path)})
+    if stored.is_placeholder(settings.model):
+        # The starting model existed only in Python, but the run's result is a whole model.
+        if (
+            folder.model_step() != checkpoint.step
+            or not (folder.model_path / "config.json").exists()
+        ):
+            raise InputError(
+                f"model: {settings.model} was given from Python, and the run keeps only its name. "
+                "Pass it again from Python."
+            )
+        return inspect_model(str(folder.model_path), None, (), settings.trust_remote_code), None
+    if not (checkpoint.path / "weights.safetensors").exists():
+        raise InputError(
+            f"{checkpoint.path} has no copy of its weights, which only Tinker holds. "
+            f"Name another checkpoint, or the finished model, as model={folder.model_path}."
+        )
+    source, record = common.model_source(settings), stored.read_record(folder.path) or {}
+    if settings.lora.rank and source.fingerprint != record.get("model_fingerprint"):
+        raise InputError(
+            f"{folder.path} was trained from other weights than `model` and `adapters` now hold, "
+            f"and its checkpoints fit only those. Its finished result is in {folder.model_path}."
+        )
+    if changes := _changes(settings, source, record):
+        raise InputError(
+            f"{folder.path} was trained from another model than the settings now name:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + f"Restore the model, or use the run's finished result in {folder.model_path}."
+        )
+    return source, checkpoint
+
+
+def _changes(settings: Settings, source: ModelSource, record: dict[str, Any]) -> list[str]:
+    """Each way in which the starting model differs from the one that the run recorded."""
+    then, exempt = record.get("identity", {}), []
+    if not then:
+        return []
+    if settings.tokenizer != record.get("tokenizer"):  # The user's choice, or the run's own copy.
+        exempt += ["tokenizer:", "model: end tokens"]
+    if not settings.lora.rank:  # The checkpoint replaces every weight.
+        exempt += ["model: weights"]
+    return [
+        f"{label} was {then[label]}, and is now {now}"
+        for label, now in source.identity.items()
+        if then.get(label, now) != now and not label.startswith(tuple(exempt))
+    ]
+
+
+def _sampler(
+    settings: Settings, source: ModelSource, checkpoint: Checkpoint | None, longest: int
+) -> Sampler:
+    engine = Engine(
+        source,
+        settings.lora if checkpoint else None,
+        longest=longest,
+        device=settings.device,
+        dtype=settings.dtype,
+        quantize=settings.quantize,
+        learns=False,
+    )
+    if checkpoint:
+        engine.restore(checkpoint.path)
+    return engine.exact_sampler()

@@ -1,0 +1,147 @@
+"""Turn `[[teachers]]` and a `teacher_prompt` column into teachers, checked before weights load."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+
+from covey.config.sections import TeacherSettings
+from covey.config.settings import Settings
+from covey.engine.assembly import Engine
+from covey.errors import InputError
+from covey.models.source import ModelSource, inspect_model
+from covey.rollout.generate import Generator
+from covey.rollout.teachers import Reader, Teacher, Teachers, teacher_prompts
+from covey.run.credentials import hidden
+from covey.training import common
+from covey.types import Example
+
+_logger = logging.getLogger("covey")
+
+
+class TeacherPool:
+    """A run's teachers. Its stages share them, so each is loaded once."""
+
+    def __init__(
+        self, settings: Settings, student: ModelSource, *, has_learner: bool = True
+    ) -> None:
+        self._settings = settings
+        self._student = student
+        self._has_learner = has_learner
+        self._longest = 0
+        self._named = [self._teacher(index, own) for index, own in enumerate(settings.teachers)]
+        self._policy = Teacher(
+            "the policy, shown teacher_prompt",
+            lambda _: Reader("policy", student.vocabulary, student.context),
+            needs_prompt=True,
+        )
+
+    def teachers(
+        self,
+        settings: Settings,
+        generator: Generator,
+        examples: Sequence[Example],
+        held_out: Sequence[Example],
+        longest: int,
+    ) -> Teachers:
+        """For one stage, whose episodes have up to `longest` tokens."""
+        rows = [*examples, *held_out]
+        prompts = teacher_prompts(rows)
+        members = self._named or [self._policy] * bool(prompts)
+        teachers = Teachers(members, generator.reworded, settings.rollout.temperature)
+        for row in rows if members else ():
+            teachers.teacher_of(row)  # Refuses a row with no teacher, or with two.
+        if held_out and not any(map(teachers.teacher_of, held_out)):
+            with _about("data.eval has no teacher_prompt, so it needs a reward" * bool(prompts)):
+                common.require_reward(settings)
+        if teachers.temperature != 1 and any(own.url for own in settings.teachers):
+            _logger.warning(
+                "teachers: a vLLM server scores only at temperature 1, and rollout.temperature is "
+                "%g. The tempered student is pulled towards the untempered teacher.",
+                teachers.temperature,
+            )
+        longest += max((self._prompt_length(generator, *each) for each in prompts), default=0)
+        self._longest = max(self._longest, longest)
+        return replace(teachers, longest=min(longest, self._student.context or longest))
+
+    def _prompt_length(self, generator: Generator, example: Example, text: str) -> int:
+        length, context = len(generator.reworded(example, None, text)), self._student.context
+        if context and length >= context and not self._named:
+            raise InputError(
+                f"{example.source}: with its teacher_prompt, the prompt has {length:,} tokens, "
+                f"which leaves no room in the model's context of {context:,}. Shorten it."
+            )
+        return length
+
+    def _teacher(self, index: int, own: TeacherSettings) -> Teacher:
+        key = f"teachers[{index}]"
+        if len(self._settings.teachers) > 1 and not own.tags:
+            raise InputError(f"{key}.tags: with several teachers, each needs the tags of its rows.")
+        if own.base and self._settings.lora.merge:
+            raise InputError(
+                f"{key}.base: lora.merge makes the policy its own base after every step. Name the "
+                "starting model as the teacher's `model` instead."
+            )
+        if own.url:
+            name, start = ", ".join(hidden(own.urls)), partial(self._reach, key, own.urls)
+        elif own.model:
+            with _about(key):
+                source = teacher_source(self._settings, own)
+            _require_same_ids(key, self._student, source)
+            name, start = own.model, partial(self._load, key, source)
+        else:
+            name, start = "the starting model", partial(self._base, key)
+        return Teacher(name, start, frozenset(own.tags), own.tag_column)
+
+    def _base(self, key: str, resources: ExitStack) -> Reader:
+        if not self._has_learner:
+            return self._load(key, self._student, resources)
+        return Reader("base", self._student.vocabulary, self._student.context)
+
+    def _load(self, key: str, source: ModelSource, _: ExitStack) -> Reader:
+        settings = self._settings
+        with _about(key):
+            engine = Engine(
+                source,
+                None,
+                longest=min(self._longest, source.context or self._longest),
+                device=settings.device,
+                dtype=settings.dtype,
+                quantize=settings.quantize if source is self._student else None,
+                learns=False,
+            )
+        return Reader(engine.exact_sampler(), source.vocabulary, source.context)
+
+    def _reach(self, key: str, urls: list[str], resources: ExitStack) -> Reader:
+        from covey.backends.vllm.teacher import VllmTeacher
+
+        with _about(f"{key}.url"):
+            teacher = VllmTeacher(urls, self._student, self._settings.sampler.timeout, resources)
+        return Reader(teacher, teacher.vocabulary, teacher.context)
+
+
+def teacher_source(settings: Settings, teacher: TeacherSettings) -> ModelSource:
+    return inspect_model(teacher.model, None, (), settings.trust_remote_code, teacher.revision)
+
+
+def _require_same_ids(key: str, student: ModelSource, teacher: ModelSource) -> None:
+    """A teacher may have further tokens, and either model may have more padding."""
+    theirs = {number: token for token, number in teacher.tokenizer.get_vocab().items()}
+    ours = student.tokenizer.get_vocab().items()
+    if differing := sorted((n, token) for token, n in ours if theirs.get(n) != token):
+        number, token = differing[0]
+        raise InputError(
+            f"{key}.model: {teacher.name} has other token ids than the student, so its scores "
+            f"would mean nothing. {len(differing):,} differ: the student's {number} is {token!r}, "
+            f"and the teacher's is {repr(theirs[number]) if number in theirs else 'missing'}. "
+            "Choose a teacher with the student's tokenizer."
+        )
+
+
+@contextmanager
+def _about(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}" if place else str(error)) from None

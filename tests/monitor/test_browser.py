@@ -1,0 +1,155 @@
+"""The report in a real browser: used as a person would, with no error and no request."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from covey.monitor import report
+from covey.monitor.diagnosis import History
+from covey.run import RunFolder
+from tests import runs
+from tests.monitor import browser as browsers
+from tests.monitor.watched import Twice, lengthened, train
+
+pytestmark = pytest.mark.backends
+
+MARKUP = '</script><img id="made" src="missing.png"><b>bold</b>'
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_model, tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    data = {"train": [row | {"prompt": row["prompt"] + MARKUP} for row in runs.ROWS]}
+    settings = {"data": data | {"eval": runs.ROWS}, "eval": {"every": 2}, "algorithm": {"kl": 0.1}}
+    train(tiny_model(), root / "sound", **settings)
+    train(tiny_model(), root / "<i>cut", rollout={"stop": [], "max_tokens": 3})
+    train(tiny_model(), root / "turns", steps=2, env=Twice, rewards=[], rollout={"max_turns": 2})
+    train(tiny_model(), root / "taught", steps=2, rewards=[], teachers=[{"base": True}])
+    train(tiny_model(), root / "sft", steps=1, rewards=[], algorithm={"preset": "sft"})
+    return root
+
+
+@pytest.fixture(scope="module")
+def browser(folders):
+    pytest.importorskip("playwright")
+    if browsers.executable() is None:
+        pytest.skip("there is no chromium on the PATH")
+    with browsers.chromium() as started:
+        yield started
+
+
+@contextmanager
+def opened(browser, file, **options):
+    context = browser.new_context(offline=True, **options)
+    page, errors, requests = context.new_page(), [], []
+    page.set_default_timeout(120_000)
+    page.on("console", lambda message: errors.append(message.text))
+    page.on("pageerror", lambda error: errors.append(str(error)))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(file.as_uri())
+    yield page
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    context.close()
+    assert errors == []
+    assert requests == [file.as_uri()]
+
+
+def written(file, *folders):
+    report.write([History.read(RunFolder(folder)) for folder in folders], file)
+    return file
+
+
+def plot(page, title):
+    heading = page.get_by_role("heading", name=title, exact=True)
+    return page.locator(".chart", has=heading).locator(".plot")
+
+
+def drawn(page, title):
+    return plot(page, title).evaluate("plot => plot.data.map(trace => trace.y)")
+
+
+def test_a_run_is_read_zoomed_and_browsed(browser, folders):
+    folder = RunFolder(folders / "sound")
+    metrics, evaluations = folder.metrics(), folder.evaluations()
+    with opened(browser, folder.path / "report.html") as page:
+        assert "No known problem" in page.inner_text("#diagnosis")
+        page.uncheck("#smooth")
+        titles = {
+            "Training reward": "reward",
+            "Entropy": "entropy",
+            "Sampler's gap": "gap/abs_mean",
+        }
+        titles |= {"Length in tokens": "length/mean", "KL to the starting model": "kl"}
+        page.select_option("#more", "time/learn")
+        for title, key in (titles | {"time/learn": "time/learn"}).items():
+            assert drawn(page, title)[0] == pytest.approx([m[key] for m in metrics], rel=1e-4)
+        low, high, centre = drawn(page, "Held-out reward")
+        assert centre == [each["reward"] for each in evaluations]
+        assert list(map(list, zip(low, high, strict=True))) == [e["interval"] for e in evaluations]
+        assert "sampling" in page.inner_text("#time")
+
+        reward = plot(page, "Training reward")
+        reward.hover()
+        reward.locator(".hoverlayer .legend").wait_for()
+        page.mouse.down()
+        reward.hover(position={"x": 90, "y": 90}, force=True)
+        page.mouse.up()
+        page.wait_for_selector(".dragcover", state="detached")
+        start, end = reward.evaluate("plot => plot.layout.xaxis.range")
+        assert 1 < start < end < 4
+
+        page.select_option("#group-step", label="Step 2")
+        page.locator(".group summary").nth(3).click()
+        own = [line for line in runs.rollouts(folder, 2) if line["group"] == 3]
+        group = page.locator(".group").nth(3)
+        assert group.locator(".advantage").all_inner_texts() == [
+            f"{line['advantage']:+.3f}" for line in own
+        ]
+        assert group.locator(".episode .turn").all_text_contents() == [e["text"] for e in own]
+        assert MARKUP in group.locator(".prompt").inner_text()
+        assert page.locator("#made").count() == 0
+        page.fill("#group-search", "100 + 3")
+        assert 1 <= page.locator(".group").count() <= 2
+        page.select_option("#group-kind", "flat")
+        assert "No group" in page.inner_text("#group-list")
+
+
+def test_runs_are_compared_on_a_narrow_dark_screen(browser, folders, tmp_path):
+    file = written(tmp_path / "both.html", folders / "sound", folders / "<i>cut")
+    phone = {"viewport": {"width": 380, "height": 800}, "color_scheme": "dark"}
+    with opened(browser, file, **phone) as page:
+        first = page.locator(".finding").first.inner_text()
+        assert "cut off" in first and "<i>cut" in first and "rollout.max_tokens (3)" in first
+        page.uncheck("#smooth")
+        assert len(drawn(page, "Training reward")) == 2
+        plot(page, "Training reward").hover()
+        assert "<i>cut" in page.locator(".hoverlayer .legend").text_content()
+        page.select_option("#group-run", label="<i>cut")
+        assert page.locator(".group[open] .tag").first.inner_text() == "cut off"
+        differing = page.locator("#settings td:first-child").all_inner_texts()
+        assert "rollout.max_tokens" in differing and "seed" not in differing
+        background = "plot => plot.layout.plot_bgcolor"
+        dark = plot(page, "Entropy").evaluate(background)
+        page.emulate_media(color_scheme="light")
+        page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+        assert plot(page, "Entropy").evaluate(background) != dark
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "text"),
+    [("turns", "#groups", "again"), ("taught", "#summary", "teacher"), ("sft", "#groups", "it is")],
+)
+def test_other_kinds_of_run(browser, folders, name, place, text):
+    with opened(browser, folders / name / "report.html") as page:
+        assert text in page.inner_text(place)
+        assert not {"NaN", "undefined", "null"} & set(page.inner_text("main").split())
+
+
+def test_a_long_run_beside_one_with_no_step(browser, folders, tmp_path):
+    long = lengthened(folders / "sound", tmp_path / "long", 10_000)
+    empty = lengthened(folders / "sft", tmp_path / "empty", 1)
+    (empty / "metrics.jsonl").unlink()
+    with opened(browser, written(tmp_path / "long.html", long, empty)) as page:
+        assert {len(values) for values in drawn(page, "Training reward")} == {500}
+    with opened(browser, written(tmp_path / "empty.html", empty)) as page:
+        assert "so far" in page.inner_text("#diagnosis")

@@ -1,0 +1,60 @@
+"""Small real runs that are healthy unless a test makes them otherwise, and their reports."""
+
+import json
+import re
+import shutil
+import string
+from pathlib import Path
+
+import covey
+from covey.config.schema import merge
+from tests import runs
+
+DIGITS = [{"prompt": f"{n - 1} + 1 =", "answer": str(n)} for n in range(1, 9)]
+
+
+class Twice:
+    def reset(self, example):
+        self.left = 2
+        return example.messages
+
+    def step(self, reply):
+        self.left -= 1
+        again = [{"role": "user", "content": "again"}]
+        return covey.Step(again, runs.checksum(reply), done=not self.left)
+
+
+def own(function, **table):
+    return {"name": function, "in_process": True, **table}
+
+
+def train(model, out, **overrides):
+    """A random model soon writes a digit, so stopping at one keeps its replies whole."""
+    rollout = {"prompts": 8, "group_size": 4, "max_tokens": 16, "stop": list(string.digits)}
+    defaults = {"steps": 6, "rollout": rollout, "optimizer": {"lr": 1e-4}}
+    return runs.train(model, out, **merge(defaults, overrides))
+
+
+def embedded(report):
+    [text] = re.findall(
+        r'<script id="data" type="application/json">([^<]*)</script>', Path(report).read_text()
+    )
+    return json.loads(text)
+
+
+def reported(run):
+    [own] = embedded(Path(run.path, "report.html"))["runs"]
+    return own
+
+
+def lengthened(folder, into, steps):
+    """A copy of a run whose steps repeat, with the reward rising from 0 to 1."""
+    shutil.copytree(folder, into)
+    lines = runs.lines(into / "metrics.jsonl")
+    with (into / "metrics.jsonl").open("w") as file:
+        for step in range(1, steps + 1):
+            line = lines[step % len(lines)] | {"step": step, "reward": step / steps}
+            print(json.dumps(line | {"eval/reward": None}), file=file)
+    record = json.loads((into / "config.json").read_text())
+    (into / "config.json").write_text(json.dumps(record | {"steps": steps}))
+    return into
