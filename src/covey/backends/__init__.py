@@ -1,1 +1,45 @@
-"""Where sampling and learning run. Each back end imports its library lazily."""
+"""Back ends: where sampling and learning run.
+
+`start` returns the sampler and learner that the settings name, and `capabilities.py` declares what
+each back end can do. Back ends are imported late, because their libraries are optional, and because
+a worker process must import this package without waiting for torch.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from covey.backends.spec import Backend, BackendSpec
+    from covey.contracts import Sampler
+
+
+def start(spec: BackendSpec, resources: ExitStack) -> Backend:
+    """Start the sampler and the learner. Closing `resources` stops every process started here."""
+    from covey.backends import distributed, local, ray
+    from covey.backends.distributed import torchrun
+
+    sampler, learner = spec.settings.sampler, spec.settings.learner
+    if "tinker" in (sampler.backend, learner.backend):
+        from covey.backends import tinker
+
+        return tinker.start(spec, resources)
+    if "ray" in (sampler.backend, learner.backend):
+        backend = ray.start(spec, resources)
+    elif learner.workers > 1 or torchrun.has_ranks():
+        backend = distributed.start(spec, resources)
+    else:
+        backend = local.start(spec)
+    if sampler.backend == "vllm":
+        from covey.backends import vllm
+
+        return vllm.attach(backend, spec, resources)
+    return backend
+
+
+def start_sampler(spec: BackendSpec, resources: ExitStack) -> Sampler:
+    """Start only the sampler, of a back end whose capabilities include `standalone_sampler`."""
+    from covey.backends import vllm
+
+    return vllm.VllmSampler(spec, resources)
