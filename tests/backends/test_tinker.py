@@ -18,11 +18,12 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import covey
+from covey import backends
 from covey.cli import inputs
 from covey.cli.commands import app
 from covey.engine import microbatches
 from covey.errors import InputError, RunError
-from covey.training import build, export
+from covey.training import export
 from tests import runs, serving
 from tests.contracts.harness import Offer, Subject, plain_scores
 from tests.contracts.learner import LearnerContract, StartContract
@@ -238,7 +239,7 @@ def test_a_wrong_key_or_model_is_the_users_input(train, url, tiny_model, tmp_pat
 def test_a_setting_that_it_cannot_honour_is_named(offer, key, value):
     section, name = key.split(".")
     with ExitStack() as resources, pytest.raises(InputError, match=f"^{key}: Tinker"):
-        build.start(offer.needs(**{section: {name: value}}), resources)
+        backends.start(offer.needs(**{section: {name: value}}), resources)
 
 
 def test_a_loss_that_raises_or_is_not_finite_leaves_the_learner_usable(offer, tmp_path_factory):

@@ -16,12 +16,12 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
+from covey import backends
 from covey.backends.spec import BackendSpec
 from covey.config.schema import merge
 from covey.config.settings import Settings
 from covey.models.source import inspect_model
 from covey.runtime.event_loop import Waiter
-from covey.training import build
 from covey.types import Request, Sampling
 from tests.engines import flat, plain_logprobs, trace
 
@@ -51,7 +51,7 @@ class Offer:
     settings: Mapping = field(default_factory=dict)
     """Over the suite's own, such as `{"learner": {"workers": 2}}`."""
     lacks: Set[str] = frozenset()
-    start: Callable = build.start
+    start: Callable = backends.start
     """From `BackendSpec` and an `ExitStack` to a `Backend`."""
     tolerance: float = 1e-4
     """For a log-probability, and for a gradient relative to its norm."""

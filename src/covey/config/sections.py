@@ -179,6 +179,10 @@ class LogSettings(Section):
 # Where sampling and learning run. A run moves between machines by changing only these.
 
 
+HOSTED_BACKENDS = ("tinker",)
+"""Back ends whose service keeps the checkpoints. `run/` needs this, and lies below `backends/`."""
+
+
 class SamplerSettings(Section):
     backend: Literal["builtin", "vllm", "ray", "tinker"] = "builtin"
     """What samples."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean, variance
 from typing import Any
 
+from covey.backends.capabilities import capabilities
 from covey.config.sections import RewardSettings
 from covey.config.settings import Settings
 from covey.types import Metrics
@@ -320,7 +321,7 @@ def _gap_grows(signs: Signs) -> Iterator[Finding]:
         fixes.append(f"lower rollout.max_staleness ({staleness})")
     if signs.setup.engine.get("sampler_precision") == "int8":
         fixes.append('set sampler.precision = "same"')
-    if settings.sampler.backend != "builtin":
+    if not capabilities(settings.sampler).shares_learner_model:
         fixes.append(f"check that {settings.sampler.backend} samples from the same model")
     elif signs.setup.engine.get("dtype") == "bfloat16":
         fixes.append('set dtype = "float32"')

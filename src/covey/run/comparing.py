@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.config import load, stored
+from covey.config.sections import HOSTED_BACKENDS
 from covey.run.credentials import MARK, hidden
 from covey.run.record import Record
 
@@ -95,7 +96,7 @@ def change(key: str, old: Any, new: Any) -> str:
 
 def on_tinker(record: Record) -> bool:
     """Its checkpoints are then kept by the service."""
-    return bool(record.get("learner", {}).get("backend") == "tinker")
+    return record.get("learner", {}).get("backend") in HOSTED_BACKENDS
 
 
 def _changed_settings(then: Record, now: Record) -> dict[str, str]:

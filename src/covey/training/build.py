@@ -1,13 +1,11 @@
 """Build the loop's parts from settings, and run it in a run folder."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from covey import data
-from covey.backends import local
-from covey.backends.distributed import torchrun
+from covey import backends, data
 from covey.backends.spec import Backend, BackendSpec
 from covey.config import stored
 from covey.config.settings import Settings
@@ -109,30 +107,6 @@ def needs(settings: Settings, planned: Plan, memory: int | None = None) -> Backe
         memory=memory,
         episodes=min(own.stage.prompts * own.settings.rollout.group_size for own in planned.stages),
     )
-
-
-def start(needs: BackendSpec, resources: ExitStack) -> Backend:
-    """Whatever it starts is stopped when `resources` closes."""
-    sampler, learner = needs.settings.sampler, needs.settings.learner
-    if "tinker" in (sampler.backend, learner.backend):
-        from covey.backends import tinker
-
-        return tinker.start(needs, resources)
-    if "ray" in (sampler.backend, learner.backend):
-        from covey.backends import ray
-
-        backend = ray.start(needs, resources)
-    elif learner.workers > 1 or torchrun.has_ranks():
-        from covey.backends import distributed
-
-        backend = distributed.start(needs, resources)
-    else:
-        backend = local.start(needs)
-    if sampler.backend == "vllm":
-        from covey.backends import vllm
-
-        return vllm.attach(backend, needs, resources)
-    return backend
 
 
 # Build the loop's parts from settings, and run it in a run folder.
@@ -246,7 +220,7 @@ def start_backend(
     """Teachers load first, since the student takes the memory that is left."""
     for each in planned.stages:
         each.stage.teachers.open(job.resources)
-    return start(needs(settings, planned, memory), job.resources)
+    return backends.start(needs(settings, planned, memory), job.resources)
 
 
 def record_of(settings: Settings, planned: Plan) -> Record:

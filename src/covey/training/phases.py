@@ -12,6 +12,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NoReturn
 
+from covey import backends
+from covey.backends.capabilities import capabilities
 from covey.config.sections import SamplerSettings
 from covey.config.settings import Settings
 from covey.contracts import Progress, Sampler
@@ -335,16 +337,16 @@ class Phases:
         setup, version = self.setup, self.step - 1
         self.progress.working("loading the model")
         needs = build.needs(setup.settings, setup.planned)
-        if setup.settings.sampler.backend == "vllm" and setup.settings.learner.backend != "tinker":
+        standalone = capabilities(setup.settings.sampler).standalone_sampler
+        if standalone and not capabilities(setup.settings.learner).hosted:
             # The servers need the devices, and the checkpoint's files are all that they need.
-            from covey.backends import vllm
             from covey.models.checkpoint import read_checkpoint
 
-            sampler: Sampler = vllm.sampler(needs, setup.job.resources)
+            sampler = backends.start_sampler(needs, setup.job.resources)
             tensors, merged = read_checkpoint(self.point.path) if self.point else ({}, {})
             sampler.load(Weights(version, tensors, merged))
             return sampler
-        backend = build.start(replace(needs, reference=False), setup.job.resources)
+        backend = backends.start(replace(needs, reference=False), setup.job.resources)
         if self.point:
             backend.learner.load(self.point.path)
         backend.sampler.load(backend.learner.weights(version))
@@ -353,7 +355,7 @@ class Phases:
     def _no_servers(self) -> Settings:
         """Only `generate` needs vLLM. An evaluation is the learner's own model's."""
         settings = self.setup.settings
-        if settings.sampler.backend != "vllm":
+        if not capabilities(settings.sampler).standalone_sampler:
             return settings
         return settings.model_copy(update={"sampler": SamplerSettings(precision="same")})
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from covey import data
+from covey.backends.capabilities import capabilities
 from covey.config.algorithm import Algorithm, resolve
 from covey.config.settings import Settings, stretches
 from covey.contracts import Learner, Sampler
@@ -33,15 +34,16 @@ def warn_of_idle_settings(settings: Settings) -> None:
     evaluates = any(own.data.eval is not None for own, _ in stretches(settings))
     sampler = settings.sampler
     unnamed = "backend" not in sampler.model_fields_set
-    on_ray = "ray" in (sampler.backend, settings.learner.backend)
+    on_servers = capabilities(sampler).standalone_sampler
+    on_cluster = capabilities(sampler).joins_cluster or capabilities(settings.learner).joins_cluster
     idle = [
         ("lora", ("alpha", "targets"), not settings.lora.rank, "lora.rank is 0"),
         ("optimizer", ("betas", "eps"), settings.optimizer.name == "sgd", "the optimizer is sgd"),
         ("eval", ("every", "samples", "by"), not evaluates, "data.eval is not set"),
         ("sampler", ("urls", "launch"), unnamed, 'sampler.backend is not "vllm"'),
-        ("sampler", ("precision",), sampler.backend == "vllm", "a vLLM server has its own"),
+        ("sampler", ("precision",), on_servers, "a vLLM server has its own"),
         ("sampler", ("workers", "sync"), unnamed, 'sampler.backend is not "ray" or "vllm"'),
-        ("learner", ("address",), not on_ray, 'neither back end is "ray"'),
+        ("learner", ("address",), not on_cluster, 'neither back end is "ray"'),
     ]
     for name, keys, is_idle, reason in idle:
         changed = getattr(settings, name).model_dump(exclude_defaults=True)
@@ -137,10 +139,12 @@ def plan(settings: Settings, job: common.Job) -> Plan:
 
 def sampler_precision(settings: Settings) -> str:
     """The setting, with "auto" narrowed to "same" wherever int8 is known not to pay."""
+    if not capabilities(settings.sampler).builtin_engine:
+        return "same"
     if settings.sampler.precision != "auto":
-        return "same" if settings.sampler.backend == "vllm" else settings.sampler.precision
+        return settings.sampler.precision
     # Nor need this process have that GPU: a Ray cluster's driver often has none.
-    if settings.sampler.backend in ("vllm", "tinker") or settings.device == "cuda":
+    if settings.device == "cuda":
         return "same"
     device = hardware.choose_device(settings.device)
     pays = hardware.int8_pays(device, hardware.choose_dtype(settings.dtype, device))
@@ -189,7 +193,8 @@ def _plan_stage(
 
 
 def _algorithm(settings: Settings, grader: Grader, *, taught: bool) -> Algorithm:
-    remote, stale = settings.sampler.backend != "builtin", settings.rollout.max_staleness > 0
+    remote = not capabilities(settings.sampler).shares_learner_model
+    stale = settings.rollout.max_staleness > 0
     algorithm = resolve(
         settings.algorithm,
         group_size=settings.rollout.group_size,

@@ -8,17 +8,11 @@ import torch
 from covey.backends.spec import Backend, BackendSpec
 from covey.backends.vllm.flags import probe_tokens
 from covey.backends.vllm.remote import VllmSampler
-from covey.contracts import Sampler
 from covey.errors import InputError
 from covey.types import TrainSequence
 
 _LARGEST_GAP = 0.3
 """In the mean log-probability. Rounding, or a quantised server, leaves well under this."""
-
-
-def sampler(needs: BackendSpec, resources: ExitStack) -> Sampler:
-    """The sampler alone, with no weights loaded in this process."""
-    return VllmSampler(needs, resources)
 
 
 def attach(backend: Backend, needs: BackendSpec, resources: ExitStack) -> Backend:
