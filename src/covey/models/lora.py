@@ -1,7 +1,8 @@
 """Add a LoRA adapter to a model, load a saved one, or merge one in."""
 
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +15,9 @@ from covey.errors import InputError, suggest
 from covey.models.hub import explained
 from covey.models.source import PlainModel
 from covey.seeds import derive
+
+PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PEFT_PREFIX = "base_model.model."
 
 
 def with_new_adapter(model: Any, lora: LoraSettings, seed: int, commit: str | None = None) -> Any:
@@ -83,3 +87,22 @@ def _check_targets(model: Any, targets: list[str]) -> None:
             matrices = (n for n, p in model.named_parameters() if p.ndim == 2 and "." in n)
             known = {name.split(".")[-2] for name in matrices}
             raise InputError(f"lora.targets: no module is {target!r}. {suggest(target, known)}")
+
+
+def to_peft_keys(parameters: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Rename an adapter's parameters from their names in a model to those in PEFT's file.
+
+    `layer.lora_A.default.weight` becomes `base_model.model.layer.lora_A.weight`.
+    """
+    return {
+        _PEFT_PREFIX + re.sub(r"(\.lora_\w+)\.default", r"\1", name): tensor
+        for name, tensor in parameters.items()
+    }
+
+
+def from_peft_keys(saved: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Rename the tensors of PEFT's file to their names in a model: `to_peft_keys` reversed."""
+    return {
+        re.sub(r"(\.lora_\w+)", r"\1.default", name.removeprefix(_PEFT_PREFIX)): tensor
+        for name, tensor in saved.items()
+    }

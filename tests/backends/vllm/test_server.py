@@ -19,7 +19,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from covey.backends import vllm
+from covey import backends
 from covey.backends.spec import BackendSpec
 from covey.backends.vllm import flags, launch
 from covey.backends.vllm.server import Server
@@ -110,7 +110,8 @@ def sampler(served, tmp_path):
     """With no weights in this process, as `covey phase generate` has it."""
     settings = Settings(model=served.folder, out=str(tmp_path), sampler=through(served))
     with ExitStack() as resources:
-        remote = vllm.sampler(BackendSpec(settings, served.source, 64, [Sampling()], 32), resources)
+        spec = BackendSpec(settings, served.source, 64, [Sampling()], 32)
+        remote = backends.start_sampler(spec, resources)
         remote.load(Weights(0, {}))
         yield remote
 
