@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +16,6 @@ from covey.engine import memory
 from covey.engine.memory import Budget
 from covey.engine.microbatches import Passes
 from covey.models import checkpoint
-from covey.models.checkpoint import TrainedModel
 from covey.models.network import Network
 from covey.runtime import signals
 from covey.types import Logprobs, TrainSequence, Weights
@@ -40,6 +40,13 @@ class Optimizer:
                 weight_decay=decay,
                 fused=True,
             )
+
+    def configure(self, settings: OptimizerSettings) -> None:
+        """Change AdamW's hyperparameters and the clipping norm, and keep the moments."""
+        self._max_norm = settings.max_grad_norm
+        self._inner.param_groups[0].update(
+            betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay
+        )
 
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing moves."""
@@ -81,10 +88,22 @@ class Optimizer:
 _OPTIMIZER_FILE = "optimizer.safetensors"
 
 
+class Trainable(Protocol):
+    """The weights that a learner trains: a `TrainedModel`, or an adapter of `covey serve`."""
+
+    parameters: dict[str, Tensor]
+    merged: dict[str, Tensor]
+
+    def merge(self, step: int) -> None: ...
+    def save(self, folder: Path) -> None: ...
+    def restore(self, folder: Path) -> None: ...
+    def export(self, folder: Path) -> None: ...
+
+
 class BuiltinLearner:
     def __init__(
         self,
-        model: TrainedModel,
+        model: Trainable,
         network: Network,
         budget: Budget,
         optimizer: OptimizerSettings | Optimizer,

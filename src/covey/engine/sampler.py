@@ -246,6 +246,25 @@ class BuiltinSampler:
             raise ValueError("The sampler has no weights to score with.")
         return await self._scorer.score(self._policy, tokens, mask, temperature)
 
+    @torch.no_grad()
+    def prompt_logprobs(
+        self, prompt: Sequence[int], last_n: int, k: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Score a prompt's last n tokens at temperature 1, with the top k at each position.
+
+        Returns the log-probabilities [n], the top-k ids [n, k] and their log-probabilities [n, k].
+        """
+        assert self._policy is not None
+        hidden_states, [nodes] = self._policy.features([tuple(prompt[:-1])])
+        targets = torch.tensor(prompt[-last_n:], device=hidden_states.device)[:, None]
+        size, chunks = self._budget.logit_rows, []
+        for rows, tokens in zip(nodes[-last_n:].split(size), targets.split(size), strict=True):
+            table = self._policy.logits(hidden_states[rows]).float().log_softmax(-1)
+            top = table.topk(min(k, table.shape[1]))
+            chunks.append((table.gather(1, tokens)[:, 0], top.indices, top.values))
+        logprobs, top_ids, top_logprobs = (torch.cat(c).cpu() for c in zip(*chunks, strict=True))
+        return logprobs, top_ids, top_logprobs
+
     async def sample(self, request: Request) -> Completion:
         if request.version != self._version:
             raise ValueError(f"Weights {request.version} were asked for, not {self._version}.")
