@@ -17,7 +17,7 @@ from pathlib import Path
 from covey import data
 from covey.config.sections import DataSettings
 from covey.models.source import inspect_model
-from covey.rollout.tokenization import Chat
+from covey.rollout.tokenization import ChatTokenizer
 
 
 def rows(count: int) -> Iterator[dict[str, str]]:
@@ -66,7 +66,7 @@ def main() -> None:
         with timed("read"):
             examples = data.training_rows(settings, 0)
     with timed("prompt lengths"):
-        Chat(source, settings).fit(examples, "data.train")
+        ChatTokenizer(source, settings).fit(examples, "data.train")
     with timed("balance"):
         data.Feed(examples, shuffle=True, seed=0, balance=settings.balance).take(1)
     with timed("fingerprint"):

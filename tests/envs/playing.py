@@ -12,7 +12,7 @@ from covey.config import load
 from covey.data.question import wrapped
 from covey.envs import warning_once
 from covey.models.source import ModelSource
-from covey.rollout.tokenization import Chat
+from covey.rollout.tokenization import ChatTokenizer
 from covey.training import common
 from covey.types import Completion
 
@@ -91,7 +91,7 @@ class Script:
 def player(template=CHATML, size=1, context=4096, **settings):
     settings["data"] = {"chat_template": template, **settings.get("data", {})}
     settings = load(settings={"model": "bytes", **settings})
-    return common.player(settings, Chat(source(context), settings.data), size, 1.0)
+    return common.player(settings, ChatTokenizer(source(context), settings.data), size, 1.0)
 
 
 def examples(*rows):

@@ -246,15 +246,15 @@ def test_every_instance_is_closed_however_often_the_run_is_cancelled(released):
 def test_a_hung_call_does_not_keep_the_process_alive():
     script = """
 import asyncio, threading
-from covey.envs.calls import Caller, Fault, Patience
+from covey.envs.calls import Caller, EnvError, WaitBudget
 
 async def blocking():
     threading.Event().wait()
 
 for hang in (threading.Event().wait, blocking):
     try:
-        asyncio.run(Caller(Patience(), 0.1)("step", hang))
-    except Fault as fault:
+        asyncio.run(Caller(WaitBudget(), 0.1)("step", hang))
+    except EnvError as fault:
         print(fault.kind)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=LONG)

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from covey.errors import InputError
-from covey.rewards import catalogue
+from covey.rewards import registry
 from covey.rewards.builtin import number
 from covey.rewards.symbolic import Math
 from tests.rewards.grading import grade, grader_of, groups_of
@@ -176,7 +176,7 @@ def test_no_made_up_answer_is_paid_against_a_different_one():
 
 
 def test_a_missing_extra_gets_the_install_command(monkeypatch):
-    monkeypatch.setattr(catalogue, "find_spec", lambda name: None)
+    monkeypatch.setattr(registry, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r'pip install "\.\[math\]"'):
         grader_of("math")
 

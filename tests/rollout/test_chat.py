@@ -10,7 +10,7 @@ from covey.errors import InputError
 from covey.models.source import inspect_model
 from covey.rollout import references
 from covey.rollout import tokenization as module
-from covey.rollout.tokenization import Chat
+from covey.rollout.tokenization import ChatTokenizer
 from tests import tiny
 
 BEGIN, END, TURN = 0, 1, 2
@@ -28,7 +28,7 @@ def examples(*prompts, **settings):
 
 
 def spelt(source, prompt="c", **settings):
-    [ids] = Chat(source, DataSettings(**settings)).prompts(examples(prompt, **settings))
+    [ids] = ChatTokenizer(source, DataSettings(**settings)).prompts(examples(prompt, **settings))
     return "".join(source.tokenizer.convert_ids_to_tokens(list(ids)))
 
 
@@ -41,8 +41,8 @@ def test_there_is_exactly_one_begin_token(source):
 def test_a_template_of_ones_own_leaves_the_shared_tokenizer_alone(source, tmp_path):
     (tmp_path / "own.jinja").write_text(PLAIN + "=", encoding="utf-8-sig")
     assert spelt(source, chat_template=str(tmp_path / "own.jinja")) == "c="
-    assert Chat(source, DataSettings(chat_template=PLAIN)).template.source == PLAIN
-    assert Chat(source, DataSettings()).template.source == tiny.CHAT_TEMPLATE
+    assert ChatTokenizer(source, DataSettings(chat_template=PLAIN)).template.source == PLAIN
+    assert ChatTokenizer(source, DataSettings()).template.source == tiny.CHAT_TEMPLATE
     assert spelt(source) == "<s>c<turn>"
 
 
@@ -72,7 +72,7 @@ def test_a_bad_template_is_refused(source, settings, cause):
 
 
 def target(source, text, **settings):
-    chat, [example] = Chat(source, DataSettings(**settings)), examples("c")
+    chat, [example] = ChatTokenizer(source, DataSettings(**settings)), examples("c")
     return references.target(chat, example, {"role": "assistant", "content": text}).tokens
 
 
@@ -85,7 +85,7 @@ def test_a_reference_ends_as_the_template_ends_a_turn_and_with_an_end_token(sour
 
 
 def test_a_reply_ends_at_its_stop_string_even_inside_a_token(source):
-    chat = Chat(source, DataSettings())
+    chat = ChatTokenizer(source, DataSettings())
     assert chat.parser.text(target(source, "cabd")) == "cabd"
     assert chat.parser.text(target(source, "cabd"), ["d", "ca"]) == "ca"
     assert (chat.room_after([0] * 250, 10), chat.room_after([0], 10)) == (6, 10)
@@ -109,13 +109,13 @@ ROWS = examples("cde", "cdef", "c", "c" * 100_000 + "de")  # Each gains two toke
 
 def test_an_overlong_prompt_is_an_error_with_the_count(source):
     with pytest.raises(InputError, match=r"data\.eval: 2 of 4 prompts .* 5 tokens.*row 2, with"):
-        Chat(source, DataSettings(max_prompt_tokens=5)).fit(ROWS, "data.eval")
+        ChatTokenizer(source, DataSettings(max_prompt_tokens=5)).fit(ROWS, "data.eval")
     with pytest.raises(InputError, match=r"1 of 4 .* 255 tokens that the model's context"):
-        Chat(source, DataSettings(max_prompt_tokens=999)).fit(ROWS, "data.train")
+        ChatTokenizer(source, DataSettings(max_prompt_tokens=999)).fit(ROWS, "data.train")
 
 
 def test_or_is_dropped(source, caplog):
-    chat = Chat(source, DataSettings(max_prompt_tokens=5, overlong="drop"))
+    chat = ChatTokenizer(source, DataSettings(max_prompt_tokens=5, overlong="drop"))
     assert chat.fit(ROWS, "data.train") == ([ROWS[0], ROWS[2]], 5, 2, 0)
     assert "2 of 4 prompts" in caplog.text
     with pytest.raises(InputError, match="1 of 1 prompts"):
@@ -124,7 +124,12 @@ def test_or_is_dropped(source, caplog):
 
 def test_or_is_cut_on_the_left_but_for_its_begin_token(source):
     settings = {"max_prompt_tokens": 5, "overlong": "cut"}
-    assert Chat(source, DataSettings(**settings)).fit(ROWS, "data.train") == (ROWS, 5, 0, 2)
+    assert ChatTokenizer(source, DataSettings(**settings)).fit(ROWS, "data.train") == (
+        ROWS,
+        5,
+        0,
+        2,
+    )
     cut = [spelt(source, row.messages, **settings) for row in ROWS]
     assert cut == ["<s>cde<turn>", "<s>def<turn>", "<s>c<turn>", "<s>cde<turn>"]
 
@@ -144,7 +149,7 @@ def test_skipping_short_prompts_changes_no_verdict(source, monkeypatch, settings
     random = Random(0)
     texts = ["".join(random.choices(["ab", "c"], k=random.randint(1, 60))) for _ in range(200)]
     rows = examples(*texts, **settings)
-    chat = Chat(source, DataSettings(max_prompt_tokens=50, overlong="drop", **settings))
+    chat = ChatTokenizer(source, DataSettings(max_prompt_tokens=50, overlong="drop", **settings))
     lengths = [len(prompt) for prompt in chat.prompts(rows)]
     fitted = chat.fit(rows, "data.train")
     assert fitted.examples == [row for row, n in zip(rows, lengths, strict=True) if n <= 50]
@@ -153,7 +158,7 @@ def test_skipping_short_prompts_changes_no_verdict(source, monkeypatch, settings
 
 def test_only_prompts_that_might_outgrow_the_window_are_tokenized(tiny_model, monkeypatch):
     monkeypatch.setattr(module, "_TOKENIZED_AT_ONCE", 1)
-    chat = Chat(inspect(tiny_model("mistral", sliding_window=64)), DataSettings())
+    chat = ChatTokenizer(inspect(tiny_model("mistral", sliding_window=64)), DataSettings())
     encode, seen = chat.encode, []
     monkeypatch.setattr(chat, "encode", lambda texts: seen.extend(texts) or encode(texts))
     fitted = chat.fit(examples("c", "d", "ab" * 20), "data.train", reply=40)

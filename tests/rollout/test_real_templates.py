@@ -12,7 +12,7 @@ import torch
 
 from covey import InputError, Step
 from covey.config import load
-from covey.rollout.tokenization import Chat
+from covey.rollout.tokenization import ChatTokenizer
 from covey.training import common
 from covey.types import Completion, Example
 from tests.envs import playing
@@ -57,7 +57,7 @@ class Model:
         tokenizer.chat_template = template
         self.ends = frozenset(tokenizer.convert_tokens_to_ids(list(ends)))
         source = replace(playing.source(1 << 15, tokenizer), end_tokens=self.ends)
-        self.chat = Chat(source, settings().data)
+        self.chat = ChatTokenizer(source, settings().data)
 
     def rendered(self, messages, tools=None, **options):
         if self.only_parts:

@@ -9,7 +9,7 @@ import pytest
 from covey import InputError, Step
 from covey.config import load
 from covey.replies import saved_parts, split_reply
-from covey.rollout.tokenization import Chat
+from covey.rollout.tokenization import ChatTokenizer
 from covey.training import common
 from covey.types import Example, ReplyParts
 from tests.envs import playing
@@ -44,7 +44,7 @@ def chat_of(template=CHATML, special=(), response_template=None, **data):
     tokenizer = copy.deepcopy(playing.tokenizer())
     tokenizer.add_tokens(list(special), special_tokens=True)
     tokenizer.chat_template, tokenizer.response_template = template, response_template
-    return Chat(playing.source(own=tokenizer), settings(data=data).data)
+    return ChatTokenizer(playing.source(own=tokenizer), settings(data=data).data)
 
 
 def settings(**more):
@@ -230,7 +230,7 @@ def test_a_reference_that_only_begins_like_the_prefill_follows_it():
 
 def test_with_thinking_off_a_reference_is_trained_without_its_reasoning():
     model = model_of("qwen3")
-    chat = Chat(model.chat.source, settings(data={"thinking": False}).data)
+    chat = ChatTokenizer(model.chat.source, settings(data={"thinking": False}).data)
     for reply in (assistant("<think>Hm.</think>\n7"), assistant("7", reasoning_content="Hm.")):
         assert model.text(reference(chat, reply).completion_ids) == f"7{END}"
 
@@ -267,9 +267,9 @@ def test_a_reference_that_the_template_would_cut_short_is_refused():
 def test_a_prompt_in_a_chat_format_is_refused_unless_data_chat_is_set(name, text):
     source, rows = model_of(name).chat.source, [Example("1", [user(text)], source="row 1")]
     with pytest.raises(InputError, match=r"row 1: .*data\.chat=false"):
-        Chat(source, settings().data).fit(rows, "data.train")
+        ChatTokenizer(source, settings().data).fit(rows, "data.train")
     for wanted in (False, True):
-        chat = Chat(source, settings(data={"chat": wanted}).data)
+        chat = ChatTokenizer(source, settings(data={"chat": wanted}).data)
         [prompt] = chat.prompts(chat.fit(rows, "data.train").examples)
         assert (source.tokenizer.decode(prompt) != text) == wanted
 

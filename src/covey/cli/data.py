@@ -107,10 +107,10 @@ def _fitted(settings: Settings, examples: list[Example], key: str) -> tuple[list
             "%s: data.max_prompt_tokens was not applied. Set model, for its tokenizer.", key
         )
     elif settings.data.max_prompt_tokens:
-        from covey.rollout.tokenization import Chat
+        from covey.rollout.tokenization import ChatTokenizer
         from covey.training.common import model_source
 
-        fitted = Chat(model_source(settings), settings.data).fit(examples, key)
+        fitted = ChatTokenizer(model_source(settings), settings.data).fit(examples, key)
         examples, note = fitted.examples, f" ({fitted.dropped:,} dropped, {fitted.cut:,} cut)"
     return examples, f"{len(examples):,} row{'s' * (len(examples) != 1)}{note}"
 

@@ -27,7 +27,7 @@ _BLOCKED_SECONDS = 0.05
 """A task that keeps the event loop for this long is taken to block it."""
 
 
-class Call:
+class ThreadedCall:
     def __init__(self, function: Callable[[], Any]) -> None:
         self.outcome: concurrent.futures.Future[tuple[Any, BaseException | None]]
         self.outcome = concurrent.futures.Future()
@@ -73,7 +73,7 @@ class Call:
 
     def afterwards(self, function: Callable[[Any], Any]) -> None:
         """Call it with the result whenever that comes, with nobody waiting."""
-        follower = Call(lambda: function(self.outcome.result()[0]))
+        follower = ThreadedCall(lambda: function(self.outcome.result()[0]))
         self.outcome.add_done_callback(lambda _: _start(follower.run))
 
     def interrupt(self) -> None:
@@ -124,9 +124,9 @@ class _SharedLoop:
 _LOOP = _SharedLoop()
 
 
-def new_thread() -> SimpleQueue[Call | None]:
+def new_thread() -> SimpleQueue[ThreadedCall | None]:
     """It makes the calls that are put in this queue, until None comes."""
-    calls: SimpleQueue[Call | None] = SimpleQueue()
+    calls: SimpleQueue[ThreadedCall | None] = SimpleQueue()
 
     def serve() -> None:
         while call := calls.get():
@@ -151,7 +151,7 @@ _MOST_INSTANTS = 125
 _PARTING = 5.0
 
 
-class Fault(Exception):
+class EnvError(Exception):
     """Fails one episode. Faults of one `kind` have their `details` shown once."""
 
     def __init__(self, kind: str, cause: str, details: str = "") -> None:
@@ -160,7 +160,7 @@ class Fault(Exception):
         self.details = details
 
 
-class Patience:
+class WaitBudget:
     """How long the sampler stands still for a call, before it goes on without that episode.
 
     A call that it waits for rejoins the batch at a fixed place, which makes a run repeatable.
@@ -171,7 +171,7 @@ class Patience:
     def __init__(self) -> None:
         self._instants = _MOST_INSTANTS
 
-    def wait(self, call: Call) -> int:
+    def wait(self, call: ThreadedCall) -> int:
         """The instants spent. A pause of the whole process counts as one."""
         spent = 0
         while spent < self._instants and not concurrent.futures.wait([call.outcome], _INSTANT).done:
@@ -179,7 +179,7 @@ class Patience:
         self._instants -= spent
         return spent
 
-    def settle(self, call: Call, spent: int) -> None:
+    def settle(self, call: ThreadedCall, spent: int) -> None:
         if call.seconds < _INSTANT:
             self._instants = min(self._instants + spent + 1, _MOST_INSTANTS)
 
@@ -188,18 +188,21 @@ class Caller:
     """Makes one episode's calls, in turn and from one thread, as a database connection needs."""
 
     def __init__(
-        self, patience: Patience, timeout: float, monitors: dict[str, CallMonitor] | None = None
+        self,
+        wait_budget: WaitBudget,
+        timeout: float,
+        monitors: dict[str, CallMonitor] | None = None,
     ) -> None:
         """`monitors` has one for each method or tool, and is shared between episodes."""
         self._monitors = {} if monitors is None else monitors
-        self._patience = patience
+        self._wait_budget = wait_budget
         self._timeout = timeout
-        self._calls: SimpleQueue[Call | None] | None = None
+        self._calls: SimpleQueue[ThreadedCall | None] | None = None
 
     async def __call__(
         self, what: str, function: Callable[[], Any], late: Callable[[Any], Any] | None = None
     ) -> Any:
-        """Its result, or a `Fault`. `late` gets a result that comes after the waiting is over."""
+        """Its result, or a `EnvError`. `late` gets a result that comes after the waiting is over."""
         call = self._submit(function)
         try:
             await self._wait(what, call, self._timeout)
@@ -220,7 +223,7 @@ class Caller:
         try:
             await self._wait(what, call, min(self._timeout, _PARTING if stopping else math.inf))
         except asyncio.CancelledError:
-            with suppress(Fault):
+            with suppress(EnvError):
                 await self._wait(what, call, _PARTING)
             raise
         finally:
@@ -234,16 +237,16 @@ class Caller:
             self._calls.put(None)
             self._calls = None
 
-    def _submit(self, function: Callable[[], Any]) -> Call:
+    def _submit(self, function: Callable[[], Any]) -> ThreadedCall:
         if self._calls is None:
             self._calls = new_thread()
-        self._calls.put(call := Call(function))
+        self._calls.put(call := ThreadedCall(function))
         return call
 
-    async def _wait(self, what: str, call: Call, seconds: float) -> None:
+    async def _wait(self, what: str, call: ThreadedCall, seconds: float) -> None:
         if what not in self._monitors:
             self._monitors[what] = CallMonitor(f"the environment ({what})", self._timeout)
-        monitor, spent = self._monitors[what], self._patience.wait(call)
+        monitor, spent = self._monitors[what], self._wait_budget.wait(call)
         if not call.outcome.done():
             outcome = asyncio.wrap_future(call.outcome)
             try:
@@ -254,14 +257,14 @@ class Caller:
             finally:
                 outcome.cancel()  # A late answer must not reach an event loop that has closed.
         monitor.record(call.seconds)
-        self._patience.settle(call, spent)
+        self._wait_budget.settle(call, spent)
 
 
-async def _time_out(what: str, call: Call, seconds: float) -> Fault:
+async def _time_out(what: str, call: ThreadedCall, seconds: float) -> EnvError:
     if await call.is_held_up():
-        return Fault(HELD_UP, f"another episode's call blocked the event loop during {what}")
+        return EnvError(HELD_UP, f"another episode's call blocked the event loop during {what}")
     cause = f"no answer in {seconds:g} s. If it needs longer, raise env_timeout"
-    return Fault(f"{what} {TIMED_OUT}", cause)
+    return EnvError(f"{what} {TIMED_OUT}", cause)
 
 
 def then(result: Any, convert: Callable[[Any], Any]) -> Any:
@@ -273,13 +276,15 @@ def then(result: Any, convert: Callable[[Any], Any]) -> Any:
     return later() if inspect.isawaitable(result) else convert(result)
 
 
-def _result(what: str, call: Call) -> Any:
+def _result(what: str, call: ThreadedCall) -> Any:
     value, error = call.outcome.result()
     if error is None:
         return value
-    if isinstance(error, Fault):
+    if isinstance(error, EnvError):
         raise error
-    raise Fault(f"{what} raised {type(error).__name__}", _first_line(error), plugins.explain(error))
+    raise EnvError(
+        f"{what} raised {type(error).__name__}", _first_line(error), plugins.explain(error)
+    )
 
 
 def _first_line(error: BaseException) -> str:

@@ -4,7 +4,7 @@ import inspect
 from reprlib import repr as brief
 from typing import Any
 
-from covey.envs.calls import Fault, then
+from covey.envs.calls import EnvError, then
 from covey.seeds import derive
 from covey.types import Example, Message, Step
 
@@ -49,7 +49,7 @@ class Adapter:
 def _opening(example: Example, result: Any) -> list[Message]:
     """The row's prompt gives the rules, and the first observation joins it."""
     if not (isinstance(result, tuple) and len(result) == 2):
-        raise Fault(
+        raise EnvError(
             "reset returned no (observation, info)",
             f"it returned {brief(result)}. Unless it is Gymnasium's, write reset(self, example)",
         )
@@ -62,7 +62,7 @@ def _opening(example: Example, result: Any) -> list[Message]:
 def _step(result: Any) -> Step:
     if not (isinstance(result, tuple) and len(result) == 5):
         expected = "(observation, reward, terminated, truncated, info)"
-        raise Fault(f"step returned no {expected}", f"it returned {brief(result)}")
+        raise EnvError(f"step returned no {expected}", f"it returned {brief(result)}")
     observation, reward, terminated, truncated, info = result
     return Step([_observed(observation)], reward, bool(terminated or truncated), info)
 

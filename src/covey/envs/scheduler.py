@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from reprlib import repr as brief
 from typing import Any
 
-from covey.envs.calls import Fault, then
+from covey.envs.calls import EnvError, then
 from covey.envs.session import checked_step
 from covey.replies import with_reply
 from covey.rewards.arguments import example_values, question
@@ -68,7 +68,7 @@ class Scheduled:
             return Step(done=True)
         if not isinstance(result, Step | str | Mapping | list | tuple):
             cause = f"return text, messages, a covey.Step or None, not {brief(result)}"
-            raise Fault("the scheduler returned a bad turn", cause)
+            raise EnvError("the scheduler returned a bad turn", cause)
         given: Any = result
         step = checked_step(result if isinstance(result, Step) else Step(given))
         self._messages += step.messages

@@ -14,7 +14,7 @@ from typing import Any
 from covey.data.messages import as_messages, has_prompt, has_system
 from covey.data.rows import BadRow
 from covey.envs import gym
-from covey.envs.calls import Caller, Fault, Patience, then
+from covey.envs.calls import Caller, EnvError, WaitBudget, then
 from covey.envs.tools import Tool, ToolCall, checked_call, toolbox
 from covey.errors import InputError, suggest
 from covey.rewards.arguments import row_values
@@ -27,18 +27,18 @@ from covey.types import Example, Message, ReplyParts, Step
 
 def checked_step(step: Any) -> Step:
     if not isinstance(step, Step):
-        raise Fault("step returned no covey.Step", f"it returned {brief(step)}")
+        raise EnvError("step returned no covey.Step", f"it returned {brief(step)}")
     reward = step.reward
     if hasattr(reward, "item") and math.prod(getattr(reward, "shape", (0,))) == 1:
         reward = reward.item()
     if not (isinstance(reward, Real) and abs(reward) < 1e300):
-        raise Fault("step returned a bad reward", f"{brief(step.reward)} is no finite number")
+        raise EnvError("step returned a bad reward", f"{brief(step.reward)} is no finite number")
     if not isinstance(step.info, Mapping):
-        raise Fault("step returned a bad info", f"{brief(step.info)} is no dict")
+        raise EnvError("step returned a bad info", f"{brief(step.info)} is no dict")
     messages = checked_messages(step.messages, "step")
     # Most likely the whole history, which the policy would then see twice.
     if not step.done and any(message["role"] == "assistant" for message in messages):
-        raise Fault(
+        raise EnvError(
             "step returned a message of the assistant's",
             "covey keeps the history, so return only what is new",
         )
@@ -51,7 +51,7 @@ def checked_messages(value: Any, method: str) -> list[Message]:
     try:
         return list(copied(as_messages([value] if isinstance(value, Mapping) else value)))
     except BadRow as cause:
-        raise Fault(f"{method} returned bad messages", str(cause)) from None
+        raise EnvError(f"{method} returned bad messages", str(cause)) from None
 
 
 # One episode's instance of an environment, with its tools, from `reset` to `close`.
@@ -67,7 +67,7 @@ class Environment:
     concurrency: int = 512
     needs: Sequence[str] = ()
     """What every row must have: `prompt`, `answer`, or a column."""
-    _patience: Patience = field(default_factory=Patience)
+    _wait_budget: WaitBudget = field(default_factory=WaitBudget)
     _monitors: dict[str, CallMonitor] = field(default_factory=dict)
 
     def check(self, examples: Sequence[Example]) -> None:
@@ -81,18 +81,20 @@ class Environment:
 
     @asynccontextmanager
     async def session(self, example: Example) -> AsyncIterator["Session"]:
-        """A `Fault` inside the block ends it, and becomes the session's `failure`."""
+        """A `EnvError` inside the block ends it, and becomes the session's `failure`."""
         async with self._room:
-            session = Session(self, example, Caller(self._patience, self.timeout, self._monitors))
+            session = Session(
+                self, example, Caller(self._wait_budget, self.timeout, self._monitors)
+            )
             try:
                 yield session
-            except Fault as fault:
+            except EnvError as fault:
                 session.failure = str(fault)
                 _report(fault, example, "so the episode counts as a failure")
             finally:
                 try:
                     await session.close()
-                except Fault as fault:
+                except EnvError as fault:
                     _report(fault, example, "after the episode, which still counts")
 
     @cached_property
@@ -101,7 +103,7 @@ class Environment:
 
 
 class Session:
-    """Its methods raise `Fault` for whatever the user's code does wrong."""
+    """Its methods raise `EnvError` for whatever the user's code does wrong."""
 
     def __init__(self, environment: Environment, example: Example, call: Caller) -> None:
         self.failure: str | None = None
@@ -124,7 +126,7 @@ class Session:
         self._env = await self._call("its constructor", self._environment.make, late=_close)
         opening: list[Message] = await self._call("reset", self._reset)
         if not opening:
-            raise Fault("reset returned no messages", "return the opening ones, as a list")
+            raise EnvError("reset returned no messages", "return the opening ones, as a list")
         self._tools = await self._call("reading its tools", self._find_tools)
         if self._system and not has_system(opening):
             opening.insert(0, dict(self._system))
@@ -162,7 +164,7 @@ class Session:
         own = getattr(self._env, "tools", ())
         if not (isinstance(own, list | tuple) and all(map(callable, own))):
             if _means_tools(own):
-                raise Fault("its `tools` is no list of functions", f"make {brief(own)} into one")
+                raise EnvError("its `tools` is no list of functions", f"make {brief(own)} into one")
             # An environment may mean something else by that name.
             if own is not None:
                 warn("tools", f"env: its `tools`, {brief(own)}, is no list of functions to offer.")
@@ -188,7 +190,7 @@ def _means_tools(value: Any) -> bool:
     return any(callable(item) or (isinstance(item, dict) and "function" in item) for item in items)
 
 
-def _report(fault: Fault, example: Example, effect: str) -> None:
+def _report(fault: EnvError, example: Example, effect: str) -> None:
     warn(
         fault.kind,
         f"{example.source or example.id}: the environment failed, {effect}. This kind of "

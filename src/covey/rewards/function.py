@@ -11,7 +11,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from covey.errors import InputError
-from covey.rewards.signature import Signature
+from covey.rewards.signature import RewardSignature
 from covey.runtime import plugins, signals
 
 TIME_OUT = "time-out"
@@ -27,7 +27,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardCall:
     values: Mapping[str, Any]
     count: int = 1
     """How many episodes it grades."""
@@ -46,12 +46,12 @@ class RewardFunction:
     def __init__(
         self, name: str, target: Callable[..., Any], options: Mapping[str, Any], timeout: float
     ) -> None:
-        self.signature = Signature(name, target, options)
+        self.signature = RewardSignature(name, target, options)
         self._name = name
         self._timeout = timeout
         self._function = _build(name, target, options) if self.signature.is_class else target
 
-    def begin(self, call: Call) -> Result | Failure | Awaitable[Result | Failure]:
+    def begin(self, call: RewardCall) -> Result | Failure | Awaitable[Result | Failure]:
         """A plain function has finished when this returns, and needs no event loop."""
         logged: list[tuple[str, float]] = []
         values = copied(dict(call.values))
@@ -72,12 +72,12 @@ class RewardFunction:
             return self._finish(returned, call, logged)
         return self._result(returned, call.count, logged)
 
-    async def __call__(self, call: Call) -> Result | Failure:
+    async def __call__(self, call: RewardCall) -> Result | Failure:
         begun = self.begin(call)
         return await begun if inspect.isawaitable(begun) else begun
 
     async def _finish(
-        self, awaitable: Awaitable[Any], call: Call, logged: list[tuple[str, float]]
+        self, awaitable: Awaitable[Any], call: RewardCall, logged: list[tuple[str, float]]
     ) -> Result | Failure:
         task = asyncio.ensure_future(_caught(awaitable))
         try:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Self
 
 from covey.errors import InputError
 from covey.rewards import arguments, worker
-from covey.rewards.catalogue import Found, find
 from covey.rewards.failures import ENV, Graded, Member, OnError, members, narrow, settle
-from covey.rewards.function import Call, Failure, Result
+from covey.rewards.function import Failure, Result, RewardCall
+from covey.rewards.registry import ResolvedReward, find
 from covey.rewards.runner import Runner, Started
 from covey.runtime.masking import masked
 from covey.types import Episode, Example, Group
@@ -73,8 +73,8 @@ class Grader:
         columns = {name: None for example in examples for name in arguments.row_values(example)}
         place = next((example.source or example.id for example in examples), "the data")
         for runner in self._runners.values():
-            if runner.found.check:
-                runner.found.check(examples)
+            if runner.reward.check:
+                runner.reward.check(examples)
             runner.signature.check(columns, place)
             runner.ready()
         # So that a batch gets every column, even one that none of its own rows has.
@@ -87,7 +87,7 @@ class Grader:
     def start(self, group: Group) -> None:
         """Hand a group's episodes to the workers, without waiting. `grade` collects the scores."""
         for name, runner in self._runners.items():
-            if not (runner.signature.batched or runner.found.in_process):
+            if not (runner.signature.batched or runner.reward.in_process):
                 for example, episode in members([group]):
                     started = runner.start(self._call(runner, example, episode))
                     self._started[name, id(episode)] = started, episode
@@ -121,9 +121,9 @@ class Grader:
         details = masked(self._latest_failure[name].details).rstrip()
         return f"The reward {name!r} failed for every episode.\n{details}"
 
-    def _call(self, runner: Runner, example: Example, episode: Episode) -> Call:
+    def _call(self, runner: Runner, example: Example, episode: Episode) -> RewardCall:
         verl = runner.signature.verl
-        return Call(arguments.for_episode(example, episode, self._max_tokens, verl=verl))
+        return RewardCall(arguments.for_episode(example, episode, self._max_tokens, verl=verl))
 
     async def _run(self, name: str, groups: Sequence[Group], step: int, steps: int) -> list[Graded]:
         runner, everyone = self._runners[name], members(groups)
@@ -141,7 +141,7 @@ class Grader:
                 runner.signature.verl,
             )
             values = arguments.for_batch(batch, columns, step, steps, swift=swift, verl=verl)
-            [reply] = await runner.run([Call(values, len(some))], [None], brief=brief)
+            [reply] = await runner.run([RewardCall(values, len(some))], [None], brief=brief)
             return reply
 
         if isinstance(first := await call(everyone, False), Result):
@@ -208,7 +208,7 @@ def _one_line(failure: Failure) -> str:
     return (named[-1] if named else f"{failure.kind}: {' '.join(lines[-1:])}")[:_LONGEST_ERROR]
 
 
-def _configured(found: Found, settings: RewardSettings, timeout: float) -> Found:
+def _configured(found: ResolvedReward, settings: RewardSettings, timeout: float) -> ResolvedReward:
     """The reward's own defaults, under what its table sets."""
     given = {key: getattr(settings, key) for key in ("in_process", "concurrency")}
     return replace(

@@ -10,11 +10,11 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from time import monotonic
 
-from covey.rewards.catalogue import Found
-from covey.rewards.function import Call, Failure, Result, RewardFunction
+from covey.rewards.function import Failure, Result, RewardCall, RewardFunction
 from covey.rewards.pickling import UnsendableError, pack, pack_function
 from covey.rewards.pool import Capacity, Pool, usual_workers
-from covey.rewards.signature import Signature
+from covey.rewards.registry import ResolvedReward
+from covey.rewards.signature import RewardSignature
 from covey.rewards.symbolic import Math
 from covey.rewards.worker import Setup
 from covey.runtime.notices import CallMonitor
@@ -25,22 +25,22 @@ _ASYNC_CALLS = 64
 
 
 class Runner:
-    def __init__(self, found: Found, *, elastic: bool) -> None:
+    def __init__(self, reward: ResolvedReward, *, elastic: bool) -> None:
         """If `elastic`, spare workers may stand in for those whose calls hang."""
-        self.found = found
-        self.signature = Signature(found.name, found.target, found.options)
-        self._concurrency = found.concurrency or self._usual_concurrency()
+        self.reward = reward
+        self.signature = RewardSignature(reward.name, reward.target, reward.options)
+        self._concurrency = reward.concurrency or self._usual_concurrency()
         self._elastic = elastic
-        self._monitor = CallMonitor(f"the reward {found.name!r}", found.timeout)
+        self._monitor = CallMonitor(f"the reward {reward.name!r}", reward.timeout)
         # A semaphore belongs to one event loop.
         self._room = lru_cache(1)(lambda loop, size: asyncio.Semaphore(size))
         self._pool: Pool | None = None
-        if not found.in_process:
+        if not reward.in_process:
             self._open_pool()
 
     def ready(self) -> None:
         """Raise now if a user's class cannot be built. For anything else this does not wait."""
-        if self._pool and self.signature.is_class and self.found.target is not Math:
+        if self._pool and self.signature.is_class and self.reward.target is not Math:
             try:
                 self._pool.ready()
             except UnsendableError as error:
@@ -48,7 +48,7 @@ class Runner:
         if self._pool is None:
             _ = self._function
 
-    def start(self, call: Call, *, brief: bool = False) -> Started:
+    def start(self, call: RewardCall, *, brief: bool = False) -> Started:
         """None unless a worker has it."""
         if self._pool is None:
             return None
@@ -60,7 +60,7 @@ class Runner:
             return None
 
     async def run(
-        self, calls: Sequence[Call], started: Sequence[Started], *, brief: bool = False
+        self, calls: Sequence[RewardCall], started: Sequence[Started], *, brief: bool = False
     ) -> list[Result | Failure]:
         """`started` holds what `start` returned for each call, or None if it has not been made.
 
@@ -84,12 +84,12 @@ class Runner:
         if self._pool is not None:
             self._pool.close()
 
-    async def _run_here(self, calls: Sequence[Call]) -> list[Result | Failure]:
+    async def _run_here(self, calls: Sequence[RewardCall]) -> list[Result | Failure]:
         if not self.signature.is_async:
             return [await self._function(call) for call in calls]
         room = self._room(asyncio.get_running_loop(), self._concurrency)
 
-        async def in_turn(call: Call) -> Result | Failure:
+        async def in_turn(call: RewardCall) -> Result | Failure:
             async with room:
                 start = monotonic()
                 with self._monitor.watching():
@@ -102,8 +102,8 @@ class Runner:
 
     @cached_property
     def _function(self) -> RewardFunction:
-        found = self.found
-        return RewardFunction(found.name, found.target, found.options, found.timeout)
+        reward = self.reward
+        return RewardFunction(reward.name, reward.target, reward.options, reward.timeout)
 
     def _usual_concurrency(self) -> int:
         if self.signature.is_async:
@@ -112,15 +112,18 @@ class Runner:
         return 1 if self.signature.is_class or self.signature.batched else usual_workers()
 
     def _open_pool(self) -> None:
-        found = self.found
+        reward = self.reward
         try:
             if os.name != "posix":
                 raise UnsendableError("workers need Linux or macOS")
-            function, options = pack_function(found.target, found.spec), pack(dict(found.options))
+            function, options = (
+                pack_function(reward.target, reward.spec),
+                pack(dict(reward.options)),
+            )
         except UnsendableError as error:
             self._fall_back(error)
             return
-        setup = Setup(found.name, function, options, found.timeout, list(sys.argv))
+        setup = Setup(reward.name, function, options, reward.timeout, list(sys.argv))
         capacity = Capacity(
             self._concurrency, self.signature.is_async, self._elastic, self.signature.is_class
         )
@@ -133,5 +136,5 @@ class Runner:
             "The reward %r cannot be sent to a worker (%s). It runs in this process, where it "
             "cannot be killed at the time limit. Name it as file.py:name to have it load in a "
             "worker, or set its `in_process` to true.",
-            *(self.found.name, reason),
+            *(self.reward.name, reason),
         )

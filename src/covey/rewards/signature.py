@@ -32,7 +32,7 @@ class ORM:
     """The name of ms-swift's base class. An instance of any class so named is called its way."""
 
 
-class Signature:
+class RewardSignature:
     """The parameters of a reward function, or of a class's `__call__`. Nothing is called here."""
 
     def __init__(self, name: str, target: Callable[..., Any], options: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """The inside of a worker process, and the messages that it exchanges.
 
-The first message in is a `Setup`, and each later one is a number and a pickled `Call`. Each reply
+The first message in is a `Setup`, and each later one is a number and a pickled `RewardCall`. Each reply
 has its message's number: 0 for the setup.
 """
 

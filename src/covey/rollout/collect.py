@@ -10,7 +10,7 @@ from covey.errors import InputError
 from covey.learning import all_wrong
 from covey.rewards import Grader
 from covey.rewards.failures import ENV, advice, count_failures
-from covey.rollout.generate import Generator
+from covey.rollout.generate import EpisodeGenerator
 from covey.rollout.metrics import failure_metrics, rollout_metrics, turn_metrics
 from covey.types import Episode, Example, Group, Metrics
 
@@ -82,7 +82,7 @@ References = Literal["never", "flat", "always", "only"]
 
 @dataclass(frozen=True)
 class Collector:
-    generator: Generator
+    generator: EpisodeGenerator
     grader: Grader
     references: References
     seed: int

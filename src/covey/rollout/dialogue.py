@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from covey.envs import Fault
+from covey.envs import EnvError
 from covey.envs.tools import CALL_FORM, ToolCall, checked_call
 from covey.errors import InputError
 from covey.models.source import ModelSource
@@ -23,7 +23,7 @@ from covey.rollout.template import (
     SEEN,
     Schemas,
 )
-from covey.rollout.tokenization import Chat
+from covey.rollout.tokenization import ChatTokenizer
 from covey.rollout.transcript import Transcript
 from covey.types import Example, Message
 
@@ -47,7 +47,7 @@ _STRUCTURE = {
 """Words that templates look for, and build their own control tokens from."""
 
 
-class Controls:
+class SpecialTokenEscaper:
     """A tokenizer's special tokens, and its other added ones but those that are only space."""
 
     def __init__(self, source: ModelSource, encode: Callable[[str], tuple[int, ...]]) -> None:
@@ -155,12 +155,12 @@ class Join(NamedTuple):
     """The template ends a reply in the history with another token than the one sampled."""
 
 
-class Dialogue:
-    """Tokenizes an environment's messages. Raises `Fault` for any that cannot be shown."""
+class TurnTokenizer:
+    """Tokenizes an environment's messages. Raises `EnvError` for any that cannot be shown."""
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: ChatTokenizer) -> None:
         self._chat = chat
-        self._controls = Controls(chat.source, lambda text: chat.encode([text])[0])
+        self._controls = SpecialTokenEscaper(chat.source, lambda text: chat.encode([text])[0])
         self._shown: dict[tuple[str, bool], bool] = {}
 
     def opening(self, example: Example, messages: list[Message], tools: Schemas) -> tuple[int, ...]:
@@ -174,7 +174,7 @@ class Dialogue:
             text = self._chat.render(replace(example, messages=messages), tools)
             return self._chat.opening(text, self._controls.encode)
         except InputError as error:
-            raise Fault("the opening cannot be a prompt", str(error)) from None
+            raise EnvError("the opening cannot be a prompt", str(error)) from None
 
     def join(
         self, transcript: Transcript, messages: list[Message], tools: Schemas, room: int
@@ -189,12 +189,12 @@ class Dialogue:
         if unshown := [each["role"] for each in messages if not self._shows(each["role"], native)]:
             role = unshown[0]
             cause = "send the text as the user's, or set data.chat_template"
-            raise Fault(f"the chat template cannot show a {role} message after a reply", cause)
+            raise EnvError(f"the chat template cannot show a {role} message after a reply", cause)
         try:
             text = self._after_reply(self._controls.shield(messages), native, history)
             ids = self._controls.encode(text)
         except Exception as error:
-            raise Fault("the chat template fails on step's messages", str(error)) from None
+            raise EnvError("the chat template fails on step's messages", str(error)) from None
         join = self._fitted(transcript.tokens[-transcript.turns[-1].sampled :], ids)
         return join if len(join.tokens) - join.replaces_end_token < room else None
 

@@ -11,7 +11,7 @@ from covey.contracts import Learner, Sampler
 from covey.errors import InputError, suggest
 from covey.rewards import Grader
 from covey.rollout.collect import require_replies
-from covey.rollout.generate import Generator
+from covey.rollout.generate import EpisodeGenerator
 from covey.rollout.metrics import mean
 from covey.rollout.teachers import Teachers
 from covey.types import Episode, Evaluation, Example, Group, Sampling
@@ -25,7 +25,7 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 @dataclass(frozen=True)
 class Evaluator:
     examples: Sequence[Example]
-    generator: Generator
+    generator: EpisodeGenerator
     grader: Grader
     seed: int
     by: str | None = None
@@ -125,7 +125,7 @@ def _passes(episodes: Sequence[Episode], judge: str, k: int) -> float:
 # Evaluation with teachers: how far the policy is from them on held-out prompts.
 
 
-async def assess(
+async def evaluate_with_teachers(
     evaluator: Evaluator,
     teachers: Teachers,
     sampler: Sampler,

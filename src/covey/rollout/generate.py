@@ -9,13 +9,13 @@ from itertools import count
 
 from covey.contracts import Sampler
 from covey.data.messages import has_prompt, last_question
-from covey.envs import Environment, Fault
+from covey.envs import EnvError, Environment
 from covey.errors import InputError
 from covey.rewards.arguments import first_reply
 from covey.rollout import references
-from covey.rollout.dialogue import Dialogue
+from covey.rollout.dialogue import TurnTokenizer
 from covey.rollout.template import ASKED, Schemas, prefill
-from covey.rollout.tokenization import Chat
+from covey.rollout.tokenization import ChatTokenizer
 from covey.rollout.transcript import Transcript
 from covey.runtime.notices import warn
 from covey.seeds import derive
@@ -43,8 +43,8 @@ class _AskOnce:
 
 
 @dataclass(frozen=True)
-class Generator:
-    chat: Chat
+class EpisodeGenerator:
+    chat: ChatTokenizer
     group_size: int
     max_tokens: int
     sampling: Sampling
@@ -97,7 +97,7 @@ class Generator:
             transcript.drop_prompt_end(replaced)
             if self.environment and len(tokens) > self._room(transcript):
                 cause = "shorten it, or raise rollout.max_episode_tokens"
-                raise Fault("the reference response does not fit the episode", cause)
+                raise EnvError("the reference response does not fit the episode", cause)
             text = references.text_of(self.chat, message, tokens)
             transcript.say(tokens, text, self._parts(transcript, tokens, text, tools))
 
@@ -122,7 +122,7 @@ class Generator:
         trusted = replace(example, messages=[*example.messages, asked])
         try:
             return self._unlimited.opening(trusted, messages, episode.tools if episode else ())
-        except Fault as fault:
+        except EnvError as fault:
             raise InputError(f"{example.source}: with its teacher_prompt, {fault}") from None
 
     async def _sampled(
@@ -203,9 +203,9 @@ class Generator:
         return transcript.opening + self._horizon(transcript) - len(transcript.tokens)
 
     @cached_property
-    def _dialogue(self) -> Dialogue:
-        return Dialogue(self.chat)
+    def _dialogue(self) -> TurnTokenizer:
+        return TurnTokenizer(self.chat)
 
     @cached_property
-    def _unlimited(self) -> Dialogue:
-        return Dialogue(self.chat.unlimited)
+    def _unlimited(self) -> TurnTokenizer:
+        return TurnTokenizer(self.chat.unlimited)

@@ -8,7 +8,7 @@ from covey.data.columns import candidates
 from covey.errors import InputError
 from covey.replies import REASONING_KEYS, split_reply
 from covey.rollout.template import prefill, reasoning_of, shared_length
-from covey.rollout.tokenization import Chat
+from covey.rollout.tokenization import ChatTokenizer
 from covey.runtime.notices import warn
 from covey.types import Example, Message
 
@@ -30,7 +30,7 @@ def replies(example: Example, *, several: bool) -> list[Message]:
     return [example.response_message or {"role": "assistant", "content": example.response}]
 
 
-def target(chat: Chat, example: Example, reply: Message) -> Target:
+def target(chat: ChatTokenizer, example: Example, reply: Message) -> Target:
     """What the chat template renders for `reply` beyond the example's prompt."""
     if not chat.templated:
         _require_all_trained(chat, example, reply, reply["content"], ())
@@ -48,7 +48,7 @@ def target(chat: Chat, example: Example, reply: Message) -> Target:
     return Target(tokens, len(prompt) - shared)
 
 
-def text_of(chat: Chat, reply: Message, tokens: Sequence[int]) -> str:
+def text_of(chat: ChatTokenizer, reply: Message, tokens: Sequence[int]) -> str:
     """A target as rewards see it: the content as written, unless the template adds markup."""
     text, content = chat.parser.text(tokens), reply["content"]
     return content if text.strip() == chat.parser.text(chat.encode([content])[0]).strip() else text
@@ -63,7 +63,7 @@ def require_references(examples: Sequence[Example], needed_by: str) -> None:
             )
 
 
-def longest_reference(chat: Chat, examples: Sequence[Example], needed_by: str) -> int:
+def longest_reference(chat: ChatTokenizer, examples: Sequence[Example], needed_by: str) -> int:
     """The most tokens in a reference episode. Refuses a row that has none, or one too long."""
     require_references(examples, needed_by)
     longest = 0
@@ -80,7 +80,9 @@ def longest_reference(chat: Chat, examples: Sequence[Example], needed_by: str) -
     return longest
 
 
-def _answered(chat: Chat, example: Example, reply: Message, prompt: Sequence[int]) -> list[Message]:
+def _answered(
+    chat: ChatTokenizer, example: Example, reply: Message, prompt: Sequence[int]
+) -> list[Message]:
     """The prompt's messages and the reply, which continues whatever the prompt has begun."""
     messages, content = example.messages, reply["content"]
     if messages[-1]["role"] == "assistant":
@@ -106,7 +108,7 @@ def _without_reasoning(reply: Message) -> Message:
     return kept | {"content": parts.content} if parts.reasoning and not parts.tool_calls else kept
 
 
-def _ended(chat: Chat, tokens: tuple[int, ...]) -> tuple[int, ...]:
+def _ended(chat: ChatTokenizer, tokens: tuple[int, ...]) -> tuple[int, ...]:
     """Up to the end token at which sampling would stop. A reply must teach the model to stop."""
     ends = [index for index, token in enumerate(tokens) if token in chat.source.end_tokens]
     if ends and chat.closing_ends:
@@ -115,7 +117,7 @@ def _ended(chat: Chat, tokens: tuple[int, ...]) -> tuple[int, ...]:
     return tokens if ends and ends[-1] == len(tokens) - 1 else tokens + chat.end
 
 
-def _require_same_prompt(chat: Chat, example: Example, replaced: int) -> None:
+def _require_same_prompt(chat: ChatTokenizer, example: Example, replaced: int) -> None:
     """A template may drop the end of its generation prompt, such as `<think>`, but no message."""
     [after_messages] = chat.encode([chat.template.generation_prompt + prefill(example.messages)])
     if replaced > len(after_messages) + 1:
@@ -127,7 +129,7 @@ def _require_same_prompt(chat: Chat, example: Example, replaced: int) -> None:
 
 
 def _require_all_trained(
-    chat: Chat, example: Example, reply: Message, text: str, prompt: Sequence[int]
+    chat: ChatTokenizer, example: Example, reply: Message, text: str, prompt: Sequence[int]
 ) -> None:
     """Refuse a reply whose tool calls or reasoning the template drops.
 

@@ -24,7 +24,7 @@ Reword = Callable[[Example, Episode | None, str], Sequence[int]]
 """The ids of an episode's first prompt, with this text in place of its last user message."""
 
 
-class Reader(NamedTuple):
+class TeacherModel(NamedTuple):
     """A teacher that is ready to score, and how much it can read."""
 
     scorer: Scorer | Literal["policy", "base"]
@@ -36,13 +36,13 @@ class Reader(NamedTuple):
 @dataclass(eq=False)
 class Teacher:
     name: str
-    start: Callable[[ExitStack], Reader]
+    start: Callable[[ExitStack], TeacherModel]
     tags: frozenset[str] = frozenset()
     """With none, it takes every row."""
     tag_column: str = "dataset"
     needs_prompt: bool = False
     """It is the policy itself, which has nothing to add to a row with no `teacher_prompt`."""
-    reader: Reader | None = None
+    reader: TeacherModel | None = None
 
     def takes(self, example: Example) -> bool:
         return not self.tags or str(lookup(example.columns, self.tag_column)) in self.tags
@@ -143,7 +143,7 @@ class Teachers:
         column = torch.tensor(targets, dtype=torch.int64)[:, None]
         return TrainSequence(tokens, mask, column, Sampling(self.temperature))
 
-    def _warn_of_context(self, teacher: Teacher, reader: Reader) -> None:
+    def _warn_of_context(self, teacher: Teacher, reader: TeacherModel) -> None:
         if teacher not in self._warned:
             self._warned.add(teacher)
             logging.getLogger("covey").warning(
@@ -182,7 +182,7 @@ def _teacher_prompt(example: Example) -> str | None:
     return text
 
 
-def _readable(tokens: Sequence[int], reader: Reader) -> int:
+def _readable(tokens: Sequence[int], reader: TeacherModel) -> int:
     """How many tokens come before the context's end, and before any id that the teacher lacks.
 
     Models with one tokenizer pad their vocabularies differently, and a student can sample padding.
@@ -192,7 +192,10 @@ def _readable(tokens: Sequence[int], reader: Reader) -> int:
 
 
 async def _ask(
-    reader: Reader, traces: Sequence[TrainSequence], learner: Learner | None, policy: Scorer | None
+    reader: TeacherModel,
+    traces: Sequence[TrainSequence],
+    learner: Learner | None,
+    policy: Scorer | None,
 ) -> list[Tensor]:
     if isinstance(reader.scorer, str) and learner is not None:
         found = learner.logprobs(traces, reference=reader.scorer == "base")

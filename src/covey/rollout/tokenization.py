@@ -105,7 +105,7 @@ class Fitted(NamedTuple):
     cut: int
 
 
-class Chat:
+class ChatTokenizer:
     """A model's tokenizer with its chat template and reply parser, under one stage's settings."""
 
     def __init__(self, source: ModelSource, settings: DataSettings) -> None:
@@ -128,7 +128,7 @@ class Chat:
         self._overheads: dict[tuple[str, ...], float] = {}
 
     @cached_property
-    def unlimited(self) -> "Chat":
+    def unlimited(self) -> "ChatTokenizer":
         """The same, but it neither cuts nor refuses a long prompt."""
         twin = copy(self)
         twin.limit = None

@@ -14,8 +14,8 @@ from covey.errors import InputError
 from covey.models.identity import Identity, labelled
 from covey.models.source import ModelSource
 from covey.monitor import watching
-from covey.rewards.catalogue import is_model
 from covey.rewards.model import reward_model
+from covey.rewards.registry import is_model
 from covey.run import RunFolder
 from covey.run.record import Record, describe
 from covey.run.result import Run

@@ -20,8 +20,8 @@ from covey.models.source import ModelSource, inspect_model
 from covey.rewards import Grader
 from covey.rollout import references
 from covey.rollout.evaluate import Evaluator
-from covey.rollout.generate import UNBOUNDED, Generator
-from covey.rollout.tokenization import Chat
+from covey.rollout.generate import UNBOUNDED, EpisodeGenerator
+from covey.rollout.tokenization import ChatTokenizer
 from covey.runtime.event_loop import Waiter
 from covey.types import Example
 
@@ -116,14 +116,18 @@ def held_out(settings: Settings, grader: Grader, *, taught: bool = False) -> lis
     return examples
 
 
-def generator(settings: Settings, chat: Chat, size: int, temperature: float) -> Generator:
+def generator(
+    settings: Settings, chat: ChatTokenizer, size: int, temperature: float
+) -> EpisodeGenerator:
     """Samples as the rollouts do, but for the group's size and the temperature."""
     rollout = settings.rollout
     sampling = replace(rollout.sampling, temperature=temperature)
-    return Generator(chat, size, rollout.max_tokens, sampling, tuple(rollout.stop))
+    return EpisodeGenerator(chat, size, rollout.max_tokens, sampling, tuple(rollout.stop))
 
 
-def player(settings: Settings, chat: Chat, size: int, temperature: float) -> Generator:
+def player(
+    settings: Settings, chat: ChatTokenizer, size: int, temperature: float
+) -> EpisodeGenerator:
     """A `generator` whose episodes go on, in the environment and with the tools."""
     return replace(
         generator(settings, chat, size, temperature),
@@ -137,13 +141,15 @@ def _environment(settings: Settings) -> Environment | None:
     return environment(settings.env, settings.tools, settings.env_timeout)
 
 
-def evaluator(settings: Settings, chat: Chat, examples: list[Example], grader: Grader) -> Evaluator:
+def evaluator(
+    settings: Settings, chat: ChatTokenizer, examples: list[Example], grader: Grader
+) -> Evaluator:
     own = player(settings, chat, settings.eval.samples, settings.eval.temperature)
     return Evaluator(examples, own, grader, settings.seed, settings.eval.by)
 
 
 def fit(
-    settings: Settings, chat: Chat, examples: list[Example], key: str
+    settings: Settings, chat: ChatTokenizer, examples: list[Example], key: str
 ) -> tuple[list[Example], int]:
     """The examples that `data.overlong` leaves, and the most tokens that an episode can have."""
     reply = settings.rollout.max_tokens
@@ -159,7 +165,7 @@ def fit(
 
 
 def longest_reference(
-    settings: Settings, chat: Chat, examples: list[Example], needed_by: str
+    settings: Settings, chat: ChatTokenizer, examples: list[Example], needed_by: str
 ) -> int:
     """In an environment a reference is held to the same limits as any episode, so this is 0."""
     if settings.env is None and not settings.tools:
@@ -168,7 +174,7 @@ def longest_reference(
     return 0
 
 
-def save_tokenizer(source: ModelSource, chat: Chat, folder: Path) -> None:
+def save_tokenizer(source: ModelSource, chat: ChatTokenizer, folder: Path) -> None:
     """With the template that the model was trained under."""
     tokenizer = copy.copy(source.tokenizer)
     tokenizer.chat_template = chat.template.source

@@ -16,8 +16,8 @@ from covey.engine.assembly import Engine
 from covey.errors import InputError
 from covey.models.checkpoint import read_checkpoint, whole_model
 from covey.models.source import ModelSource, inspect_model
-from covey.rollout.evaluate import assess
-from covey.rollout.tokenization import Chat
+from covey.rollout.evaluate import evaluate_with_teachers
+from covey.rollout.tokenization import ChatTokenizer
 from covey.run import Checkpoint, RunFolder
 from covey.runtime import files, hub_commits
 from covey.training import common
@@ -36,7 +36,7 @@ def evaluate(settings: Settings, checkpoint: Checkpoint | None, progress: Progre
             with suppress(InputError):  # A run can be evaluated when its training data is gone.
                 examples = without_trained(settings, common.training_rows(settings), examples)
         source, checkpoint = _start(settings, checkpoint)
-        chat = Chat(source, settings.data)
+        chat = ChatTokenizer(source, settings.data)
         examples, longest = common.fit(settings, chat, examples, "data.eval")
         evaluator = common.evaluator(settings, chat, examples, grader)
         faculty = TeacherPool(settings, source, has_learner=False)
@@ -45,7 +45,9 @@ def evaluate(settings: Settings, checkpoint: Checkpoint | None, progress: Progre
         teachers.open(job.resources)
         sampler = _sampler(settings, source, checkpoint, teachers.longest)
         progress.working("evaluating")
-        evaluation = job.wait(assess(evaluator, teachers, sampler, None, 0, settings.steps))
+        evaluation = job.wait(
+            evaluate_with_teachers(evaluator, teachers, sampler, None, 0, settings.steps)
+        )
         return replace(evaluation, step=step)
 
 
@@ -56,7 +58,7 @@ def sample(
     example = Example("prompt", [{"role": "user", "content": prompt}], source="PROMPT")
     with _job(checkpoint) as job:
         source, checkpoint = _start(settings, checkpoint)
-        chat = Chat(source, settings.data)
+        chat = ChatTokenizer(source, settings.data)
         examples, longest = common.fit(settings, chat, wrapped([example], settings.data), "PROMPT")
         sampler = _sampler(settings, source, checkpoint, longest)
         generator = common.generator(settings, chat, count, temperature)
@@ -76,7 +78,7 @@ def export(settings: Settings, checkpoint: Checkpoint, folder: Path) -> None:
         weights, frozen = read_checkpoint(checkpoint.path)
         nf4 = bool(settings.quantize)
         whole_model(source, settings.lora, weights, frozen, nf4=nf4).save_pretrained(into)
-        common.save_tokenizer(source, Chat(source, settings.data), into)
+        common.save_tokenizer(source, ChatTokenizer(source, settings.data), into)
 
     with _job(checkpoint):
         source, needed = _start(settings, checkpoint)

@@ -17,10 +17,10 @@ from covey.learning import Method
 from covey.models.source import ModelSource
 from covey.rewards import Grader
 from covey.rollout.collect import Collector, FailureGuard, References
-from covey.rollout.evaluate import Evaluator, assess
-from covey.rollout.generate import Generator
+from covey.rollout.evaluate import Evaluator, evaluate_with_teachers
+from covey.rollout.generate import EpisodeGenerator
 from covey.rollout.teachers import Teachers, teacher_prompts
-from covey.rollout.tokenization import Chat
+from covey.rollout.tokenization import ChatTokenizer
 from covey.run.opening import with_stored_parts
 from covey.training import common
 from covey.training.loop import Stage
@@ -114,7 +114,9 @@ class Plan:
         """Of a step whose stage has held-out data."""
         own = self.at(step)
         assert own.evaluator is not None
-        return await assess(own.evaluator, own.stage.teachers, sampler, learner, step, self.steps)
+        return await evaluate_with_teachers(
+            own.evaluator, own.stage.teachers, sampler, learner, step, self.steps
+        )
 
 
 def plan(settings: Settings, job: common.Job) -> Plan:
@@ -162,7 +164,7 @@ def _plan_stage(
     """`shared` is one of the stages `before` with the same data, whose feed this one continues."""
     if settings.data.train is None:
         raise InputError("data.train is not set. Name the data, as in data.train=train.jsonl.")
-    grader, chat = job.grader(settings), Chat(source, settings.data)
+    grader, chat = job.grader(settings), ChatTokenizer(source, settings.data)
     rows = shared.examples if shared else common.training_rows(settings)
     examples, longest = common.fit(settings, chat, rows, "data.train")
     taught = bool(settings.teachers or teacher_prompts(examples))
@@ -218,7 +220,7 @@ def _stage(
     settings: Settings,
     algorithm: Algorithm,
     feed: data.Feed,
-    player: Generator,
+    player: EpisodeGenerator,
     grader: Grader,
     teachers: Teachers,
     done: int,

@@ -11,8 +11,8 @@ from covey.config.settings import Settings
 from covey.engine.assembly import Engine
 from covey.errors import InputError
 from covey.models.source import ModelSource, inspect_model
-from covey.rollout.generate import Generator
-from covey.rollout.teachers import Reader, Teacher, Teachers, teacher_prompts
+from covey.rollout.generate import EpisodeGenerator
+from covey.rollout.teachers import Teacher, TeacherModel, Teachers, teacher_prompts
 from covey.run.credentials import hidden
 from covey.training import common
 from covey.types import Example
@@ -33,14 +33,14 @@ class TeacherPool:
         self._named = [self._teacher(index, own) for index, own in enumerate(settings.teachers)]
         self._policy = Teacher(
             "the policy, shown teacher_prompt",
-            lambda _: Reader("policy", student.vocabulary, student.context),
+            lambda _: TeacherModel("policy", student.vocabulary, student.context),
             needs_prompt=True,
         )
 
     def teachers(
         self,
         settings: Settings,
-        generator: Generator,
+        generator: EpisodeGenerator,
         examples: Sequence[Example],
         held_out: Sequence[Example],
         longest: int,
@@ -65,7 +65,7 @@ class TeacherPool:
         self._longest = max(self._longest, longest)
         return replace(teachers, longest=min(longest, self._student.context or longest))
 
-    def _prompt_length(self, generator: Generator, example: Example, text: str) -> int:
+    def _prompt_length(self, generator: EpisodeGenerator, example: Example, text: str) -> int:
         length, context = len(generator.reworded(example, None, text)), self._student.context
         if context and length >= context and not self._named:
             raise InputError(
@@ -94,12 +94,12 @@ class TeacherPool:
             name, start = "the starting model", partial(self._base, key)
         return Teacher(name, start, frozenset(own.tags), own.tag_column)
 
-    def _base(self, key: str, resources: ExitStack) -> Reader:
+    def _base(self, key: str, resources: ExitStack) -> TeacherModel:
         if not self._has_learner:
             return self._load(key, self._student, resources)
-        return Reader("base", self._student.vocabulary, self._student.context)
+        return TeacherModel("base", self._student.vocabulary, self._student.context)
 
-    def _load(self, key: str, source: ModelSource, _: ExitStack) -> Reader:
+    def _load(self, key: str, source: ModelSource, _: ExitStack) -> TeacherModel:
         settings = self._settings
         with _about(key):
             engine = Engine(
@@ -111,14 +111,14 @@ class TeacherPool:
                 quantize=settings.quantize if source is self._student else None,
                 learns=False,
             )
-        return Reader(engine.exact_sampler(), source.vocabulary, source.context)
+        return TeacherModel(engine.exact_sampler(), source.vocabulary, source.context)
 
-    def _reach(self, key: str, urls: list[str], resources: ExitStack) -> Reader:
+    def _reach(self, key: str, urls: list[str], resources: ExitStack) -> TeacherModel:
         from covey.backends.vllm.teacher import VllmTeacher
 
         with _about(f"{key}.url"):
             teacher = VllmTeacher(urls, self._student, self._settings.sampler.timeout, resources)
-        return Reader(teacher, teacher.vocabulary, teacher.context)
+        return TeacherModel(teacher, teacher.vocabulary, teacher.context)
 
 
 def teacher_source(settings: Settings, teacher: TeacherSettings) -> ModelSource:

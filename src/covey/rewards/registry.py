@@ -37,7 +37,7 @@ _MATHEMATICAL = re.compile(r"[\d\\^+=<>√π∞]")
 
 
 @dataclass(frozen=True)
-class Found:
+class ResolvedReward:
     name: str
     target: Callable[..., Any]
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -51,27 +51,31 @@ class Found:
     timeout: float = float("inf")
 
 
-def find(source: str | Callable[..., Any], options: Mapping[str, Any], max_tokens: int) -> Found:
+def find(
+    source: str | Callable[..., Any], options: Mapping[str, Any], max_tokens: int
+) -> ResolvedReward:
     if is_model(source):
         from covey.rewards.model import reward_model  # It imports torch.
 
         path = source if isinstance(source, str) else getattr(source, "name_or_path", "")
-        return Found(Path(path).name or "model", reward_model(source, options), in_process=True)
+        return ResolvedReward(
+            Path(path).name or "model", reward_model(source, options), in_process=True
+        )
     if not isinstance(source, str):
         options = with_swift_args(_name_of(source), source, options, max_tokens)
-        return _callable(Found(_name_of(source), source, options))
+        return _callable(ResolvedReward(_name_of(source), source, options))
     if source in _FUNCTIONS:
         _check_options(source, options, max_tokens)
         by = options.get("by", "number") if source == "cosine" else source
         check = partial(_check_golds, source, by) if by in ("number", "exact") else None
-        return Found(source, _FUNCTIONS[source], options, check=check, in_process=True)
+        return ResolvedReward(source, _FUNCTIONS[source], options, check=check, in_process=True)
     if source == "math":
         return _math(options)
     spec = _ALIASES.get(source, source)
     if ":" in spec or spec.endswith(".py"):
         name, target = spec.rpartition(":")[2], plugins.load(spec, "rewards")
         options = with_swift_args(name, target, options, max_tokens)
-        return _callable(Found(name, target, options, spec, in_process=source in _ALIASES))
+        return _callable(ResolvedReward(name, target, options, spec, in_process=source in _ALIASES))
     hint = suggest(source, [*_FUNCTIONS, "math", *_ALIASES])
     raise InputError(
         f"rewards: there is no built-in reward {source!r}. {hint} "
@@ -88,12 +92,12 @@ def is_model(source: Any) -> bool:
     return "/" in source or Path(source, "config.json").is_file()
 
 
-def _math(options: Mapping[str, Any]) -> Found:
+def _math(options: Mapping[str, Any]) -> ResolvedReward:
     if find_spec("math_verify") is None:
         raise InputError(
             "rewards: 'math' needs the math extra: run pip install \".[math]\" in covey's folder."
         )
-    return Found(
+    return ResolvedReward(
         "math",
         Math,
         options,
@@ -103,7 +107,7 @@ def _math(options: Mapping[str, Any]) -> Found:
     )
 
 
-def _callable(found: Found) -> Found:
+def _callable(found: ResolvedReward) -> ResolvedReward:
     kind = found.target if inspect.isclass(found.target) else type(found.target)
     if not any("__call__" in vars(base) for base in kind.__mro__):
         raise InputError(
