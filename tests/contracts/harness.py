@@ -21,7 +21,7 @@ from covey.backends.spec import BackendSpec
 from covey.config.schema import merge
 from covey.config.settings import Settings
 from covey.models.source import inspect_model
-from covey.runtime.event_loop import Waiter
+from covey.runtime.event_loop import BlockingLoop
 from covey.types import Request, Sampling
 from tests.engines import flat, plain_logprobs, trace
 
@@ -78,7 +78,7 @@ class Subject:
 
     def __init__(self, offer, resources, folders, **overrides):
         self.folder, self.lacks, self.tolerance = offer.folder, offer.lacks, offer.tolerance
-        self.wait = Waiter()
+        self.wait = BlockingLoop()
         resources.callback(self.wait.close)
         self._folders, self._versions = folders, count()
         needs = offer.needs(out=str(folders.mktemp("run")), **overrides)

@@ -1,23 +1,60 @@
-"""Wait for a coroutine from ordinary code."""
+"""Run coroutines from ordinary code: on a background thread, or on the calling thread.
+
+Both classes keep one event loop for their whole life, since an async client binds to the first
+loop that it runs on.
+"""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from covey.runtime import signals
 
 T = TypeVar("T")
 
-GLANCE_SECONDS = 0.1
-"""How often whoever waits looks for a request to stop."""
+POLL_SECONDS = 0.1
+"""How often code that is waiting checks for a request to stop."""
 
 
-class Waiter:
-    """Runs coroutines on one lasting event loop, since async clients bind to their first loop.
+class EventLoopThread:
+    """An event loop that runs on a daemon thread, and takes coroutines from any other thread."""
 
-    Any thread may call it, one at a time. A request to stop cancels the coroutine.
+    def __init__(self, name: str = "covey") -> None:
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start the coroutine on the loop. Cancelling the future cancels the coroutine."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run the coroutine on the loop, and wait for its result."""
+        return self.submit(coroutine).result()
+
+    def close(self) -> None:
+        """Cancel the remaining tasks, wait for them to end, and close the loop."""
+        with suppress(RuntimeError):  # The loop is closed already.
+            self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        self.loop.run_forever()
+        self.loop.run_until_complete(cancel_other_tasks())
+        self.loop.run_until_complete(self.loop.shutdown_asyncgens())
+        self.loop.run_until_complete(self.loop.shutdown_default_executor())
+        self.loop.close()
+
+
+class BlockingLoop:
+    """An event loop that runs on the calling thread, for as long as one coroutine takes.
+
+    The sampler runs here and not on an `EventLoopThread`: the order of its work is then repeatable,
+    signals reach it, and torch needs no second OpenMP team. Any thread may call the loop, one at a
+    time. A request to stop (see `signals`) cancels the coroutine.
     """
 
     def __init__(self) -> None:
@@ -26,21 +63,22 @@ class Waiter:
         self._cancelling = False
 
     def __call__(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run the coroutine, and return its result."""
         task = self._loop.create_task(coroutine)
-        self._watch(task)
+        self._cancel_on_request(task)
         try:
-            return self._drive(task)
+            return self._run_until_complete(task)
         finally:
-            # After a failure or Ctrl-C, nothing may live on into the next call.
+            # After a failure or Ctrl-C, no task may live on into the next call.
             if self._loop.is_running():
                 self._loop.call_soon_threadsafe(task.cancel)
-            self._drive(_cancel_others())
+            self._run_until_complete(cancel_other_tasks())
             # Also after a result: the same signal may have killed the workers that gave it.
             signals.check()
 
     @contextmanager
     def cancelling(self) -> Iterator[None]:
-        """Meanwhile, another thread's calls raise `asyncio.CancelledError`."""
+        """Make another thread's calls raise `asyncio.CancelledError` while the block runs."""
         self._cancelling = True
         try:
             yield
@@ -49,23 +87,24 @@ class Waiter:
 
     def close(self) -> None:
         self._thread.shutdown()
-        if not self._loop.is_running():  # A second Ctrl-C can leave a thread behind in it.
+        if not self._loop.is_running():  # A second Ctrl-C can leave a thread behind in the loop.
             self._loop.close()
 
-    def _watch(self, task: asyncio.Task[Any]) -> None:
+    def _cancel_on_request(self, task: asyncio.Task[Any]) -> None:
         if self._cancelling or signals.requested():
             task.cancel()
         elif not task.done():
-            self._loop.call_later(GLANCE_SECONDS, self._watch, task)
+            self._loop.call_later(POLL_SECONDS, self._cancel_on_request, task)
 
-    def _drive(self, work: Awaitable[T]) -> T:
+    def _run_until_complete(self, work: Awaitable[T]) -> T:
         if not _inside_event_loop():
             return self._loop.run_until_complete(work)
         # A notebook's thread already runs a loop, and loops cannot nest.
         return self._thread.submit(self._loop.run_until_complete, work).result()
 
 
-async def _cancel_others() -> None:
+async def cancel_other_tasks() -> None:
+    """Cancel every other task of the running loop, and wait for them to end."""
     others = asyncio.all_tasks() - {asyncio.current_task()}
     for task in others:
         task.cancel()

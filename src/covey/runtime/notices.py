@@ -1,22 +1,51 @@
-"""Warnings that a job shows once, however many episodes, stages and evaluations give cause."""
+"""Warnings that must not flood the log: those shown once, and reminders about slow calls."""
 
 import asyncio
 import logging
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from statistics import median
 from time import monotonic
-
-# Time the calls to a user's function, and tell the user about those that keep a run waiting.
-
 
 _TIMES_THE_USUAL = 10
 _EARLIEST_NOTICE, _LATEST_NOTICE = 5.0, 30.0
 _SECONDS_BETWEEN_NOTICES = 20.0
 
 _logger = logging.getLogger("covey")
+
+
+class WarnOnce:
+    """Logs a warning the first time that it is called with each key."""
+
+    def __init__(self) -> None:
+        self._shown: set[Hashable] = set()
+
+    def __call__(self, key: Hashable, message: str, *arguments: object) -> None:
+        """`message` and `arguments` are as for `logging.warning`."""
+        if key not in self._shown:
+            self._shown.add(key)
+            _logger.warning(message, *arguments)
+
+
+_job_warnings: list[WarnOnce] = []
+
+
+def warn(kind: str, message: str) -> None:
+    """Log a warning. Within `warning_once`, only the first of each kind is shown."""
+    warn_once = _job_warnings[0] if _job_warnings else WarnOnce()
+    warn_once(kind, message)
+
+
+@contextmanager
+def warning_once() -> Iterator[None]:
+    """Around a job: `warn` shows each kind once, however many episodes and stages give cause."""
+    _job_warnings.append(WarnOnce())
+    try:
+        yield
+    finally:
+        _job_warnings.pop()
 
 
 class CallMonitor:
@@ -30,17 +59,17 @@ class CallMonitor:
         self._last_notice = -math.inf
 
     def record(self, seconds: float) -> None:
-        """Note the duration of a call that succeeded."""
+        """Record the duration of a call that succeeded."""
         self._durations.append(seconds)
 
     @property
     def slow_after(self) -> float | None:
-        """The seconds that are far more than a usual call takes. None until a call succeeds."""
+        """The seconds after which a call counts as slow. None until a call has succeeded."""
         return _TIMES_THE_USUAL * median(self._durations) if self._durations else None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Log what is awaited, again and again, while the call in the block is slow."""
+        """Around a call: while the call is slow, warn regularly that the run is waiting for it."""
         loop, key = asyncio.get_running_loop(), object()
         timer: asyncio.TimerHandle
 
@@ -69,28 +98,3 @@ class CallMonitor:
             now - min(self._running.values()),
             self._timeout,
         )
-
-
-# Warnings that a job shows once, however many episodes, stages and evaluations give cause.
-
-
-def warn(kind: str, message: str) -> None:
-    _logger.warning("%s", message, extra={"once": kind})
-
-
-@contextmanager
-def warning_once() -> Iterator[None]:
-    shown: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        if (kind := getattr(record, "once", None)) is None:
-            return True
-        new = kind not in shown
-        shown.add(kind)
-        return new
-
-    _logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        _logger.removeFilter(is_new)

@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 
-_SIGNALS = [signal.Signals[n] for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+STOP_SIGNALS = [signal.Signals[n] for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+"""A terminal, SLURM and `torchrun` send these to every process of a job."""
 _ECHO_SECONDS = 0.1
 """A launcher that passes Ctrl-C on makes one key press arrive twice."""
 _NOTICE = "Stopping at the next safe point. Ctrl-C now leaves at once, without saving."
@@ -67,7 +68,7 @@ def on_signals() -> Iterator[None]:
         yield
         return
     # A signal that is ignored stays so, and a handler that was set from C cannot be put back.
-    caught = [each for each in _SIGNALS if signal.getsignal(each) not in (signal.SIG_IGN, None)]
+    caught = [n for n in STOP_SIGNALS if signal.getsignal(n) not in (signal.SIG_IGN, None)]
     outer, _state = _state, _State()
     handlers = {each: signal.signal(each, _handle) for each in caught}
     try:

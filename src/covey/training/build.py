@@ -22,7 +22,7 @@ from covey.run.result import Run
 from covey.run.resuming import run_to_resume
 from covey.run.user_code import code_identity, tracking_state
 from covey.runtime import hub_commits, signals
-from covey.runtime.event_loop import Waiter
+from covey.runtime.event_loop import BlockingLoop
 from covey.seeds import derive
 from covey.training import common
 from covey.training.checkpointer import Callback, Journal, Stateful
@@ -202,7 +202,7 @@ def resumed(
         backend.metrics,
     )
     # Teachers need an event loop of their own, since the job's may be sampling ahead.
-    waits = job.wait, job.resources.enter_context(closing(Waiter()))
+    waits = job.wait, job.resources.enter_context(closing(BlockingLoop()))
     with signals.at_safe_points(), folder.open(setup.record | {"engine": backend.facts}):
         journal.resume()
         progress.started(summary(settings, planned, backend), journal.done, planned.steps)

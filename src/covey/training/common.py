@@ -22,13 +22,13 @@ from covey.rollout import references
 from covey.rollout.evaluate import Evaluator
 from covey.rollout.generate import UNBOUNDED, EpisodeGenerator
 from covey.rollout.tokenization import ChatTokenizer
-from covey.runtime.event_loop import Waiter
+from covey.runtime.event_loop import BlockingLoop
 from covey.types import Example
 
 
 @dataclass(frozen=True)
 class Job:
-    wait: Waiter
+    wait: BlockingLoop
     resources: ExitStack
     """Closed when the job ends."""
     _graders: list[tuple[object, Grader]] = field(default_factory=list)
@@ -55,7 +55,7 @@ def job() -> Iterator[Job]:
         # PEFT imports bitsandbytes if it is there, which warns about a kernel that we never call.
         logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
         try:
-            yield Job(resources.enter_context(closing(Waiter())), resources)
+            yield Job(resources.enter_context(closing(BlockingLoop())), resources)
         except torch.OutOfMemoryError as error:
             raise RunError(
                 'Out of memory. Free the device, or try quantize = "nf4", a lower '

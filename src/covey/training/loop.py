@@ -11,7 +11,7 @@ from covey.learning import DynamicSampling, Method, group_metrics
 from covey.rollout.collect import Collector
 from covey.rollout.teachers import Teachers
 from covey.runtime import signals
-from covey.runtime.event_loop import Waiter
+from covey.runtime.event_loop import BlockingLoop
 from covey.training.batch import Batch
 from covey.training.checkpointer import Journal
 from covey.training.prefetch import Pipeline
@@ -24,8 +24,8 @@ class Loop:
     learner: Learner
     merges: bool
     journal: Journal
-    sampler_wait: Waiter
-    learner_wait: Waiter
+    sampler_wait: BlockingLoop
+    learner_wait: BlockingLoop
 
     def run(self, until: int | None = None) -> None:
         learner, journal = self.learner, self.journal
@@ -60,7 +60,7 @@ class Stage:
     teachers: Teachers
     max_staleness: int = 0
 
-    def collect(self, batch: Batch, sampler: Sampler, version: int, wait: Waiter) -> None:
+    def collect(self, batch: Batch, sampler: Sampler, version: int, wait: BlockingLoop) -> None:
         step, quota = batch.step, DynamicSampling(self.algorithm, self.prompts)
         while wanted := quota.wanted():  # More than once only under dynamic sampling.
             examples = self.feed.take(wanted)
@@ -82,7 +82,7 @@ class Stage:
         self,
         batch: Batch,
         learner: Learner,
-        wait: Waiter,
+        wait: BlockingLoop,
         safe_point: Callable[[], None] = signals.check,
     ) -> None:
         """Goes on from wherever the batch has got to."""

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from covey.contracts import Progress, Sampler
 from covey.runtime import signals
-from covey.runtime.event_loop import GLANCE_SECONDS, Waiter
+from covey.runtime.event_loop import POLL_SECONDS, BlockingLoop
 from covey.training.batch import Batch, Stopwatch
 from covey.types import Weights
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Pipeline:
     """It alone loads the sampler, and only between batches, so a batch has one version."""
 
-    def __init__(self, sampler: Sampler, wait: Waiter, progress: Progress) -> None:
+    def __init__(self, sampler: Sampler, wait: BlockingLoop, progress: Progress) -> None:
         self._sampler = sampler
         self._wait = wait
         self._progress = progress
@@ -70,7 +70,7 @@ class Pipeline:
         self._queue.put(None)
         with self._wait.cancelling():
             while self._thread.is_alive() and not signals.forced():
-                self._thread.join(GLANCE_SECONDS)
+                self._thread.join(POLL_SECONDS)
         self._published.clear()
 
     def _admit(self, step: int, stage: Stage) -> None:
@@ -98,7 +98,7 @@ class Pipeline:
     def _await(self, future: Future[Batch]) -> None:
         self._progress.working("sampling")
         while not future.done():
-            futures.wait([future], GLANCE_SECONDS)
+            futures.wait([future], POLL_SECONDS)
             signals.check()
 
     def _collect(self, step: int, stage: Stage, progress: Progress) -> Batch:

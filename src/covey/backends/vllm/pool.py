@@ -14,7 +14,7 @@ from covey.backends.vllm.launch import Process
 from covey.backends.vllm.server import Fault, Server, Timeout
 from covey.errors import InputError, RunError
 from covey.runtime import signals
-from covey.runtime.event_loop import GLANCE_SECONDS
+from covey.runtime.event_loop import POLL_SECONDS
 
 T = TypeVar("T")
 Work = Callable[[Server], Awaitable[T]]
@@ -66,7 +66,7 @@ class Pool:
         """No server works again until this has been done to it, now and after each failure."""
         done = asyncio.run_coroutine_threadsafe(self._prepare(preparation), self._loop)
         # It may take minutes, and no signal interrupts the thread that samples ahead.
-        while not futures.wait([done], GLANCE_SECONDS).done:
+        while not futures.wait([done], POLL_SECONDS).done:
             signals.check()
         done.result()
 

@@ -1,0 +1,142 @@
+"""Child processes that never outlive this process, even if it is killed with SIGKILL.
+
+Each child has a watchdog: a small process that reads a pipe from this one. The pipe closes however
+this process ends, and the watchdog then kills the child and whatever the child has started.
+"""
+
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import IO, Any
+from weakref import WeakSet
+
+import psutil
+
+from covey.runtime import signals
+from covey.runtime.plugins import import_path
+
+# A shell costs almost no time or memory. It also kills a child too deep in C to notice anything.
+_SHELL_WATCHDOG = ["/bin/sh", "-c", "trap '' INT TERM USR1 HUP; read _; kill -9 0"]
+_SECONDS_TO_DIE = 10
+
+lifelines: WeakSet[Connection | IO[Any]] = WeakSet()
+"""Pipes and sockets whose closing tells another process to exit. No fork may hold them open."""
+
+
+def _close_lifelines() -> None:
+    for lifeline in lifelines:
+        lifeline.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_lifelines)
+
+
+class ChildProcess:
+    """A child process in a process group that ends with `stop`, or with this process.
+
+    Args:
+        command: The program and its arguments. Its standard input is empty.
+        grace: Set this for a server, whose descendants may leave the group. The watchdog then
+            tracks them, and also ends them when the child exits. They get SIGTERM, and SIGKILL
+            after this many seconds.
+        scratch: With `grace`, a folder to delete once every process has ended.
+        options: For `subprocess.Popen`.
+    """
+
+    def __init__(
+        self, command: Sequence[str], grace: float | None = None, scratch: str = "", **options: Any
+    ) -> None:
+        self._grace = grace
+        if grace is None:
+            self._watchdog = _start_watchdog(_SHELL_WATCHDOG)
+            self._group = self._watchdog.pid
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, process_group=self._group, **options
+            )
+        else:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, start_new_session=True, **options
+            )
+            self._group = self.process.pid
+            watch = python_command(__name__, "_watch_server", self._group, grace, scratch)
+            self._watchdog = _start_watchdog(watch)
+
+    def is_running(self) -> bool:
+        return self.process.poll() is None
+
+    def stop(self) -> None:
+        """End the child and its descendants, and wait until they are gone."""
+        assert self._watchdog.stdin is not None
+        if self._watchdog.stdin.closed:
+            return
+        self._watchdog.stdin.close()
+        if self._grace is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self._watchdog.wait(self._grace + 2 * _SECONDS_TO_DIE)
+        _kill_group(self._group)  # In case the watchdog itself was killed.
+        for process in (self.process, self._watchdog):
+            process.kill()  # The child may have left the group.
+            process.wait()
+
+
+def python_command(module: str, function: str, *arguments: object) -> list[str]:
+    """The command that calls a function in a new interpreter, with this one's import path.
+
+    The arguments must be literals. A fork would inherit torch's threads, and `multiprocessing`
+    would run the user's script again.
+    """
+    program = f"import sys; sys.path[:] = {import_path()!r}; from {module} import {function}"
+    return [sys.executable, "-u", "-c", f"{program}; {function}(*{arguments!r})"]
+
+
+def _start_watchdog(command: list[str]) -> subprocess.Popen[bytes]:
+    watchdog = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0
+    )
+    assert watchdog.stdin is not None
+    lifelines.add(watchdog.stdin)
+    return watchdog
+
+
+def _watch_server(pid: int, grace: float, scratch: str) -> None:
+    """A server's watchdog: end all the server's processes when the server or the parent ends."""
+    for number in (*signals.STOP_SIGNALS, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    family: set[psutil.Process] = set()
+    with suppress(psutil.Error):
+        server = psutil.Process(pid)
+        while _is_alive(server):
+            # Noted while they can still be found: one may leave the group, and then be orphaned.
+            family |= {server, *server.children(recursive=True)}
+            if select.select([sys.stdin], [], [], 0.5)[0]:  # The pipe has closed.
+                family.update(server.children(recursive=True))
+                break
+    for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, _SECONDS_TO_DIE)):
+        for process in family:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+        deadline = time.monotonic() + seconds
+        while any(map(_is_alive, family)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    _kill_group(pid)
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _kill_group(group: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
