@@ -7,7 +7,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from covey.config.sections import EnvSettings
-from covey.envs import builtin, gym, scheduler
+from covey.envs import builtin, wrappers
 from covey.envs.session import Environment
 from covey.envs.tools import toolbox
 from covey.errors import InputError, suggest
@@ -18,7 +18,7 @@ from covey.tasks.calculator import calculator
 _ENVS: dict[str, Callable[..., Any]] = {
     "guessing": builtin.Guessing,
     "calculator": builtin.Calculating,
-    "gymnasium": gym.make,
+    "gymnasium": wrappers.make_gymnasium,
 }
 _TOOLS: dict[str, Callable[..., Any]] = {"calculator": calculator}
 
@@ -33,17 +33,17 @@ def environment(
         return None
     functions = [_find(tool, _TOOLS, "tools") for tool in tools]
     toolbox(functions)
-    env = env or EnvSettings(name=scheduler.one_answer)
+    env = env or EnvSettings(name=wrappers.one_answer)
     target, options = _find(env.name, _ENVS, "env"), env.options
     _check(target, options)
     needs = ["prompt", "answer"] if target in (builtin.Guessing, builtin.Calculating) else []
-    schedules = scheduler.is_scheduler(target)
+    schedules = wrappers.is_scheduler(target)
     if schedules:
-        needs = ["prompt", *scheduler.columns_needed(target, options)]
+        needs = ["prompt", *wrappers.columns_needed(target, options)]
 
     def make() -> Any:
         own = copied(options)
-        return scheduler.Scheduled(target, **own) if schedules else target(**own)
+        return wrappers.SchedulerWrapper(target, **own) if schedules else target(**own)
 
     return Environment(make, functions, timeout, env.concurrency, needs)
 
@@ -67,7 +67,7 @@ def _find(source: Any, built_in: Mapping[str, Callable[..., Any]], key: str) -> 
 
 def _check(target: Callable[..., Any], options: Mapping[str, Any]) -> None:
     name = getattr(target, "__name__", type(target).__name__)
-    if target is gym.make:
+    if target is wrappers.make_gymnasium:
         name = "gymnasium"
         if find_spec("gymnasium") is None:
             raise InputError("env: 'gymnasium' needs that library: run pip install gymnasium.")
@@ -79,10 +79,10 @@ def _check(target: Callable[..., Any], options: Mapping[str, Any]) -> None:
             )
     try:
         signature = inspect.signature(target)
-        (signature.bind_partial if scheduler.is_scheduler(target) else signature.bind)(**options)
+        (signature.bind_partial if wrappers.is_scheduler(target) else signature.bind)(**options)
     except (TypeError, ValueError) as error:
         hint = " A turn scheduler names the reply `completion`." * inspect.isfunction(target)
         raise InputError(
             f"env: {name} does not take the env.options {list(options)}: {error}."
-            + hint * (target is not gym.make)
+            + hint * (target is not wrappers.make_gymnasium)
         ) from None

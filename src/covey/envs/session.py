@@ -2,20 +2,17 @@
 
 import asyncio
 import inspect
-import math
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
-from covey.data.messages import as_messages, has_prompt, has_system
-from covey.data.rows import BadRow
-from covey.envs import gym
+from covey.data.messages import has_prompt, has_system
 from covey.envs.calls import Caller, EnvError, WaitBudget, then
 from covey.envs.tools import Tool, ToolCall, checked_call, toolbox
+from covey.envs.wrappers import GymnasiumWrapper, checked_messages, checked_step, speaks_gymnasium
 from covey.errors import InputError, suggest
 from covey.rewards.arguments import row_values
 from covey.rewards.function import copied
@@ -23,35 +20,6 @@ from covey.runtime.notices import CallMonitor, warn
 from covey.types import Example, Message, ReplyParts, Step
 
 # Check what an environment returns, and bring it into one form.
-
-
-def checked_step(step: Any) -> Step:
-    if not isinstance(step, Step):
-        raise EnvError("step returned no covey.Step", f"it returned {brief(step)}")
-    reward = step.reward
-    if hasattr(reward, "item") and math.prod(getattr(reward, "shape", (0,))) == 1:
-        reward = reward.item()
-    if not (isinstance(reward, Real) and abs(reward) < 1e300):
-        raise EnvError("step returned a bad reward", f"{brief(step.reward)} is no finite number")
-    if not isinstance(step.info, Mapping):
-        raise EnvError("step returned a bad info", f"{brief(step.info)} is no dict")
-    messages = checked_messages(step.messages, "step")
-    # Most likely the whole history, which the policy would then see twice.
-    if not step.done and any(message["role"] == "assistant" for message in messages):
-        raise EnvError(
-            "step returned a message of the assistant's",
-            "covey keeps the history, so return only what is new",
-        )
-    return Step(messages, float(reward), bool(step.done), copied(dict(step.info)))
-
-
-def checked_messages(value: Any, method: str) -> list[Message]:
-    if value is None or (isinstance(value, list | tuple) and not value):
-        return []
-    try:
-        return list(copied(as_messages([value] if isinstance(value, Mapping) else value)))
-    except BadRow as cause:
-        raise EnvError(f"{method} returned bad messages", str(cause)) from None
 
 
 # One episode's instance of an environment, with its tools, from `reset` to `close`.
@@ -148,8 +116,8 @@ class Session:
             self._call.release()
 
     def _reset(self) -> Any:
-        if gym.speaks_gymnasium(self._env):
-            self._env = gym.Adapter(self._env)
+        if speaks_gymnasium(self._env):
+            self._env = GymnasiumWrapper(self._env)
         return then(self._env.reset(self._example), partial(checked_messages, method="reset"))
 
     def _step(self, reply: str, parts: ReplyParts) -> Any:

@@ -11,7 +11,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from covey.errors import InputError
-from covey.rewards.signature import RewardSignature
+from covey.rewards.arguments import RewardSignature
 from covey.runtime import plugins, signals
 
 TIME_OUT = "time-out"

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from covey.errors import InputError
 from covey.models import hub, identity
 from covey.replies import REASONING_KEYS, split_reply
-from covey.rewards.signature import ORM
+from covey.rewards.arguments import ORM
 from covey.types import Message
 
 _BATCH_TOKENS = 4096

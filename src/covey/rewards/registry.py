@@ -14,9 +14,9 @@ from typing import Any
 from covey.data.examples import gold
 from covey.errors import InputError, suggest
 from covey.rewards import builtin
+from covey.rewards.arguments import with_swift_args
 from covey.rewards.builtin import accepted, gold_quantities, gold_texts
 from covey.rewards.pool import usual_workers
-from covey.rewards.signature import with_swift_args
 from covey.rewards.symbolic import Math
 from covey.runtime import plugins
 from covey.types import Example

@@ -10,11 +10,11 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from time import monotonic
 
+from covey.rewards.arguments import RewardSignature
 from covey.rewards.function import Failure, Result, RewardCall, RewardFunction
 from covey.rewards.pickling import UnsendableError, pack, pack_function
 from covey.rewards.pool import Capacity, Pool, usual_workers
 from covey.rewards.registry import ResolvedReward
-from covey.rewards.signature import RewardSignature
 from covey.rewards.symbolic import Math
 from covey.rewards.worker import Setup
 from covey.runtime.notices import CallMonitor

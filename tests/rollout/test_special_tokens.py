@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from covey import Step
-from covey.rollout.dialogue import _MARK, SpecialTokenEscaper
+from covey.rollout.special_tokens import _MARK, SpecialTokenEscaper
 from tests.envs.playing import (
     ADDED,
     AGENT,
