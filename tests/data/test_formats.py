@@ -8,9 +8,8 @@ import pytest
 
 from covey import data
 from covey.config.sections import ColumnSettings
-from covey.data import files
-from covey.data import rows as row
-from covey.data import rows as text
+from covey.data import formats
+from covey.data.rows import MAX_CHARACTERS
 from covey.errors import InputError
 
 ROWS = [
@@ -165,8 +164,7 @@ def test_a_bad_file_is_refused_with_line_and_cause(read, name, content, cause):
     [("a.jsonl", '{"prompt": "%s"}'), ("a.json", '[{"prompt": "%s"}]'), ("a.json", '[{"a": "%s')],
 )
 def test_a_row_over_the_limit_is_refused(read, monkeypatch, name, form):
-    for module in (files, text):
-        monkeypatch.setattr(module, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr(formats, "MAX_CHARACTERS", 1000)
     with pytest.raises(InputError, match=r"line 1.*the row has more than"):
         read(name, form % ("x" * 1001))
 
@@ -181,9 +179,7 @@ def test_rows_from_python_have_the_same_limits():
     with pytest.raises(InputError, match="row 1: the row nests more than 100"):
         data.load([endless], "data.train")
     with pytest.raises(InputError, match="row 1: the row has more than 50,000,000 characters"):
-        data.load(
-            [{"prompt": "Q", "tests": ["x" * (row.MAX_CHARACTERS // 100)] * 101}], "data.train"
-        )
+        data.load([{"prompt": "Q", "tests": ["x" * (MAX_CHARACTERS // 100)] * 101}], "data.train")
 
 
 @pytest.mark.parametrize("unit", [b"\n", b"x", b'{"prompt": "Q"}\n'])

@@ -97,7 +97,6 @@ def test_rows_to_score_need_no_prompt():
     rows = [{"Completion": "", "gold": 4}, {"prompt": "Q", "completion": "A", "id": "x"}]
     scorable = [(e.messages, e.answer, completion) for e, completion in data.scorable(rows)]
     assert scorable == [([], "4", ""), ([USER], None, "A")]
-    assert list(data.rows(rows, "FILE")) == [("row 1", rows[0]), ("row 2", rows[1])]
     with pytest.raises(InputError, match="row 1: there is no 'completion'"):
         data.scorable([{"prompt": "Q"}])
 

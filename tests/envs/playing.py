@@ -9,7 +9,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from covey import data
 from covey.config import load
-from covey.data.question import wrapped
+from covey.data.prompts import apply_templates
 from covey.envs import warning_once
 from covey.models.source import ModelSource
 from covey.rollout.tokenization import ChatTokenizer
@@ -103,7 +103,7 @@ def play(script, *rows, **settings):
     script = Script(script) if isinstance(script, str) else script
     with warning_once():
         playing = player(**settings)
-        rows = wrapped(examples(*rows), playing.chat.settings)
+        rows = apply_templates(examples(*rows), playing.chat.settings)
         groups = asyncio.run(playing.generate(script, rows, 0, (0,)))
     return [episode for group in groups for episode in group.episodes]
 

@@ -3,7 +3,7 @@ import torch
 
 import covey
 from covey.config import load
-from covey.config.settings import at_step, stretches
+from covey.config.settings import at_step, resolve_stages
 from tests import runs
 
 OTHER_ROWS = [{"id": f"other-{n}", "prompt": f"{n} * 2 =", "answer": 2 * n} for n in range(4)]
@@ -69,7 +69,7 @@ def test_a_fault_in_a_late_stage_is_found_at_the_start(tiny_model, tmp_path):
     ],
 )
 def test_the_curriculum_recipe_and_its_length(overrides, lengths):
-    found = stretches(load("gsm8k-curriculum", overrides))
+    found = resolve_stages(load("gsm8k-curriculum", overrides))
     assert [stretch.settings.steps for stretch in found] == lengths
     assert found[0].settings.data.train == "arithmetic"
     assert "<answer>" in found[0].settings.data.system

@@ -38,13 +38,13 @@ def data(
 ) -> None:
     """Show the training examples as covey reads them. Loads no weights."""
     from covey.cli.failures import explained
-    from covey.config.settings import stretches
+    from covey.config.settings import resolve_stages
     from covey.runtime import terminal
 
     with explained() as errors:
         # What a function that yields rows prints must not get between the reader and the JSON.
         with redirect_stdout(sys.stderr):
-            stages = stretches(_settings(arguments or []))
+            stages = resolve_stages(_settings(arguments or []))
             readings = [_read(stage.settings, held_out=not as_json) for stage in stages]
         console = errors if as_json else terminal.console(stderr=False)
         for number, reading in enumerate(readings, 1):

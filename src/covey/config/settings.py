@@ -225,17 +225,17 @@ class Settings(Section):
 S = TypeVar("S", bound=Section)
 
 
-class Stretch(NamedTuple):
+class ResolvedStage(NamedTuple):
     settings: Settings
     """With the stage's own laid over the run's, and `steps` the stage's length."""
     same_data: bool
     """It uses the run's own `[data]`, and so goes on where the last such stage stopped."""
 
 
-def stretches(settings: Settings) -> list[Stretch]:
+def resolve_stages(settings: Settings) -> list[ResolvedStage]:
     """One for each stage that the run reaches. A run without stages is one stretch."""
     if not settings.stages:
-        return [Stretch(settings, same_data=True)]
+        return [ResolvedStage(settings, same_data=True)]
     if settings.epochs:
         raise InputError("epochs cannot be used with stages. Give each stage its steps.")
     planned = sum(stage.steps for stage in settings.stages)
@@ -243,14 +243,14 @@ def stretches(settings: Settings) -> list[Stretch]:
     found = []
     for stage in settings.stages:
         if steps := left if stage is settings.stages[-1] else min(stage.steps, left):
-            found.append(Stretch(_during(settings, stage, steps), stage.data is None))
+            found.append(ResolvedStage(_during(settings, stage, steps), stage.data is None))
         left -= steps
     return found
 
 
 def at_step(settings: Settings, step: int | None) -> Settings:
     """The settings under which that step ran. None is the last step."""
-    for stretch in stretches(settings):
+    for stretch in resolve_stages(settings):
         if step is not None and (step := step - stretch.settings.steps) <= 0:
             break
     return stretch.settings

@@ -2,7 +2,7 @@
 
 from covey.data.feed import Feed
 from covey.data.fingerprints import fingerprint, overlap
-from covey.data.reading import held_out_rows, load, rows, scorable, training_rows
+from covey.data.reading import held_out_rows, load, scorable, training_rows
 from covey.data.sources import describe, storable
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "held_out_rows",
     "load",
     "overlap",
-    "rows",
     "scorable",
     "storable",
     "training_rows",

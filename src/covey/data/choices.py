@@ -9,8 +9,17 @@ from reprlib import repr as brief
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from covey.data.columns import candidates, is_blank, listed, lookup, plain, words
-from covey.data.rows import as_text, builtin, structured
+from covey.data.rows import (
+    as_text,
+    builtin,
+    candidates,
+    is_blank,
+    listed,
+    lookup,
+    normalize_name,
+    structured,
+    words,
+)
 from covey.errors import InputError
 from covey.types import Example
 
@@ -57,13 +66,13 @@ _POSITIONAL = [name for name in _READINGS if name != "text"]
 
 def usual_columns(names: Iterable[str]) -> list[list[str]]:
     """The groups of columns that look like choices: one list column, or `A`, `B`, `C`..."""
-    groups = [[name] for name in names if plain(name) in _LIST_NAMES]
+    groups = [[name] for name in names if normalize_name(name) in _LIST_NAMES]
     families: dict[tuple[str, bool], list[str]] = {}
-    for name in sorted(names, key=plain):
-        if found := _ONE_CHOICE.fullmatch(plain(name)):
+    for name in sorted(names, key=normalize_name):
+        if found := _ONE_CHOICE.fullmatch(normalize_name(name)):
             families.setdefault((found["stem"], found["label"].isdigit()), []).append(name)
     for (stem, numbered), family in families.items():
-        labels = "".join(plain(name)[-1] for name in family)
+        labels = "".join(normalize_name(name)[-1] for name in family)
         # Bare `a`, `b` and `c` are more often operands, and `answer1` and `answer2` two golds.
         fewest = 2 if stem or family[0].isupper() else 4
         golds = numbered and stem.startswith("answer")

@@ -8,20 +8,24 @@ from functools import lru_cache
 from reprlib import repr as brief
 from typing import Any, TypeVar
 
-from covey.data.columns import (
+from covey.data.messages import as_messages, has_prompt, has_system, history_messages, tool_schemas
+from covey.data.rows import (
     ABSENT,
     USUAL_NAMES,
+    BadRow,
     Chosen,
+    Row,
+    as_text,
+    builtin,
     candidates,
     is_blank,
     is_fallback,
     listed,
     lookup,
     names,
-    plain,
+    normalize_name,
+    whole_numbers,
 )
-from covey.data.messages import as_messages, has_prompt, has_system, history_messages, tool_schemas
-from covey.data.rows import BadRow, Row, as_text, builtin, whole_numbers
 from covey.errors import InputError
 from covey.types import Example, Message
 
@@ -132,7 +136,7 @@ def refuse_unclear_system(
         for name, text in _system_columns(example.columns, example.chosen, fields).items():
             if system and text.strip() != system.strip():
                 cause = "would take the place of data.system"
-            elif plain(name) == "system" and _may_be_label(text.strip()):
+            elif normalize_name(name) == "system" and _may_be_label(text.strip()):
                 cause = "may be a label or a system message"
             else:
                 continue
@@ -183,7 +187,7 @@ def _conversation(
         messages = prompts[name] = _read(name, value, as_messages)
         if messages[-1]["role"] != "assistant":
             continue
-        if plain(name.rpartition(".")[2]) != "prompt" or not has_prompt(messages[:-1]):
+        if normalize_name(name.rpartition(".")[2]) != "prompt" or not has_prompt(messages[:-1]):
             reply = messages.pop()
         elif messages[-1].get("tool_calls"):
             raise BadRow(
@@ -236,11 +240,11 @@ def _with_other_columns(
     """The prompt with the row's system message, its `history`, and Alpaca's `input`."""
     free = _input_and_history(tuple(columns))
     if free:
-        taken = {*fields, *map(plain, chosen.values())}
+        taken = {*fields, *map(normalize_name, chosen.values())}
         free = {usual: name for usual, name in free.items() if usual not in taken}
     if len(messages) == 1 and free:
         asked = candidates(columns, "prompt", chosen)
-        if "input" in free and [*map(plain, asked)] == ["instruction"]:
+        if "input" in free and [*map(normalize_name, asked)] == ["instruction"]:
             value = columns[free["input"]]
             text = "" if is_blank(value) else _read(free["input"], value, as_text)
             if text and f"\n{text}" not in messages[0]["content"]:
@@ -261,8 +265,8 @@ def _system_columns(
         name: value
         for name, value in candidates(columns, "system", chosen).items()
         if isinstance(value, str)
-        and plain(name) not in fields
-        and ("system" in chosen or plain(name) != "system" or not _is_label(value.strip()))
+        and normalize_name(name) not in fields
+        and ("system" in chosen or normalize_name(name) != "system" or not _is_label(value.strip()))
     }
 
 
@@ -278,7 +282,9 @@ def _may_be_label(text: str) -> bool:
 @lru_cache(maxsize=256)
 def _input_and_history(names: tuple[str, ...]) -> dict[str, str]:
     """The row's own spellings of the column names `input` and `history`."""
-    return {plain(name): name for name in names if plain(name) in ("input", "history")}
+    return {
+        normalize_name(name): name for name in names if normalize_name(name) in ("input", "history")
+    }
 
 
 def _tools(columns: Mapping[str, Any], chosen: Chosen) -> Sequence[dict[str, Any]]:

@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 from random import Random
 
 from covey.config.sections import Shares
-from covey.data.columns import ABSENT, is_blank, lookup
 from covey.data.examples import as_text
+from covey.data.rows import ABSENT, is_blank, lookup
 from covey.errors import InputError, suggest
 from covey.seeds import derive
 from covey.types import Example

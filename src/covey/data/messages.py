@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from reprlib import repr as brief
 from typing import Any
 
-from covey.data.columns import plain
-from covey.data.rows import BadRow, builtin, encodable, structured, without_nulls
+from covey.data.rows import BadRow, builtin, encodable, normalize_name, structured, without_nulls
 from covey.errors import suggest
 from covey.types import Message
 
@@ -95,7 +94,7 @@ def _message(written: Any, number: int) -> Message:
             f'message {number} must look like {{"role": "user", "content": "..."}}, '
             f"not {brief(written)}."
         )
-    role = plain(written["role"])
+    role = normalize_name(written["role"])
     role = _ROLE_ALIASES.get(role, role)
     if role not in _ROLES and role not in _CALL_ROLES:
         hint = suggest(role, _ROLES)

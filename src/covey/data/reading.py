@@ -9,11 +9,8 @@ from random import Random
 from typing import Any
 
 from covey.config.sections import ColumnSettings, DataSettings
-from covey.data import choices, examples, question, sources
-from covey.data import examples as golds
-from covey.data import question as wrapping
-from covey.data.columns import ABSENT, Chosen, lookup
-from covey.data.rows import Row
+from covey.data import choices, examples, prompts, sources
+from covey.data.rows import ABSENT, Chosen, Row, lookup
 from covey.data.sources import Part
 from covey.errors import InputError, suggest
 from covey.seeds import derive
@@ -49,14 +46,6 @@ def load(
     return _finished(found, key, settings, needs_prompt)
 
 
-def rows(source: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The place and the columns of each row, which need not hold a prompt."""
-    with _under(key):
-        for part in _parts(source, key, {}):
-            for row in part.rows:
-                yield row.place, examples.named_columns(row)
-
-
 def scorable(source: Any, columns: ColumnSettings | None = None) -> list[tuple[Example, str]]:
     """Each row as an example, and its `completion`. With no prompt, `messages` is empty."""
     settings = DataSettings(columns=columns or ColumnSettings())
@@ -67,8 +56,8 @@ def scorable(source: Any, columns: ColumnSettings | None = None) -> list[tuple[E
 def _load(
     source: Any, key: str, settings: DataSettings, *, strict: bool, needs_prompt: bool
 ) -> list[Example]:
-    wrapping.check_template(settings)
-    needs_prompt = needs_prompt and not wrapping.writes_prompt(settings)
+    prompts.check_template(settings)
+    needs_prompt = needs_prompt and not prompts.writes_prompt(settings)
     if settings.revision:
         source = _at_revision(source, settings.revision, settings)
     with _under(key):
@@ -94,18 +83,18 @@ def _finished(
     found: list[Example], key: str, settings: DataSettings, needs_prompt: bool
 ) -> list[Example]:
     """The examples as the model will see them. Refuses those that lack a part of the question."""
-    fields = wrapping.fields(settings)
+    fields = prompts.fields(settings)
     with _under(key):
         examples.refuse_unclear_system(found, settings.system, fields)
-    if wrapping.writes_prompt(settings):
-        question.add_context_and_choices(wrapping.wrapped(found, settings), fields)
+    if prompts.writes_prompt(settings):
+        prompts.add_context_and_choices(prompts.apply_templates(found, settings), fields)
     else:
-        question.add_context_and_choices(found, fields)
-        wrapping.wrapped(found, settings)
+        prompts.add_context_and_choices(found, fields)
+        prompts.apply_templates(found, settings)
     with _under(key):
-        question.refuse_media(found)
+        prompts.refuse_media(found)
         if needs_prompt:  # Otherwise an environment decides what the model sees.
-            question.refuse_unseen(found, settings.columns, fields)
+            prompts.refuse_unseen(found, settings.columns, fields)
     return found
 
 
@@ -173,13 +162,13 @@ def _present(part: Part, chosen: Chosen) -> tuple[Iterable[Row], Chosen]:
 def _examples(
     name: str, rows: Iterable[Row], chosen: Chosen, settings: DataSettings, needs_prompt: bool
 ) -> list[Example]:
-    fields = wrapping.fields(settings)
+    fields = prompts.fields(settings)
     found = []
     for number, row in enumerate(rows, 1):
         default_id = f"{name}-{number}"
         found.append(examples.from_row(row, default_id, chosen, fields, needs_prompt=needs_prompt))
     found = choices.with_letter_answers(found, settings.choice_answer)
-    golds.refuse_ambiguous(found, from_table=row.from_table)
+    examples.refuse_ambiguous(found, from_table=row.from_table)
     return found
 
 

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from covey.data import files, hub, python_sources
 from covey.data import files as folders
-from covey.data.columns import USUAL_NAMES, plain
-from covey.data.rows import Row, within_limits
+from covey.data.rows import USUAL_NAMES, Row, normalize_name, within_limits
 from covey.errors import InputError, suggest
-from covey.tasks import arithmetic, calculator, guessing
 
-_TASKS = {"arithmetic": arithmetic.rows, "calculator": calculator.rows, "guessing": guessing.rows}
+_TASKS = ("arithmetic", "calculator", "guessing")
+"""The modules of `covey.tasks` whose `rows` a source can name by one word."""
 _SPLITS = ("train", "test")
 _FORMS = (
     "a file, a folder, a glob, owner/name:subset:split on the hub, file.py:name, or a built-in "
@@ -126,10 +125,16 @@ def _is_json(value: Any) -> bool:
 def _is_source(item: Any, chosen: Collection[str]) -> bool:
     if isinstance(item, Mapping):
         # A row may have a `name` too, and no cell is ever taken for code to run.
-        prompts = {*USUAL_NAMES["prompt"], "completion", *(plain(c.split(".")[0]) for c in chosen)}
+        prompts = {
+            *USUAL_NAMES["prompt"],
+            "completion",
+            *(normalize_name(c.split(".")[0]) for c in chosen),
+        }
         name = item.get("name")
         code = callable(name) or (isinstance(name, str) and python_sources.is_spec(name))
-        return set(item) == {"name"} or (code and prompts.isdisjoint(plain(str(n)) for n in item))
+        return set(item) == {"name"} or (
+            code and prompts.isdisjoint(normalize_name(str(n)) for n in item)
+        )
     if isinstance(item, list | tuple):
         return bool(item) and isinstance(item[0], Mapping) and "role" not in item[0]
     return isinstance(item, str | os.PathLike) or callable(item) or python_sources.is_rows(item)
@@ -167,7 +172,7 @@ def _open_text(source: str, key: str, chosen: Collection[str]) -> list[Part]:
         split = split or ("test" if key.endswith("eval") else "train")
         if split not in _SPLITS:
             raise InputError(f"{task} has no split {split!r}. {suggest(split, _SPLITS)}")
-        return [Part(task, _TASKS[task](split))]
+        return [Part(task, python_sources.rows(f"covey.tasks.{task}:rows", {"split": split}))]
     if _exists(source):
         return _open_path(Path(source), key, chosen)
     if _is_function(source):

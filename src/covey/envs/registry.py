@@ -7,20 +7,19 @@ from reprlib import repr as brief
 from typing import Any
 
 from covey.config.sections import EnvSettings
-from covey.envs import builtin, wrappers
+from covey.envs import wrappers
 from covey.envs.session import Environment
 from covey.envs.tools import toolbox
 from covey.errors import InputError, suggest
 from covey.rewards.function import copied
 from covey.runtime import plugins
-from covey.tasks.calculator import calculator
 
-_ENVS: dict[str, Callable[..., Any]] = {
-    "guessing": builtin.Guessing,
-    "calculator": builtin.Calculating,
-    "gymnasium": wrappers.make_gymnasium,
+_ENVS = {
+    "guessing": "covey.tasks.guessing:GuessingEnv",
+    "calculator": "covey.tasks.calculator:CalculatorEnv",
+    "gymnasium": "covey.envs.wrappers:make_gymnasium",
 }
-_TOOLS: dict[str, Callable[..., Any]] = {"calculator": calculator}
+_TOOLS = {"calculator": "covey.tasks.calculator:calculator"}
 
 
 def environment(
@@ -36,7 +35,7 @@ def environment(
     env = env or EnvSettings(name=wrappers.one_answer)
     target, options = _find(env.name, _ENVS, "env"), env.options
     _check(target, options)
-    needs = ["prompt", "answer"] if target in (builtin.Guessing, builtin.Calculating) else []
+    needs = ["prompt", "answer"] if env.name in ("guessing", "calculator") else []
     schedules = wrappers.is_scheduler(target)
     if schedules:
         needs = ["prompt", *wrappers.columns_needed(target, options)]
@@ -48,11 +47,10 @@ def environment(
     return Environment(make, functions, timeout, env.concurrency, needs)
 
 
-def _find(source: Any, built_in: Mapping[str, Callable[..., Any]], key: str) -> Callable[..., Any]:
+def _find(source: Any, built_in: Mapping[str, str], key: str) -> Callable[..., Any]:
     found = source
     if isinstance(source, str):
-        if source in built_in:
-            return built_in[source]
+        source = built_in.get(source, source)
         if ":" not in source and not source.endswith(".py"):
             raise InputError(
                 f"{key}: {source!r} is not built in. {suggest(source, built_in)} "

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.config import load, stored
-from covey.config.settings import stretches
+from covey.config.settings import resolve_stages
 from covey.errors import InputError
 from covey.monitor.symptoms import WINDOW, Finding, Setup, Signs, findings
 from covey.replies import split_reply
@@ -240,7 +240,7 @@ def _setups(record: dict[str, Any]) -> list[Setup]:
     later = [stage["algorithm"] for stage in record.get("later_stages", [])]
     algorithms = [record.get("algorithm", {}), *later]
     setups, step = [], 1
-    stages = stretches(load(stored.settings_of(record)))
+    stages = resolve_stages(load(stored.settings_of(record)))
     for (settings, _), algorithm in zip(stages, algorithms, strict=False):
         setups.append(Setup(step, settings, algorithm, record.get("engine", {})))
         step += settings.steps

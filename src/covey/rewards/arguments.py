@@ -6,9 +6,9 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from covey.data.columns import USUAL_NAMES, candidates
 from covey.data.examples import gold, is_chat
 from covey.data.messages import has_prompt
+from covey.data.rows import USUAL_NAMES, candidates
 from covey.errors import InputError, suggest
 from covey.replies import parts_of, with_reply
 from covey.types import Episode, Example, Group, Message

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from covey.data.columns import candidates
+from covey.data.rows import candidates
 from covey.errors import InputError
 from covey.replies import REASONING_KEYS, split_reply
 from covey.rollout.template import prefill, reasoning_of, shared_length

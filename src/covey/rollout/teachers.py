@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from covey.contracts import Learner, Scorer
-from covey.data.columns import is_blank, lookup, plain
+from covey.data.rows import is_blank, lookup, normalize_name
 from covey.errors import InputError
 from covey.maths.importance import k3
 from covey.types import Episode, Example, Group, Metrics, Sampling, TrainSequence
@@ -166,7 +166,7 @@ class Teachers:
 def teacher_prompts(examples: Sequence[Example]) -> list[tuple[Example, str]]:
     """The examples that have one, each with its text."""
     columns = set(chain.from_iterable(example.columns for example in examples))
-    if _PROMPT_COLUMN not in map(plain, columns):
+    if _PROMPT_COLUMN not in map(normalize_name, columns):
         return []
     return [(example, text) for example in examples if (text := _teacher_prompt(example))]
 

@@ -11,7 +11,7 @@ from covey.config import load, stored
 from covey.config.algorithm import Algorithm
 from covey.config.loading import read_run
 from covey.config.schema import leaves
-from covey.config.settings import Provenance, Settings, at_step, stretches
+from covey.config.settings import Provenance, Settings, at_step, resolve_stages
 from covey.errors import InputError
 from covey.run import credentials
 from covey.run.checkpoints import Checkpoint
@@ -89,7 +89,7 @@ def with_stored_parts(algorithm: Algorithm, settings: Settings, stage: int) -> A
     if (record := run_to_resume(str(settings.out))) is None:
         return algorithm
     resolved = [record, *record.get("later_stages", [])]
-    earlier = stretches(load(stored.settings_of(record)))
+    earlier = resolve_stages(load(stored.settings_of(record)))
     if stage >= min(len(resolved), len(earlier)):
         return algorithm
     parts, asked = resolved[stage]["algorithm"], earlier[stage].settings.algorithm
@@ -138,7 +138,7 @@ def for_training(
             )
             raise NeedsNewRun(problem, folder, label)
         settings = settings.model_copy(update={"start_from": f"{folder}@{label}"})
-    for own, _ in stretches(settings) if folder else ():
+    for own, _ in resolve_stages(settings) if folder else ():
         _refuse_what_was_not_stored(own, _FOR_TRAINING)
     return settings
 

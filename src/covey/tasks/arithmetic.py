@@ -1,11 +1,10 @@
-"""The built-in task: "What is 7 * 12?", with operands from 0 to 20."""
+"""The arithmetic task: answer "What is 7 * 12?", with operands from 0 to 20."""
 
 import operator
 from collections.abc import Iterator
 from hashlib import sha256
 from itertools import combinations_with_replacement, product
-
-from covey.data.rows import Row
+from typing import Any
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _OPERANDS = range(21)
@@ -14,36 +13,34 @@ _HELD_OUT = 200
 _Question = tuple[int, str, int]
 
 
-def rows(split: str) -> Iterator[Row]:
-    """One split's rows, in a fixed order that mixes the operations."""
+def rows(split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the place and the columns of one split's rows, in a fixed, mixed order."""
     held_out = _held_out()
-    for question in sorted(product(_OPERANDS, _OPERATIONS, _OPERANDS), key=_scramble):
+    for question in sorted(product(_OPERANDS, _OPERATIONS, _OPERANDS), key=_sort_key):
         if (question in held_out) == (split == "test"):
             a, symbol, b = question
             result = _OPERATIONS[symbol](a, b)
-            yield Row(
-                f"arithmetic:{split}, {a} {symbol} {b}",
-                {
-                    "id": f"{a}{symbol}{b}",
-                    "prompt": f"What is {a} {symbol} {b}?",
-                    "answer": str(result),
-                    "response": f"{a} {symbol} {b} = {result}",
-                },
-            )
+            row = {
+                "id": f"{a}{symbol}{b}",
+                "prompt": f"What is {a} {symbol} {b}?",
+                "answer": str(result),
+                "response": f"{a} {symbol} {b} = {result}",
+            }
+            yield f"arithmetic:{split}, {a} {symbol} {b}", row
 
 
 def _held_out() -> set[_Question]:
-    """A question and its mirror image stay together, since one gives the other away."""
+    """The test split's questions. `a + b` and `b + a` stay together: one gives the other away."""
     pairs = combinations_with_replacement(_OPERANDS, 2)
     candidates = [(a, symbol, b) for a, b in pairs for symbol in _OPERATIONS]
     chosen: set[_Question] = set()
-    for a, symbol, b in sorted(candidates, key=lambda question: _scramble(question, "held out")):
+    for a, symbol, b in sorted(candidates, key=lambda question: _sort_key(question, "held out")):
         mirrored = {(a, symbol, b), (b, symbol, a)}
         if len(chosen) + len(mirrored) <= _HELD_OUT:
             chosen |= mirrored
     return chosen
 
 
-def _scramble(question: _Question, purpose: str = "order") -> bytes:
+def _sort_key(question: _Question, purpose: str = "order") -> bytes:
     # A hash, not a seeded generator: scores are comparable only while the split never moves.
     return sha256("{}: {} {} {}".format(purpose, *question).encode()).digest()

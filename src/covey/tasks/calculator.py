@@ -1,4 +1,4 @@
-"""The rows of the calculator environment: "What is 407 * 86?", with operands from 10 to 999."""
+"""The calculator task: answer "What is 407 * 86?" with the help of a calculator tool."""
 
 import json
 import operator
@@ -6,26 +6,29 @@ import re
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import count, islice
+from typing import Any
 
-from covey.data.rows import Row
+from covey.rewards.answers import final_quantity
 from covey.seeds import derive
+from covey.tasks.guessing import gold_number
+from covey.types import Example, Message, Step
 
-# A calculator for the policy. It parses arithmetic, and never runs its input as code.
-
-
-_MOST_CHARACTERS = 200
-_MOST_BITS = 1000
+_MAX_CHARACTERS = 200
+_MAX_BITS = 1000
 _TOKEN = re.compile(r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+|\*\*|\S")
 _SUMS = {"+": operator.add, "-": operator.sub}
 _PRODUCTS = {"*": operator.mul, "×": operator.mul, "/": operator.truediv, "%": operator.mod}
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_SIZES = {"train": 2000, "test": 200}
 
 
+# The docstring is the description that the model sees, so an edit changes every prompt.
 def calculator(expression: str) -> str:
     """Compute + - * / % ^ and brackets."""
     try:
-        if len(expression) > _MOST_CHARACTERS:
-            raise ArithmeticError(f"use at most {_MOST_CHARACTERS} characters")
-        value = _Parser(expression).whole()
+        if len(expression) > _MAX_CHARACTERS:
+            raise ArithmeticError(f"use at most {_MAX_CHARACTERS} characters")
+        value = _Parser(expression).evaluate()
     except ZeroDivisionError:
         return "Error: division by zero."
     except RecursionError:
@@ -35,13 +38,52 @@ def calculator(expression: str) -> str:
     return str(value) if value.denominator == 1 else f"{float(value):.12g}"
 
 
+class CalculatorEnv:
+    """An environment that rewards the row's `answer`, after any number of calculator calls."""
+
+    tools = (calculator,)
+
+    def reset(self, example: Example) -> list[Message]:
+        self._answer = gold_number(example)
+        return example.messages
+
+    def step(self, completion_content: str) -> Step:
+        given = final_quantity(completion_content)
+        return Step(reward=float(given is not None and given.matches(self._answer)), done=True)
+
+
+def rows(split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the place and the columns of each row of one split. Operands are from 10 to 999."""
+    for a, symbol, b in islice(_questions(split), _SIZES[split]):
+        expression, result = f"{a} {symbol} {b}", str(_OPERATIONS[symbol](a, b))
+        call = json.dumps({"name": "calculator", "arguments": {"expression": expression}})
+        row = {
+            "id": f"{a}{symbol}{b}",
+            "prompt": f"What is {expression}?",
+            "answer": result,
+            "response": [f"<tool_call>{call}</tool_call>", result],
+        }
+        yield f"calculator:{split}, {expression}", row
+
+
+def _questions(split: str) -> Iterator[tuple[int, str, int]]:
+    """Yield one split's questions. No pair of operands repeats; the first pairs are held out."""
+    seen = set()
+    for index in count():
+        a, b = (10 + derive("calculator", index, side) % 990 for side in "ab")
+        if (pair := frozenset((a, b))) not in seen:
+            seen.add(pair)
+            if (len(seen) <= _SIZES["test"]) == (split == "test"):
+                yield a, "+-*"[index % 3], b
+
+
 class _Parser:
-    """Recursive descent, in exact fractions, with the usual precedence."""
+    """Evaluates arithmetic in exact fractions, by recursive descent. Never runs input as code."""
 
     def __init__(self, text: str) -> None:
         self._tokens: list[str] = _TOKEN.findall(text)[::-1]
 
-    def whole(self) -> Fraction:
+    def evaluate(self) -> Fraction:
         value = self._sum()
         if self._tokens:
             raise self._unexpected()
@@ -68,7 +110,7 @@ class _Parser:
         exponent = self._power()
         if exponent.denominator != 1:
             raise ArithmeticError("a power must be a whole number")
-        if (_bits(base) - 1) * abs(exponent) > _MOST_BITS:  # Before the work, not after it.
+        if (_bits(base) - 1) * abs(exponent) > _MAX_BITS:  # Before the work, not after it.
             raise ArithmeticError("the result has too many digits")
         return _bounded(base ** int(exponent))
 
@@ -82,6 +124,7 @@ class _Parser:
         raise self._unexpected()
 
     def _take(self, *symbols: str) -> str | None:
+        """Consume and return the next token, if that token is one of these symbols."""
         return self._tokens.pop() if self._tokens and self._tokens[-1] in symbols else None
 
     def _unexpected(self) -> ArithmeticError:
@@ -93,39 +136,6 @@ def _bits(value: Fraction) -> int:
 
 
 def _bounded(value: Fraction) -> Fraction:
-    if _bits(value) > _MOST_BITS:
+    if _bits(value) > _MAX_BITS:
         raise ArithmeticError("the result has too many digits")
     return value
-
-
-# The rows of the calculator environment: "What is 407 * 86?", with operands from 10 to 999.
-
-
-_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_SIZES = {"train": 2000, "test": 200}
-
-
-def rows(split: str) -> Iterator[Row]:
-    for a, symbol, b in islice(_questions(split), _SIZES[split]):
-        expression, result = f"{a} {symbol} {b}", str(_OPERATIONS[symbol](a, b))
-        call = json.dumps({"name": "calculator", "arguments": {"expression": expression}})
-        yield Row(
-            f"calculator:{split}, {expression}",
-            {
-                "id": f"{a}{symbol}{b}",
-                "prompt": f"What is {expression}?",
-                "answer": result,
-                "response": [f"<tool_call>{call}</tool_call>", result],
-            },
-        )
-
-
-def _questions(split: str) -> Iterator[tuple[int, str, int]]:
-    """A pair of operands is asked once, in either order, and the first pairs are held out."""
-    seen = set()
-    for index in count():
-        a, b = (10 + derive("calculator", index, side) % 990 for side in "ab")
-        if (pair := frozenset((a, b))) not in seen:
-            seen.add(pair)
-            if (len(seen) <= _SIZES["test"]) == (split == "test"):
-                yield a, "+-*"[index % 3], b

@@ -11,7 +11,7 @@ from covey.config import stored
 from covey.config.settings import Settings
 from covey.contracts import Progress, Sampler
 from covey.data.fingerprints import without_trained
-from covey.data.question import wrapped
+from covey.data.prompts import apply_templates
 from covey.engine.assembly import Engine
 from covey.errors import InputError
 from covey.models.checkpoint import read_checkpoint, whole_model
@@ -59,7 +59,9 @@ def sample(
     with _job(checkpoint) as job:
         source, checkpoint = _start(settings, checkpoint)
         chat = ChatTokenizer(source, settings.data)
-        examples, longest = common.fit(settings, chat, wrapped([example], settings.data), "PROMPT")
+        examples, longest = common.fit(
+            settings, chat, apply_templates([example], settings.data), "PROMPT"
+        )
         sampler = _sampler(settings, source, checkpoint, longest)
         generator = common.generator(settings, chat, count, temperature)
         [group] = job.wait(generator.generate(sampler, examples, 0, (settings.seed, "sample")))

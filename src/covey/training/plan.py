@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from covey import data
 from covey.backends.capabilities import capabilities
 from covey.config.algorithm import Algorithm, resolve
-from covey.config.settings import Settings, stretches
+from covey.config.settings import Settings, resolve_stages
 from covey.contracts import Learner, Sampler
 from covey.data.fingerprints import without_trained
 from covey.engine import hardware
@@ -31,7 +31,7 @@ from covey.types import Evaluation, Example
 
 
 def warn_of_idle_settings(settings: Settings) -> None:
-    evaluates = any(own.data.eval is not None for own, _ in stretches(settings))
+    evaluates = any(own.data.eval is not None for own, _ in resolve_stages(settings))
     sampler = settings.sampler
     unnamed = "backend" not in sampler.model_fields_set
     on_servers = capabilities(sampler).standalone_sampler
@@ -58,7 +58,9 @@ def warn_of_idle_settings(settings: Settings) -> None:
 def check_combinations(settings: Settings) -> None:
     if settings.lora.merge and not settings.lora.rank:
         raise InputError("lora.merge: there is no adapter to merge, since lora.rank is 0.")
-    if settings.lora.merge and any(own.rollout.max_staleness for own, _ in stretches(settings)):
+    if settings.lora.merge and any(
+        own.rollout.max_staleness for own, _ in resolve_stages(settings)
+    ):
         raise InputError(
             "rollout.max_staleness: lora.merge rewrites the model under the sampler after each "
             "step, so the two cannot overlap. Set rollout.max_staleness = 0, or lora.merge = false."
@@ -126,7 +128,7 @@ def plan(settings: Settings, job: common.Job) -> Plan:
     faculty = TeacherPool(settings, source)
     stages: list[PlannedStage] = []
     shared: PlannedStage | None = None
-    for index, (own, same_data) in enumerate(stretches(settings)):
+    for index, (own, same_data) in enumerate(resolve_stages(settings)):
         try:
             earlier = shared if same_data else None
             stages.append(_plan_stage(own, source, faculty, job, stages, earlier))

@@ -8,7 +8,7 @@ from typing import Any
 from covey.backends.spec import BackendSpec
 from covey.backends.vllm.replies import MASKED, parameters, readable
 from covey.backends.vllm.server import Refusal, Server
-from covey.config.settings import stretches
+from covey.config.settings import resolve_stages
 from covey.models.source import ModelSource
 from covey.types import Sampling
 
@@ -98,4 +98,4 @@ async def missing(server: Server, needs: BackendSpec) -> list[str]:
 
 
 def _stops(needs: BackendSpec) -> list[str]:
-    return max((own.rollout.stop for own, _ in stretches(needs.settings)), key=len)
+    return max((own.rollout.stop for own, _ in resolve_stages(needs.settings)), key=len)

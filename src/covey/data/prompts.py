@@ -10,9 +10,20 @@ from typing import Any
 
 from covey.config.sections import ColumnSettings, DataSettings
 from covey.data import choices
-from covey.data.columns import ABSENT, candidates, is_blank, listed, lookup, names, plain, words
 from covey.data.messages import MEDIA, as_messages, has_prompt, has_system, last_question
-from covey.data.rows import BadRow, as_text, builtin
+from covey.data.rows import (
+    ABSENT,
+    BadRow,
+    as_text,
+    builtin,
+    candidates,
+    is_blank,
+    listed,
+    lookup,
+    names,
+    normalize_name,
+    words,
+)
 from covey.errors import InputError, suggest
 from covey.types import Example, Message
 
@@ -24,7 +35,7 @@ _FIELD = re.compile(r"\{\{(?P<escaped>\w*)\}\}|\{(?P<name>[^\W\d]\w*)\}")
 _LATEX_COMMAND = re.compile(r"\\[A-Za-z]{2,}(\{\w*\})+")
 
 
-def wrapped(examples: list[Example], settings: DataSettings) -> list[Example]:
+def apply_templates(examples: list[Example], settings: DataSettings) -> list[Example]:
     """Apply both settings to the list in place, so that a million rows are never held twice."""
     if settings.template is not None:
         check_template(settings)
@@ -59,7 +70,7 @@ def system_text(example: Example, system: str) -> str:
 
 
 def _names(text: str) -> set[str]:
-    return {plain(field["name"]) for field in _FIELD.finditer(text) if field["name"]}
+    return {normalize_name(field["name"]) for field in _FIELD.finditer(text) if field["name"]}
 
 
 def _latex_escaped(system: str) -> str:
@@ -94,10 +105,12 @@ def _filled(example: Example, text: str, key: str) -> str:
 
 def _column(example: Example, name: str) -> str:
     literal = f"For the braces themselves, write {{{{{name}}}}}."
-    golds = map(plain, names(example.columns, "answer", example.chosen))
+    golds = map(normalize_name, names(example.columns, "answer", example.chosen))
     # In a puzzle with no prompt of its own, as in Countdown, the target is what is asked for.
-    puzzle = plain(name) == "target" and not candidates(example.columns, "prompt", example.chosen)
-    if plain(name) in golds and not puzzle:
+    puzzle = normalize_name(name) == "target" and not candidates(
+        example.columns, "prompt", example.chosen
+    )
+    if normalize_name(name) in golds and not puzzle:
         raise BadRow(
             f"{{{name}}} would show the gold answer to the model. {literal} If that column is no "
             f"gold answer, add data.columns.ignore={name}"
@@ -105,7 +118,7 @@ def _column(example: Example, name: str) -> str:
     if (value := lookup(example.columns, name)) is ABSENT:
         hint = suggest(name, {"prompt", *example.columns})
         raise BadRow(f"there is no column {name!r}. {hint} {literal}")
-    if [*map(plain, listed(example.chosen, "choices"))] == [plain(name)]:
+    if [*map(normalize_name, listed(example.chosen, "choices"))] == [normalize_name(name)]:
         return choices.shown(example)
     return "" if is_blank(value) and not isinstance(value, str) else as_text(value)
 
@@ -154,11 +167,13 @@ def add_context_and_choices(examples: Sequence[Example], fields: Collection[str]
     for example in examples:
         if not (example.chosen and has_prompt(example.messages)):
             continue
-        context = [name for name in listed(example.chosen, "context") if plain(name) not in fields]
+        context = [
+            name for name in listed(example.chosen, "context") if normalize_name(name) not in fields
+        ]
         message = example.messages[last_question(example.messages)]
         parts = [_as_context(lookup(example.columns, name)) for name in context]
         parts.append(message["content"])
-        if any(plain(name) not in fields for name in listed(example.chosen, "choices")):
+        if any(normalize_name(name) not in fields for name in listed(example.chosen, "choices")):
             parts.append(choices.shown(example))
             if choices.is_lettered(example):
                 parts.append(choices.INSTRUCTION)
@@ -190,7 +205,9 @@ def refuse_unseen(
     for example in examples:
         for role, group in _question_columns(tuple(example.columns)):
             skipped = {*unseen, *_settled(example)}
-            group = [name for name in group if name not in skipped and plain(name) not in fields]
+            group = [
+                name for name in group if name not in skipped and normalize_name(name) not in fields
+            ]
             if group and _is_unseen(example, role, group):
                 unseen |= dict.fromkeys(group, role)
                 source = source or example.source
@@ -213,13 +230,13 @@ def _setting(role: str, names: list[str]) -> str:
 
 def _settled(example: Example) -> list[str]:
     """The row's columns that `data.columns` names, as a whole or by a key inside them."""
-    named = {plain(name.partition(".")[0]) for name in example.chosen.values()}
-    return [name for name in example.columns if plain(name) in named]
+    named = {normalize_name(name.partition(".")[0]) for name in example.chosen.values()}
+    return [name for name in example.columns if normalize_name(name) in named]
 
 
 @lru_cache(maxsize=256)
 def _media_columns(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if MEDIA.fullmatch(plain(name))]
+    return [name for name in names if MEDIA.fullmatch(normalize_name(name))]
 
 
 @lru_cache(maxsize=256)
@@ -231,7 +248,7 @@ def _question_columns(names: tuple[str, ...]) -> list[tuple[str, list[str]]]:
 
 def _is_context_name(name: str) -> bool:
     """Whether a name such as `sql_context` or `readingPassage2` says that it holds context."""
-    name = plain(re.sub(r"(?<=[a-z])(?=[A-Z\d])|\.", "_", name))
+    name = normalize_name(re.sub(r"(?<=[a-z])(?=[A-Z\d])|\.", "_", name))
     if name in _INPUTS or name in _TEXTS:
         return True
     return bool(_CONTEXT_WORD.search(name)) and not _METADATA_WORD.search(name)
@@ -241,7 +258,7 @@ def _is_unseen(example: Example, role: str, group: list[str]) -> bool:
     prompt = " ".join(message["content"] for message in example.messages)
     if role == "choices":
         return _lacks_choices(example, choices.read(example.columns, group), prompt)
-    name, cell = plain(group[0]), builtin(example.columns[group[0]])
+    name, cell = normalize_name(group[0]), builtin(example.columns[group[0]])
     if name in _INPUTS or name in _TEXTS:
         texts = _question_data(example, name, cell)
     else:
@@ -268,7 +285,7 @@ def _question_data(example: Example, name: str, cell: Any) -> list[str]:
         return []
     column, question = next(iter(asked.items()))
     is_chat = not isinstance(question, str)
-    if name in _INPUTS and (is_chat or plain(column) == "prompt"):
+    if name in _INPUTS and (is_chat or normalize_name(column) == "prompt"):
         return []
     if is_chat:
         messages = as_messages(question)
