@@ -22,8 +22,8 @@ from benchmarks.sides import launch
 from benchmarks.workloads import WORKLOADS, Workload
 from covey.config import load
 from covey.config.settings import Settings
-from covey.engine import hardware
 from covey.errors import InputError
+from covey.kernels import hardware
 from covey.types import Example
 
 _PHASES = ("sample", "reward", "learn", "sync")

@@ -10,7 +10,7 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from covey.errors import InputError
-from covey.models.fast.network import obstacle
+from covey.models.fast import unsupported_reason
 
 SIZES: dict[str, dict[str, Any]] = {
     "Qwen/Qwen2.5-1.5B-Instruct": {
@@ -67,6 +67,6 @@ def on_general_path(model: str, folder: Path) -> str:
         config.hidden_act = "swish"
         config.save_pretrained(folder)
     with torch.device("meta"):
-        if not obstacle(AutoModelForCausalLM.from_config(config), longest=1):
+        if not unsupported_reason(AutoModelForCausalLM.from_config(config), longest=1):
             raise InputError(f"Cannot keep {model} off the fast path.")
     return str(folder)

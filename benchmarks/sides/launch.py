@@ -18,7 +18,7 @@ from huggingface_hub import snapshot_download
 from benchmarks.results import Record
 from covey import data
 from covey.config.settings import Settings
-from covey.engine import hardware
+from covey.kernels import hardware
 from covey.types import Example
 
 MICRO_BATCH = 8

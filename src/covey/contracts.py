@@ -61,6 +61,12 @@ class Sampler(Scorer, Protocol):
         """
 
 
+WEIGHTS_FILE = "weights.safetensors"
+MERGED_FILE = "merged.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
+"""The files that `Learner.save` writes: trained weights, merged base weights, optimizer state."""
+
+
 class Learner(Protocol):
     """Holds the trained weights and their optimizer. It knows no algorithm."""
 

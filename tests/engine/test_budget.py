@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from covey.engine.memory import Budget, Footprint
+from covey.engine.memory import Footprint, MemoryBudget
 from covey.types import Request, Sampling
 from tests import engines, tiny
 from tests.engines import sample, spy, trace
@@ -36,7 +36,7 @@ def test_micro_batches_and_recomputing_leave_the_gradient_alone(
     expected = gradient(roomy)
     memory = tokens * roomy.engine.budget.footprint.activations
     tight = engines.build(tiny_model(family), rank=rank, memory=memory)
-    calls = spy(monkeypatch, type(tight.engine.network.bind(tight.parameters)), "features")
+    calls = spy(monkeypatch, type(tight.engine.network.bind(tight.parameters)), "hidden_states")
     binds = spy(monkeypatch, type(tight.engine.network), "bind")
     assert (gradient(tight) - expected).norm() < 1e-5 * expected.norm()
     assert len(calls) >= 3
@@ -50,12 +50,12 @@ def test_the_output_layer_sees_a_few_rows_at_a_time(
     tiny_model, monkeypatch, family, rank, sampling
 ):
     expected = gradient(engines.build(tiny_model(family), rank=rank), sampling)
-    monkeypatch.setattr(Budget, "logit_rows", 8)
+    monkeypatch.setattr(MemoryBudget, "logit_rows", 8)
     built = engines.build(tiny_model(family), rank=rank)
     calls = spy(monkeypatch, type(built.engine.network.bind(built.parameters)), "logits")
     assert (gradient(built, sampling) - expected).norm() < 1e-5 * expected.norm()
-    assert {features.shape[1] for (features,), _ in calls} == {32}
-    assert max(len(features) for (features,), _ in calls) == 8
+    assert {hidden_states.shape[1] for (hidden_states,), _ in calls} == {32}
+    assert max(len(hidden_states) for (hidden_states,), _ in calls) == 8
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -66,7 +66,7 @@ def test_a_small_cache_samples_the_same(tiny_model, family):
         for seed in range(25)
     ]
     tight = engines.build(tiny_model(family), memory=40_000 if family == "llama" else 200_000)
-    assert 1 < tight.engine.budget.capacity(asked).rows < 5
+    assert 1 < tight.engine.budget.capacity(asked).seqs < 5
     roomy = sample(engines.build(tiny_model(family)).sampler, asked)
     for own, expected in zip(sample(tight.sampler, asked), roomy, strict=True):
         assert own.tokens == expected.tokens
@@ -74,18 +74,20 @@ def test_a_small_cache_samples_the_same(tiny_model, family):
 
 
 def test_the_cache_stays_within_memory_however_many_wait():
-    budget = Budget(10**6, Footprint(cache=100, activations=1, recomputed=1, logits=10), False)
+    budget = MemoryBudget(
+        10**6, Footprint(cache=100, activations=1, recomputed=1, logits=10), False
+    )
     request = Request((1,) * 200, 0, 300, 0)
     for count in (1, 64, 6400):
         fit = budget.capacity([replace(request, prompt=(n // 8,) * 200) for n in range(count)])
-        assert (fit.prompts * 200 + fit.rows * 300) * 100 <= 10**6
-    assert fit.rows > 16
+        assert (fit.prompts * 200 + fit.seqs * 300) * 100 <= 10**6
+    assert fit.seqs > 16
 
 
 def test_the_general_path_counts_a_copy_of_the_prompt_for_each_row(tiny_model):
     budget = replace(engines.build(tiny_model("gpt2")).engine.budget, memory=4 * 10**6)
     fit = budget.capacity([Request((n // 16,) * 200, n, 8, 0) for n in range(128)])
-    assert 0 < fit.rows * 208 * budget.footprint.cache <= budget.memory
+    assert 0 < fit.seqs * 208 * budget.footprint.cache <= budget.memory
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,7 @@ def test_the_footprint_covers_what_autograd_keeps(tiny_model, monkeypatch, famil
         kept.clear()
         policy = built.engine.network.bind(built.parameters)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            policy.features([(*prompt, first, *range(15)) for first in range(count)])
+            policy.hidden_states([(*prompt, first, *range(15)) for first in range(count)])
         return sum(storage.nbytes() for storage in kept.values())
 
     per_token = (bytes_for(8) - bytes_for(4)) / (4 * 16)

@@ -12,9 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.config.settings import OptimizerSettings
-from covey.engine import memory
 from covey.engine.sampler import DecodeBatch
 from covey.errors import RunError
+from covey.kernels import hardware
 from covey.models.fast.decoder import Decoder
 from covey.types import Request
 from tests import engines, runs
@@ -30,7 +30,7 @@ EPISODES = [
 @pytest.fixture(autouse=True)
 def no_collecting(monkeypatch):
     """With these libraries loaded, each collection takes a tenth of a second."""
-    monkeypatch.setattr(memory, "gc", type("Nothing", (), {"collect": lambda: None}))
+    monkeypatch.setattr(hardware, "gc", type("Nothing", (), {"collect": lambda: None}))
 
 
 def exhaust():
@@ -64,9 +64,11 @@ def test_each_kind_of_refusal_is_known():
     for allocate in (exhaust, lambda: bytearray(2**60), lambda: mmap.mmap(-1, 2**60)):
         with pytest.raises((RuntimeError, MemoryError, OSError)) as refused:
             allocate()
-        assert memory.ran_out(refused.value)
-    assert memory.ran_out(torch.OutOfMemoryError("CUDA"))
-    assert not any(map(memory.ran_out, (RuntimeError("shapes"), OSError(28, "full"), KeyError())))
+        assert hardware.is_out_of_memory(refused.value)
+    assert hardware.is_out_of_memory(torch.OutOfMemoryError("CUDA"))
+    assert not any(
+        map(hardware.is_out_of_memory, (RuntimeError("shapes"), OSError(28, "full"), KeyError()))
+    )
 
 
 @pytest.mark.parametrize(("family", "rank"), FAMILIES)
@@ -111,13 +113,13 @@ def test_the_learner_shrinks_until_it_fits_and_stays_there(tiny_model, caplog, f
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("horizon", [0, 50])
+@pytest.mark.parametrize("max_episode_tokens", [0, 50])
 def test_the_sampler_goes_on_with_fewer_rows_and_the_same_tokens(
-    tiny_model, monkeypatch, caplog, family, horizon
+    tiny_model, monkeypatch, caplog, family, max_episode_tokens
 ):
     built, asked = (
         engines.build(tiny_model(family)),
-        [replace(r, max_episode_tokens=horizon) for r in REQUESTS],
+        [replace(r, max_episode_tokens=max_episode_tokens) for r in REQUESTS],
     )
     sample(built.sampler, asked[:1])
     built.sampler.release()
@@ -165,7 +167,7 @@ def test_when_nothing_fits_it_says_so_and_can_be_used_again(tiny_model, monkeypa
             work()
     batches = spy(monkeypatch, DecodeBatch, "__init__")
     sample(built.sampler, REQUESTS)
-    assert [capacity.rows for (_, _, capacity, _), _ in batches] == [len(REQUESTS)]
+    assert [capacity.seqs for (_, _, capacity, _), _ in batches] == [len(REQUESTS)]
 
 
 def test_another_error_is_not_tried_again(tiny_model):
@@ -180,14 +182,14 @@ def test_another_error_is_not_tried_again(tiny_model):
 def test_a_run_that_meets_a_limit_ends_with_the_same_weights(tiny_model, tmp_path, monkeypatch):
     settings = {"optimizer": {"name": "sgd", "lr": 0.5}}
     expected = runs.trained_tensors(runs.train(tiny_model(), tmp_path / "roomy", **settings))
-    forward = Decoder.enter
+    forward = Decoder.embed
 
     def limited(self, tokens, *args, **kwargs):
         if len(tokens) > 30:
             exhaust()
         return forward(self, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(Decoder, "enter", limited)
+    monkeypatch.setattr(Decoder, "embed", limited)
     found = runs.trained_tensors(runs.train(tiny_model(), tmp_path / "tight", **settings))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 

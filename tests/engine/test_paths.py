@@ -5,8 +5,9 @@ import asyncio
 import pytest
 import torch
 
-from covey.engine import assembly, hardware
+from covey.engine import assembly
 from covey.errors import InputError
+from covey.kernels import hardware
 from covey.kernels.native.step import FusedStep
 from covey.kernels.reference import Kernels
 from covey.models.fast import decoding
@@ -97,7 +98,7 @@ def test_with_hardly_any_memory(tiny_model, monkeypatch, caplog):
     monkeypatch.setattr(hardware, "free_memory", lambda device: 0)
     monkeypatch.setattr(assembly, "_LEAST_MEMORY", 1)
     built = engines.build(tiny_model())
-    assert built.engine.budget.capacity(REQUESTS).rows == built.engine.budget.logit_rows == 1
+    assert built.engine.budget.capacity(REQUESTS).seqs == built.engine.budget.logit_rows == 1
     assert_matches_plain(tiny_model(), built)
     assert "no memory to work in" in caplog.text
 
@@ -112,9 +113,11 @@ def test_a_general_model_whose_cache_and_logits_are_not_understood(tiny_model):
 def test_the_fixed_shapes_of_cuda_graphs_change_nothing(tiny_model, monkeypatch):
     """All of graphed decoding but the capture itself, which needs a GPU."""
     monkeypatch.setenv("COVEY_KERNELS", "plain")
-    monkeypatch.setattr(decoding.GraphedSteps, "suits", staticmethod(lambda device: True))
+    monkeypatch.setattr(decoding.CudaGraphRunner, "suits", staticmethod(lambda device: True))
     captured = []
-    monkeypatch.setattr(decoding, "_Capturer", lambda: lambda step: captured.append(step) or step)
+    monkeypatch.setattr(
+        decoding, "_GraphCapturer", lambda: lambda step: captured.append(step) or step
+    )
     assert_matches_plain(tiny_model(), engines.build(tiny_model()))
     assert 1 < len(captured) < 6
 
@@ -127,17 +130,17 @@ def test_on_a_gpu(tiny_model, device, family, dtype, tolerance):
         pytest.skip(f"needs a {device} device")
     built = engines.build(tiny_model(family), device=device, dtype=dtype)
     assert_matches_plain(tiny_model(family), built, logprobs=tolerance, gradient=tolerance)
-    assert not decoding._Capturer._failed
+    assert not decoding._GraphCapturer._failed
 
 
 def test_each_distinct_token_is_computed_once(tiny_model, monkeypatch):
-    built, computed, forward = engines.build(tiny_model()), [], Decoder.enter
+    built, computed, forward = engines.build(tiny_model()), [], Decoder.embed
 
     def counting(self, tokens, *args, **kwargs):
         computed.append(len(tokens))
         return forward(self, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(Decoder, "enter", counting)
+    monkeypatch.setattr(Decoder, "embed", counting)
     asked = [Request((first, *range(20, 39)), n, 3 + n, 0) for first in (3, 4) for n in range(8)]
     completions = sample(built.sampler, asked)
     assert sum(computed) == 2 * 20 + sum(len(c.tokens) - 1 for c in completions)

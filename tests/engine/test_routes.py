@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from covey.errors import InputError
-from covey.models.general.network import GeneralPolicy
+from covey.models.general import GeneralPolicy
 from covey.types import Request
 from tests import engines, runs, tiny
 from tests.engines import plain_logprobs, sample, spy, trace
@@ -93,7 +93,7 @@ def test_the_learner_follows_the_routes_with_its_own_gates(folder, monkeypatch, 
         replace(trace(r.prompt, c.tokens), routes=(c.routes + 1) % 6 if r.seed else None)
         for r, c in zip(REQUESTS, sample(built.sampler, REQUESTS), strict=True)
     ]
-    passes = spy(monkeypatch, GeneralPolicy, "features")
+    passes = spy(monkeypatch, GeneralPolicy, "hidden_states")
     found = built.learner.backward(batch, lambda index, own: (index - 2) * own.logprobs.sum())
     assert {options["recompute"] for _, options in passes} == {recompute}
     for index, (asked, scores) in enumerate(zip(batch, found, strict=True)):
@@ -145,7 +145,7 @@ def test_a_model_that_cannot_replay_is_refused_as_the_run_starts(tiny_model, tmp
 
 def test_a_run_replays_what_it_sampled(tiny_model, tmp_path, monkeypatch):
     family, config = MODELS["qwen3"]
-    passes = spy(monkeypatch, GeneralPolicy, "features")
+    passes = spy(monkeypatch, GeneralPolicy, "hidden_states")
     algorithm = {"router_replay": True, "minibatches": 2}
     run = runs.train(tiny_model(family, **config), tmp_path / "run", algorithm=algorithm)
     _probe, *learning = passes

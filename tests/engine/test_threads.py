@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from covey.engine import hardware
+from covey.engine import threads
 from covey.runtime import machine
 
 
@@ -41,22 +41,22 @@ def four_threads():
 def test_threads_follow_the_usable_cpus_unless_the_user_chose(monkeypatch, four_threads):
     monkeypatch.setattr(machine, "usable_cpus", lambda: 3)
     monkeypatch.setenv("OMP_NUM_THREADS", "4")
-    assert hardware.fit_to_cpus() == 4
+    assert threads.fit_to_cpus() == 4
     monkeypatch.delenv("OMP_NUM_THREADS")
-    assert hardware.fit_to_cpus() == torch.get_num_threads() == 3
+    assert threads.fit_to_cpus() == torch.get_num_threads() == 3
 
 
 @pytest.mark.parametrize(("others", "crowded"), [(0, False), (4, False), (5, True)])
 def test_the_cpus_are_crowded_when_others_leave_too_few(monkeypatch, four_threads, others, crowded):
     monkeypatch.setattr(machine, "allowed_cpus", lambda: set(range(8)))
     clock = iter(range(9))
-    monkeypatch.setattr(hardware, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     used = iter([10, 10 + others])
-    monkeypatch.setattr(hardware, "_seconds_used_by_others", lambda cpus: next(used))
-    assert next(hardware._crowding(threading.Event())) == crowded
+    monkeypatch.setattr(threads, "_seconds_used_by_others", lambda cpus: next(used))
+    assert next(threads._crowding(threading.Event())) == crowded
 
 
-@pytest.mark.skipif(not hardware._gnu_openmp(), reason="PyTorch uses another OpenMP")
+@pytest.mark.skipif(not threads._gnu_openmp(), reason="PyTorch uses another OpenMP")
 def test_a_sleeping_team_has_more_threads_than_cpus_and_ends_when_released():
     def ids():
         return {thread.id for thread in psutil.Process().threads()}
@@ -65,7 +65,7 @@ def test_a_sleeping_team_has_more_threads_than_cpus_and_ends_when_released():
         return any(condition() or time.sleep(0.01) for _ in range(3000))
 
     before = ids()
-    with hardware.sleeping_team(hardware._gnu_openmp()):
+    with threads.sleeping_team(threads._gnu_openmp()):
         assert eventually(lambda: len(ids() - before) > len(machine.allowed_cpus()))
         team = ids() - before
     assert eventually(lambda: not team & ids())

@@ -8,8 +8,8 @@ from covey.kernels.prefix_tree import offsets, pack, split
 
 def sequences(seed):
     """Over so few tokens, shared prefixes and twins are common."""
-    dice = random.Random(seed)
-    return [tuple(dice.choices(range(2), k=dice.randint(1, 7))) for _ in range(dice.randint(1, 20))]
+    rng = random.Random(seed)
+    return [tuple(rng.choices(range(2), k=rng.randint(1, 7))) for _ in range(rng.randint(1, 20))]
 
 
 def prefixes(some):

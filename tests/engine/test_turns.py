@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from covey.engine.memory import Budget
+from covey.engine.memory import MemoryBudget
 from covey.engine.sampler import DecodeBatch
 from covey.models.fast import decoding
 from covey.models.fast.decoder import Decoder
-from covey.models.general.decoding import RefillingDecoding
+from covey.models.general.decoding import ContinuousDecoding
 from covey.types import Request, Sampling
 from tests import engines
 from tests.engines import plain_logprobs, sample, spy, trace
@@ -24,16 +24,25 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 
 
 def first_turns(members=4, max_episode_tokens=200, **fields):
     return [
-        Request(opening, 10 * group + member, 6, 0, max_episode_tokens=max_episode_tokens, **fields)
-        for group, opening in enumerate(OPENINGS)
+        Request(
+            shared_prefix,
+            10 * group + member,
+            6,
+            0,
+            max_episode_tokens=max_episode_tokens,
+            **fields,
+        )
+        for group, shared_prefix in enumerate(OPENINGS)
         for member in range(members)
     ]
 
 
 def after(request, completion, observed):
     prompt = (*request.prompt, *completion.tokens, *observed)
-    opening = request.shared_prefix_len or len(request.prompt)
-    return replace(request, prompt=prompt, seed=request.seed + 1000, shared_prefix_len=opening)
+    shared_prefix = request.shared_prefix_len or len(request.prompt)
+    return replace(
+        request, prompt=prompt, seed=request.seed + 1000, shared_prefix_len=shared_prefix
+    )
 
 
 async def at_once(request):
@@ -48,8 +57,8 @@ def play(sampler, firsts, think=at_once, turns=5, longest=15):
         for _ in range(turns):
             await think(request)
             played.append((request, await sampler.sample(request)))
-            dice = random.Random(request.seed)
-            request = after(*played[-1], dice.choices(range(3, 50), k=dice.randint(0, longest)))
+            rng = random.Random(request.seed)
+            request = after(*played[-1], rng.choices(range(3, 50), k=rng.randint(0, longest)))
         return played
 
     async def everything():
@@ -86,7 +95,7 @@ def sum_of_prefixes(episodes):
 @pytest.fixture
 def computed(monkeypatch):
     """Counts the tokens that go through the fast path."""
-    passes = spy(monkeypatch, Decoder, "enter")
+    passes = spy(monkeypatch, Decoder, "embed")
     return lambda: sum(len(tokens) for (tokens, *_), _ in passes)
 
 
@@ -95,8 +104,8 @@ def computed(monkeypatch):
 def test_five_turns_compute_each_token_once(tiny_model, monkeypatch, computed, family, kernels):
     monkeypatch.setenv("COVEY_KERNELS", "auto" if kernels == "auto" else "plain")
     if kernels == "graphs":
-        monkeypatch.setattr(decoding.GraphedSteps, "suits", staticmethod(lambda device: True))
-        monkeypatch.setattr(decoding, "_Capturer", lambda: lambda step: step)
+        monkeypatch.setattr(decoding.CudaGraphRunner, "suits", staticmethod(lambda device: True))
+        monkeypatch.setattr(decoding, "_GraphCapturer", lambda: lambda step: step)
     built = engines.build(tiny_model(family))
     episodes = play(built.sampler, first_turns(max_episode_tokens=150))
     assert_plain(tiny_model(family), built, episodes)
@@ -112,8 +121,8 @@ def test_five_turns_compute_each_token_once(tiny_model, monkeypatch, computed, f
 def test_the_general_path_keeps_turns_too(tiny_model, monkeypatch, family, config):
     folder = tiny_model(family, **config)
     built = engines.build(folder, rank=0)
-    assert built.engine.network.refills()
-    passes = spy(monkeypatch, RefillingDecoding, "_run")
+    assert built.engine.network.continuous_batching()
+    passes = spy(monkeypatch, ContinuousDecoding, "_run")
     episodes = play(built.sampler, first_turns())
     assert_plain(folder, built, episodes)
     padded = sum(len(tokens) * max(map(len, tokens)) for (_, tokens), _ in passes)
@@ -122,7 +131,7 @@ def test_the_general_path_keeps_turns_too(tiny_model, monkeypatch, family, confi
 
 def test_a_model_whose_cache_cannot_be_kept_computes_each_history_again(tiny_model):
     built = engines.build(tiny_model("gpt2"))
-    built.engine.network._refills = False
+    built.engine.network._continuous_batching = False
     assert_plain(tiny_model("gpt2"), built, play(built.sampler, first_turns(2), turns=3))
     built = engines.build(tiny_model("mamba"), rank=0)
     assert_plain(tiny_model("mamba"), built, play(built.sampler, first_turns(1), turns=2))
@@ -161,7 +170,7 @@ async def dawdle(request):
 def cramped(built, rows):
     """A sampler whose memory holds about this many of these episodes."""
     budget = built.engine.budget
-    one = replace(budget.capacity(first_turns()), prompts=1, rows=1, row_tokens=120)
+    one = replace(budget.capacity(first_turns()), prompts=1, seqs=1, seq_tokens=120)
     built.engine.budget = replace(budget, memory=rows * budget.of_cache(one))
     sampler = built.engine.sampler()
     sampler.load(built.learner.weights(0))
@@ -184,7 +193,7 @@ def test_a_crowd_does_not_push_out_episodes_that_answer_at_once(tiny_model, monk
     sampler, batches = cramped(built, 1), spy(monkeypatch, DecodeBatch, "__init__")
     episodes = play(sampler, first_turns(10), longest=0, turns=4)
     [((_, _, capacity, _), _)] = batches
-    assert capacity.rows < 10
+    assert capacity.seqs < 10
     assert computed() == distinct_tokens(episodes)
 
 
@@ -207,7 +216,7 @@ def test_a_cache_that_is_outgrown_is_replaced_only_a_few_times(tiny_model, monke
 
 
 def test_a_long_history_is_computed_in_parts(tiny_model, monkeypatch):
-    monkeypatch.setattr(Budget, "enough_tokens", 7)
+    monkeypatch.setattr(MemoryBudget, "enough_tokens", 7)
     built = engines.build(tiny_model())
     assert_plain(tiny_model(), built, play(built.sampler, first_turns(2), turns=3, longest=70))
 

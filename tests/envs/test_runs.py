@@ -98,7 +98,7 @@ def test_a_step_computes_each_token_of_five_turns_once_on_each_side(
     def five(completion, turn):
         return covey.Step("go on", runs.checksum(completion), turn == 5)
 
-    entered, passes = spy(monkeypatch, Decoder, "enter"), spy(monkeypatch, Decoder, "__call__")
+    entered, passes = spy(monkeypatch, Decoder, "embed"), spy(monkeypatch, Decoder, "__call__")
     run = runs.train(tiny_model(), tmp_path, steps=1, env=five, rewards=[])
     lines = runs.rollouts(run, 1)
     assert {len(line["turns"]) for line in lines} == {5}

@@ -17,9 +17,9 @@ needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="there is no C co
 @pytest.fixture(autouse=True)
 def fresh_choice(monkeypatch):
     monkeypatch.delenv("COVEY_KERNELS", raising=False)
-    kernels._native_or_plain.cache_clear()
+    kernels._native_or_reference.cache_clear()
     yield
-    kernels._native_or_plain.cache_clear()
+    kernels._native_or_reference.cache_clear()
 
 
 @needs_gcc

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from covey.kernels.native import library
+from covey.kernels.native import heap
 from tests.kernels.twins import assert_twins
 
 on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only its heap is tuned")
@@ -14,7 +14,7 @@ START = """
 import mmap
 import torch
 from covey.kernels import choose
-from covey.kernels.kv_cache import CacheShape
+from covey.kernels.kv_cache import KVCacheShape
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE // 2**20
@@ -41,8 +41,8 @@ def test_freed_memory_is_kept_until_a_large_cache_needs_it():
 start = resident()
 torch.ones(300 * 2**20, dtype=torch.uint8)
 kept = resident() - start
-shape = CacheShape(32, 4, 64, prompts=1, prompt_tokens=1, rows=16, row_tokens=1024)
-cache = kernels.cache(shape, torch.float32, cpu)
+shape = KVCacheShape(32, 4, 64, prompts=1, prompt_tokens=1, seqs=16, seq_tokens=1024)
+cache = kernels.kv_cache(shape, torch.float32, cpu)
 print(kept, resident() - start)
 """)
     assert kept > 250
@@ -68,11 +68,11 @@ print(first, resident() - start)
 @on_glibc
 def test_the_last_logits_memory_is_given_up_when_it_is_not_wanted():
     after_recovery, with_smaller = mebibytes("""
-from covey.engine import memory
+from covey.kernels import hardware
 layer = kernels.linear(torch.ones(2**15, 4), None)
 start = resident()
 layer(torch.ones(2048, 4))
-memory.recover("testing")
+hardware.recover("testing")
 after_recovery = resident() - start
 layer(torch.ones(2048, 4))
 smaller = layer(torch.ones(300, 4))
@@ -83,19 +83,17 @@ print(after_recovery, resident() - start)
 
 
 def test_large_matrices_share_no_memory_while_any_view_of_one_lives(monkeypatch):
-    monkeypatch.setattr(library, "_LARGE_MATRIX_BYTES", 1)
+    monkeypatch.setattr(heap, "_LARGE_MATRIX_BYTES", 1)
     like = torch.empty(0)
-    row = library.empty_matrix(like, 8, 100).fill_(1)[3].detach()
-    library.empty_matrix(like, 8, 100).fill_(2)
-    assert (
-        library.empty_matrix(like, 7, 100) == 2
-    ).all()  # That one's memory, and not the first's.
-    assert library.empty_matrix(like, 800, 100).fill_(4).sum() == 4 * 800 * 100
+    row = heap.empty_matrix(like, 8, 100).fill_(1)[3].detach()
+    heap.empty_matrix(like, 8, 100).fill_(2)
+    assert (heap.empty_matrix(like, 7, 100) == 2).all()  # That one's memory, and not the first's.
+    assert heap.empty_matrix(like, 800, 100).fill_(4).sum() == 4 * 800 * 100
     assert (row == 1).all()
 
 
 def test_logits_beside_the_heap_give_the_same_gradient(native, dtype, monkeypatch):
-    monkeypatch.setattr(library, "_LARGE_MATRIX_BYTES", 1)
+    monkeypatch.setattr(heap, "_LARGE_MATRIX_BYTES", 1)
     weight, targets = (torch.randn(131, 48) / 7).to(dtype), torch.randint(131, (13, 3))
 
     def call(kernels, x):

@@ -5,8 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from covey.kernels.native.linear import PackedLinear
-from covey.kernels.reference import Adapter
-from tests.kernels.twins import PLAIN, assert_near, assert_twins
+from covey.kernels.reference import LoraWeights
+from tests.kernels.twins import REFERENCE, assert_near, assert_twins
 
 # Rows, inputs, outputs, and each adapter's start, outputs and rank.
 SIZES = [
@@ -26,7 +26,7 @@ def adapter_matrices(inputs, spans):
 
 def adapters(matrices, spans):
     pairs = zip(matrices[::2], matrices[1::2], spans, strict=True)
-    return [Adapter(down, up, 0.5, start) for down, up, (start, *_) in pairs]
+    return [LoraWeights(down, up, 0.5, start) for down, up, (start, *_) in pairs]
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs", "spans"), SIZES)
@@ -36,7 +36,7 @@ def test_equals_plain(native, dtype, rows, inputs, outputs, spans):
 
     def call(kernels, x, *matrices):
         layer = kernels.linear(weight.to(x.dtype), bias.to(x.dtype) if rows % 2 else None)
-        return layer.adapted(adapters(matrices, spans))(x)
+        return layer.with_lora(adapters(matrices, spans))(x)
 
     x = torch.randn(rows, inputs).to(dtype)
     assert_twins(native, call, [x, *adapter_matrices(inputs, spans)], dtype)
@@ -68,13 +68,15 @@ def test_plain_equals_merged_weight():
     merged = weight.clone()
     for down, up, scale, start in low_ranks:
         merged[start : start + len(up)] += scale * up @ down
-    assert_near(PLAIN.linear(weight, bias).adapted(low_ranks)(x), x @ merged.T + bias, x.dtype)
+    assert_near(
+        REFERENCE.linear(weight, bias).with_lora(low_ranks)(x), x @ merged.T + bias, x.dtype
+    )
 
 
 def test_a_row_does_not_depend_on_the_others(native, dtype):
     spans = [(3, 90, 8)]
     layer = native.linear(torch.randn(100, 99).to(dtype), None)
-    layer = layer.adapted(adapters(adapter_matrices(99, spans), spans))
+    layer = layer.with_lora(adapters(adapter_matrices(99, spans), spans))
     x = torch.randn(200, 99).to(dtype)
     x[4], x[6] = torch.nan, torch.inf
     assert torch.equal(layer(x)[5:6], layer(x[5:6]))
@@ -84,18 +86,18 @@ def test_a_row_does_not_depend_on_the_others(native, dtype):
 def test_adapters_are_a_snapshot_and_leave_the_base_alone(native, dtype):
     base, x = native.linear(torch.randn(8, 6).to(dtype), None), torch.randn(3, 6).to(dtype)
     before, matrices = base(x), adapter_matrices(6, [(0, 8, 2)])
-    layer = base.adapted(adapters(matrices, [(0, 8, 2)]))
-    adapted = layer(x)
+    layer = base.with_lora(adapters(matrices, [(0, 8, 2)]))
+    with_lora = layer(x)
     matrices[0].zero_()
-    assert torch.equal(layer(x), adapted)
+    assert torch.equal(layer(x), with_lora)
     assert torch.equal(base(x), before)
-    assert not torch.equal(adapted, before)
+    assert not torch.equal(with_lora, before)
 
 
 def test_checkpointing_gives_the_same_gradients(native, dtype):
     matrices = [matrix.requires_grad_() for matrix in adapter_matrices(6, [(0, 8, 2)])]
     layer = native.linear(torch.randn(8, 6).to(dtype), None)
-    layer, x = layer.adapted(adapters(matrices, [(0, 8, 2)])), torch.randn(3, 6).to(dtype)
+    layer, x = layer.with_lora(adapters(matrices, [(0, 8, 2)])), torch.randn(3, 6).to(dtype)
 
     def loss(x):
         return native.swiglu(layer(x)).sum()
@@ -125,7 +127,7 @@ def test_wrong_tensors_are_refused(native, dtype):
     with pytest.raises(TypeError, match="contiguous"):
         layer(torch.zeros(2, 6, dtype=torch.float16))
     with pytest.raises(ValueError, match="passes the 8 outputs"):
-        layer.adapted([Adapter(torch.zeros(2, 6), torch.zeros(4, 2), 1.0, 5)])
+        layer.with_lora([LoraWeights(torch.zeros(2, 6), torch.zeros(4, 2), 1.0, 5)])
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs", "spans"), SIZES)
@@ -133,8 +135,10 @@ def test_int8_equals_plain(native, dtype, rows, inputs, outputs, spans):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
     bias, x = torch.randn(outputs).to(dtype), torch.randn(rows, inputs).to(dtype)
     low_ranks = adapters(adapter_matrices(inputs, spans), spans)
-    actual = PackedLinear(native._library, weight, bias, int8=True).adapted(low_ranks)(x)
-    expected = PLAIN.linear(weight.float(), bias.float(), int8=True).adapted(low_ranks)(x.float())
+    actual = PackedLinear(native._library, weight, bias, int8=True).with_lora(low_ranks)(x)
+    expected = REFERENCE.linear(weight.float(), bias.float(), int8=True).with_lora(low_ranks)(
+        x.float()
+    )
     # A value that is halfway between two integers may round either way.
     assert_near(actual, expected, torch.bfloat16)
     assert dtype == torch.bfloat16 or (actual - expected).abs().median() < 1e-5

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from covey.types import NO_TOKEN
-from tests.kernels.twins import PLAIN, assert_near, assert_twins
+from tests.kernels.twins import REFERENCE, assert_near, assert_twins
 
 SIZES = [(1, 48), (5, 7), (70, 301)]
 
@@ -31,11 +31,11 @@ def test_swiglu_of_extreme_gates(native, dtype):
 
 
 @pytest.mark.parametrize(("rows", "head_dim"), [(1, 8), (5, 42), (70, 64)])
-def test_rotate(native, dtype, rows, head_dim):
+def test_apply_rope(native, dtype, rows, head_dim):
     angles = 3 * torch.randn(rows, head_dim // 2)
 
     def call(kernels, qkv):
-        return kernels.rotate(qkv, angles.cos(), angles.sin(), 2)
+        return kernels.apply_rope(qkv, angles.cos(), angles.sin(), 2)
 
     assert_twins(native, call, [torch.randn(rows, 8, head_dim).to(dtype)], dtype)
 
@@ -46,7 +46,7 @@ def test_logprobs(native, dtype, rows, size):
     targets = torch.randint(size, (rows, 6))
     targets[:, 1], targets[::2, 4] = targets[:, 0], NO_TOKEN
     assert_twins(native, lambda kernels, x: kernels.logprobs(x, targets, 0.7), [logits], dtype)
-    expected = PLAIN.logprobs(logits, targets, 0.7)
+    expected = REFERENCE.logprobs(logits, targets, 0.7)
     assert_near(native.logprobs(logits, targets, 0.7), expected, torch.float32)
 
 
@@ -72,38 +72,38 @@ def test_a_target_outside_the_vocabulary_is_refused(native, dtype):
 
 @pytest.mark.parametrize("temperature", [0.0, 0.7, 1.0])
 @pytest.mark.parametrize(("size", "head_size"), [(5, 5), (56, 0), (1031, 32), (20000, 32)])
-def test_draw(native, dtype, size, head_size, temperature):
+def test_sample(native, dtype, size, head_size, temperature):
     logits = (3 * torch.randn(24, size)).to(dtype)
     logits[::2, ::3] = -torch.inf
     logits[1, 3:] = -torch.inf
     uniforms = torch.rand(24, dtype=torch.float64)
-    drawn = native.draw(logits, uniforms, temperature, head_size)
-    expected = PLAIN.draw(logits, uniforms, temperature, head_size)
-    assert torch.equal(drawn.tokens, expected.tokens)
-    assert_near(drawn.logprobs, expected.logprobs, torch.float32)
-    assert_near(drawn.entropy, expected.entropy, torch.float32)
+    sampled = native.sample(logits, uniforms, temperature, head_size)
+    expected = REFERENCE.sample(logits, uniforms, temperature, head_size)
+    assert torch.equal(sampled.tokens, expected.tokens)
+    assert_near(sampled.logprobs, expected.logprobs, torch.float32)
+    assert_near(sampled.entropy, expected.entropy, torch.float32)
     if head_size:
         # Tied tokens may come in any order, so the ids are checked through their probabilities.
-        assert_near(drawn.head_logprobs, expected.head_logprobs, torch.float32)
-        of_ids = PLAIN.logprobs(logits, drawn.head_ids, temperature or 1.0)
+        assert_near(sampled.head_logprobs, expected.head_logprobs, torch.float32)
+        of_ids = REFERENCE.logprobs(logits, sampled.head_ids, temperature or 1.0)
         assert_near(of_ids, expected.head_logprobs, torch.float32)
-        assert torch.equal(drawn.head_ids == NO_TOKEN, expected.head_ids == NO_TOKEN)
-        assert all(len(ids[ids >= 0].unique()) == (ids >= 0).sum() for ids in drawn.head_ids)
+        assert torch.equal(sampled.head_ids == NO_TOKEN, expected.head_ids == NO_TOKEN)
+        assert all(len(ids[ids >= 0].unique()) == (ids >= 0).sum() for ids in sampled.head_ids)
 
 
 def test_extreme_uniforms_never_draw_an_impossible_token(native, dtype):
     logits = torch.full((2, 2000), -torch.inf, dtype=dtype)
     logits[:, 600:1100] = torch.randn(500)
     uniforms = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
-    for kernels in (native, PLAIN):
-        assert kernels.draw(logits, uniforms, 1.0, 0).tokens.tolist() == [600, 1099]
+    for kernels in (native, REFERENCE):
+        assert kernels.sample(logits, uniforms, 1.0, 0).tokens.tolist() == [600, 1099]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_broken_logits_draw_a_real_token_with_no_probability(native, dtype, temperature):
     logits = torch.randn(4, 600).to(dtype)
     logits[0, 5], logits[1, 599], logits[2], logits[3] = torch.nan, torch.inf, -torch.inf, torch.nan
-    drawn = native.draw(logits, torch.rand(4, dtype=torch.float64), temperature, 4)
-    assert ((drawn.tokens >= 0) & (drawn.tokens < 600)).all()
-    assert ((drawn.head_ids >= NO_TOKEN) & (drawn.head_ids < 600)).all()
-    assert drawn.logprobs.isnan().all()
+    sampled = native.sample(logits, torch.rand(4, dtype=torch.float64), temperature, 4)
+    assert ((sampled.tokens >= 0) & (sampled.tokens < 600)).all()
+    assert ((sampled.head_ids >= NO_TOKEN) & (sampled.head_ids < 600)).all()
+    assert sampled.logprobs.isnan().all()

@@ -4,15 +4,15 @@ from functools import partial
 import pytest
 import torch
 
-from covey.kernels.kv_cache import CacheShape
+from covey.kernels.kv_cache import KVCacheShape
 from covey.kernels.native.linear import PackedLinear
-from covey.kernels.reference import Adapter, Layer
+from covey.kernels.reference import LayerWeights, LoraWeights
 from covey.models.fast.decoder import Architecture, Decoder
 from tests.kernels.test_attention import CPU, rows_of
-from tests.kernels.twins import PLAIN
+from tests.kernels.twins import REFERENCE
 
 WIDTH, INNER, HEADS, KV_HEADS, DIM, EPS = 72, 100, 6, 2, 20, 1e-5
-SHAPE = CacheShape(2, KV_HEADS, DIM, prompts=2, prompt_tokens=5, rows=90, row_tokens=3)
+SHAPE = KVCacheShape(2, KV_HEADS, DIM, prompts=2, prompt_tokens=5, seqs=90, seq_tokens=3)
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -27,11 +27,11 @@ def decoder_of(native, dtype, *, int8=False, head_norms=False, rank=0):
     def linear(inputs, outputs):
         weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
         layer = PackedLinear(native._library, weight, torch.randn(outputs).to(dtype), int8=int8)
-        adapter = Adapter(torch.randn(rank, inputs), torch.randn(outputs - 3, rank), 0.01, 3)
-        return layer.adapted([adapter] if rank else [])
+        adapter = LoraWeights(torch.randn(rank, inputs), torch.randn(outputs - 3, rank), 0.01, 3)
+        return layer.with_lora([adapter] if rank else [])
 
     def layer():
-        return Layer(
+        return LayerWeights(
             attention_norm=torch.randn(WIDTH),
             qkv=linear(WIDTH, (HEADS + 2 * KV_HEADS) * DIM),
             qk_norms=(torch.randn(DIM), torch.randn(DIM)) if head_norms else None,
@@ -53,7 +53,7 @@ def decoder_of(native, dtype, *, int8=False, head_norms=False, rank=0):
 )
 def test_a_fused_step_gives_the_bits_of_the_decoders_loop(native, dtype, options):
     decoder = decoder_of(native, dtype, **options)
-    caches = [native.cache(SHAPE, dtype, CPU) for _ in range(2)]
+    caches = [native.kv_cache(SHAPE, dtype, CPU) for _ in range(2)]
     for layer in range(2):
         qkv = torch.randn(5, HEADS + 2 * KV_HEADS, DIM).to(dtype)
         for cache in caches:
@@ -61,23 +61,23 @@ def test_a_fused_step_gives_the_bits_of_the_decoders_loop(native, dtype, options
             cache.store_prompt(layer, 1, qkv, torch.tensor([3]))
     fused = native.fuse(decoder.layers, EPS, caches[0])
     for length, count in enumerate([90, 9, 1]):
-        prompts = [place % 2 for place in range(count)]
+        prompts = [slot % 2 for slot in range(count)]
         rows = rows_of(range(count), [length] * count, prompts, [5 - 4 * p for p in prompts])
         given = torch.randint(50, (count,)), rows.prompt_lengths + length
-        expected = decoder(*given, partial(caches[1].attend, rows=rows))
+        expected = decoder(*given, partial(caches[1].attend, seqs=rows))
         assert expected.isfinite().all()
-        assert torch.equal(decoder.leave(*fused(*decoder.enter(*given), rows)), expected)
+        assert torch.equal(decoder.normalize(*fused(*decoder.embed(*given), rows)), expected)
 
 
 def test_only_native_parts_are_fused(native, dtype):
-    layers, cache = decoder_of(native, dtype).layers, native.cache(SHAPE, dtype, CPU)
-    plain = replace(layers[1], mlp_out=PLAIN.linear(torch.ones(WIDTH, INNER), None))
+    layers, cache = decoder_of(native, dtype).layers, native.kv_cache(SHAPE, dtype, CPU)
+    plain = replace(layers[1], mlp_out=REFERENCE.linear(torch.ones(WIDTH, INNER), None))
     assert native.fuse([layers[0], plain], EPS, cache) is None
-    assert native.fuse(layers, EPS, PLAIN.cache(SHAPE, dtype, CPU)) is None
+    assert native.fuse(layers, EPS, REFERENCE.kv_cache(SHAPE, dtype, CPU)) is None
 
 
 def test_parts_that_do_not_fit_are_refused(native, dtype):
-    decoder, cache = decoder_of(native, dtype), native.cache(SHAPE, dtype, CPU)
+    decoder, cache = decoder_of(native, dtype), native.kv_cache(SHAPE, dtype, CPU)
     first = decoder.layers[0]
     with pytest.raises(ValueError, match="do not make a layer"):
         native.fuse([replace(first, gate_up=first.qkv, mlp_out=first.attention_out)], EPS, cache)
@@ -85,6 +85,6 @@ def test_parts_that_do_not_fit_are_refused(native, dtype):
         native.fuse([replace(first, mlp_norm=torch.ones(3))], EPS, cache)
     with pytest.raises(IndexError, match="3 layers do not fit"):
         native.fuse([first] * 3, EPS, cache)
-    start = decoder.enter(torch.tensor([1]), torch.tensor([4]))
+    start = decoder.embed(torch.tensor([1]), torch.tensor([4]))
     with pytest.raises(IndexError, match="A row does not fit"):
         native.fuse(decoder.layers, EPS, cache)(*start, rows_of([90], [0], [0], [1]))

@@ -4,7 +4,7 @@ import torch
 
 from covey.kernels.reference import Kernels
 
-PLAIN = Kernels()
+REFERENCE = Kernels()
 
 
 def assert_near(actual, expected, dtype):
@@ -31,7 +31,7 @@ def assert_twins(native, call, inputs, dtype):
         return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, grads)]
 
     results = run(native, inputs)
-    for actual, expected in zip(results, run(PLAIN, [x.float() for x in inputs]), strict=True):
+    for actual, expected in zip(results, run(REFERENCE, [x.float() for x in inputs]), strict=True):
         assert_near(actual, expected, dtype)
     assert all(map(torch.equal, results, run(native, inputs)))
     with torch.no_grad():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from covey.config.serve import ServeSettings
-from covey.engine.microbatches import Passes
+from covey.engine.microbatches import MicroBatchRunner
 from covey.serve.base import Base
 from tests import engines
 
@@ -23,7 +23,7 @@ def test_a_scaled_adapter_has_the_same_gradient_in_micro_batches(
         adapter = base.new_adapter(4, 0, attn=True, mlp=True, unembed=True)
         for tensor in adapter.parameters.values():
             tensor.add_(torch.arange(tensor.numel()).view_as(tensor).sin() / 30).requires_grad_()
-        passes = Passes(base.network(adapter.shape), budget)
+        passes = MicroBatchRunner(base.network(adapter.shape), budget)
         parts = list(passes.backward(adapter.parameters, batch, lambda _, s: s.logprobs.sum()))
         return len(parts), engines.gradient(adapter.parameters)
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import covey
 from covey import kernels
-from covey.engine import hardware
+from covey.kernels import hardware
 from tests import runs, tiny
 from tests.engines import flat, plain_logprobs
 

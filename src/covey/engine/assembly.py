@@ -11,16 +11,16 @@ from torch import Tensor
 
 from covey import kernels
 from covey.config.settings import LoraSettings, OptimizerSettings
-from covey.engine import hardware
-from covey.engine import hardware as threads
+from covey.engine import threads
 from covey.engine.learner import BuiltinLearner, Optimizer
-from covey.engine.memory import Budget, Footprint, borrowers, needed_for
+from covey.engine.memory import Footprint, MemoryBudget
 from covey.engine.sampler import BuiltinSampler
 from covey.errors import InputError
+from covey.kernels import hardware
 from covey.kernels.reference import Kernels
 from covey.models.checkpoint import TrainedModel
-from covey.models.fast.network import FastNetwork, Packing, obstacle
-from covey.models.general.network import GeneralNetwork
+from covey.models.fast import FastNetwork, Packing, unsupported_reason
+from covey.models.general import GeneralNetwork
 from covey.models.loading import load_model
 from covey.models.lora import unwrap
 from covey.models.network import Network
@@ -36,7 +36,7 @@ _logger = logging.getLogger("covey")
 
 
 class Engine:
-    @needed_for("loading the model")
+    @hardware.needed_for("loading the model")
     def __init__(
         self,
         source: ModelSource,
@@ -81,11 +81,11 @@ class Engine:
         self._parameters = self.trained.parameters
         self.trained_weights = sum(p.numel() for p in self._parameters.values())
         self.all_weights = int(unwrap(self.model).num_parameters())
-        self._obstacle = obstacle(unwrap(self.model), longest)
+        self._unsupported_reason = unsupported_reason(unwrap(self.model), longest)
         self.int8 = precision == "int8" or (precision == "auto" and self._can_int8(chosen.result()))
-        if self.int8 and self._obstacle:
+        if self.int8 and self._unsupported_reason:
             raise InputError(
-                f'sampler.precision: "int8" needs the fast path, but {self._obstacle}. Use "same".'
+                f'sampler.precision: "int8" needs the fast path, but {self._unsupported_reason}. Use "same".'
             )
         merges = bool(lora and lora.merge)
         self.network = self._build_network(chosen.result(), merges=merges, routes=routes)
@@ -127,8 +127,8 @@ class Engine:
         return {
             "device": self.device.type,
             "dtype": str(self.dtype).removeprefix("torch."),
-            "path": "general" if self._obstacle else "fast",
-            "reason": self._obstacle,
+            "path": "general" if self._unsupported_reason else "fast",
+            "reason": self._unsupported_reason,
             "kernels": self.network.kernels.name,
             "sampler_precision": "int8" if self.int8 else "same",
             "threads": torch.get_num_threads(),
@@ -139,20 +139,22 @@ class Engine:
         """One that `yields` gives up an idle cache to whoever computes next."""
         sampler = BuiltinSampler(self.network, self._source, self.budget, int8)
         if yields:
-            borrowers.add(sampler)
+            hardware.cache_holders.add(sampler)
         return sampler
 
     def _can_int8(self, chosen: Kernels) -> bool:
         """It is a second copy of the frozen weights, so only where memory is plentiful."""
         roomy = 4 * self.all_weights < hardware.free_memory(self.device)
-        return chosen.fast_int8 and roomy and not self._obstacle
+        return chosen.fast_int8 and roomy and not self._unsupported_reason
 
     def _build_network(self, chosen: Kernels, *, merges: bool, routes: bool) -> Network:
-        if self._obstacle or routes:  # No model of the fast path has any, which this reports.
+        if (
+            self._unsupported_reason or routes
+        ):  # No model of the fast path has any, which this reports.
             return GeneralNetwork(unwrap(self.model), chosen, self.dtype, routes=routes)
         return FastNetwork(unwrap(self.model), Packing(chosen, self.dtype, self.int8, merges))
 
-    def _fit_budget(self, wanted: int | None, copies: float, share: float) -> Budget:
+    def _fit_budget(self, wanted: int | None, copies: float, share: float) -> MemoryBudget:
         free = hardware.free_memory(self.device) * share - copies * 4 * self.trained_weights
         free /= 2 if self._overlaps else 1
         if free < _LEAST_MEMORY:
@@ -165,7 +167,7 @@ class Engine:
         footprint = Footprint.of(
             self._source.config,
             self.dtype.itemsize,
-            fast=not self._obstacle,
+            fast=not self._unsupported_reason,
             keeps_logits=isinstance(self.network, GeneralNetwork) and not self.network.transform,
         )
-        return Budget(memory, footprint, on_gpu=self.device.type != "cpu")
+        return MemoryBudget(memory, footprint, on_gpu=self.device.type != "cpu")

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from covey.config.settings import OptimizerSettings
-from covey.contracts import Loss
-from covey.engine import memory
-from covey.engine.memory import Budget
-from covey.engine.microbatches import Passes
+from covey.contracts import OPTIMIZER_FILE, Loss
+from covey.engine.memory import MemoryBudget
+from covey.engine.microbatches import MicroBatchRunner
+from covey.kernels import hardware
 from covey.models import checkpoint
 from covey.models.network import Network
 from covey.runtime import signals
@@ -85,9 +85,6 @@ class Optimizer:
 # The built-in learner.
 
 
-_OPTIMIZER_FILE = "optimizer.safetensors"
-
-
 class Trainable(Protocol):
     """The weights that a learner trains: a `TrainedModel`, or an adapter of `covey serve`."""
 
@@ -105,14 +102,14 @@ class BuiltinLearner:
         self,
         model: Trainable,
         network: Network,
-        budget: Budget,
+        budget: MemoryBudget,
         optimizer: OptimizerSettings | Optimizer,
         reference: Mapping[str, Tensor] | None,
     ) -> None:
         """`reference` is the trained tensors as they were at the start, if anyone needs them."""
         self._model = model
         self._network = network
-        self._passes = Passes(network, budget)
+        self._runner = MicroBatchRunner(network, budget)
         self._parameters = model.parameters
         if isinstance(optimizer, OptimizerSettings):
             optimizer = Optimizer(self._parameters, optimizer)
@@ -128,21 +125,21 @@ class BuiltinLearner:
         tensors = self._reference if reference and self._reference else self._parameters
         if reference:  # The sampler's experts were another model's choice.
             batch = [replace(trace, routes=None) for trace in batch]
-        with memory.needed_for("preparing the weights"):
+        with hardware.needed_for("preparing the weights"):
             policy = self._network.bind({name: t.detach() for name, t in tensors.items()})
-        return _in_order(self._passes.forward(policy, batch))
+        return _in_order(self._runner.forward(policy, batch))
 
     def backward(self, batch: Sequence[TrainSequence], loss: Loss) -> list[Logprobs]:
-        return _in_order(self._passes.backward(self._parameters, batch, loss))
+        return _in_order(self._runner.backward(self._parameters, batch, loss))
 
-    @memory.needed_for("taking the optimizer's step")
+    @hardware.needed_for("taking the optimizer's step")
     def step(self, lr: float) -> float:
         return self._optimizer.step(lr)
 
     def discard(self) -> None:
         self._optimizer.discard()
 
-    @memory.needed_for("copying the trained weights")
+    @hardware.needed_for("copying the trained weights")
     def weights(self, version: int) -> Weights:
         tensors = {name: p.detach().clone() for name, p in self._parameters.items()}
         return Weights(version, tensors, dict(self._model.merged))
@@ -154,13 +151,13 @@ class BuiltinLearner:
 
     def save(self, folder: Path) -> None:
         self._model.save(folder)
-        checkpoint.write(self._optimizer.state(), folder / _OPTIMIZER_FILE)
+        checkpoint.write(self._optimizer.state(), folder / OPTIMIZER_FILE)
 
     def load(self, folder: Path) -> None:
         self._model.restore(folder)
         if self._model.merged:
             self._network.refresh()
-        self._optimizer.restore(checkpoint.read(folder / _OPTIMIZER_FILE))
+        self._optimizer.restore(checkpoint.read(folder / OPTIMIZER_FILE))
 
     def export(self, folder: Path) -> None:
         with self._network.lock:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from covey.contracts import Loss
-from covey.engine import memory
-from covey.engine.memory import Budget
+from covey.engine.memory import MemoryBudget
+from covey.kernels import hardware
 from covey.kernels.prefix_tree import Tokens, offsets
 from covey.kernels.reference import Kernels
 from covey.maths.truncation import reshape
@@ -22,7 +22,7 @@ from covey.types import Logprobs, TrainSequence
 # From the output layer's inputs to log-probabilities, a chunk of rows at a time.
 
 
-def bundles(traces: Sequence[TrainSequence], rows: int) -> Iterator[slice]:
+def logit_chunks(traces: Sequence[TrainSequence], rows: int) -> Iterator[slice]:
     """Runs of traces that can share a chunk of `rows` rows. A longer trace is a run of its own."""
     start = used = 0
     for index, trace in enumerate(traces):
@@ -48,15 +48,19 @@ def inputs(trace: TrainSequence) -> Tokens:
 
 
 def score(
-    policy: Policy, kernels: Kernels, features: Tensor, traces: Sequence[TrainSequence], rows: int
+    policy: Policy,
+    kernels: Kernels,
+    hidden_states: Tensor,
+    traces: Sequence[TrainSequence],
+    rows: int,
 ) -> list[Logprobs]:
     """Scores on the CPU for one bundle, whose features [n, width] are in the traces' order."""
     sampling = traces[0].sampling
-    targets = torch.cat([trace.targets for trace in traces]).to(features.device)
+    targets = torch.cat([trace.targets for trace in traces]).to(hidden_states.device)
 
-    def chunk(features: Tensor, part: slice) -> Tensor:
+    def chunk(hidden_states: Tensor, part: slice) -> Tensor:
         """[rows, k + 1]: the targets' log-probabilities, then column 0's without truncation."""
-        logits = policy.logits(features)
+        logits = policy.logits(hidden_states)
         if not sampling.reshapes:
             logprobs = kernels.logprobs(logits, targets[part], sampling.temperature)
             return torch.cat([logprobs, logprobs[:, :1]], dim=1)
@@ -68,12 +72,14 @@ def score(
         untruncated = plain.logprobs(logits, targets[part, :1], sampling.temperature)
         return torch.cat([logprobs, untruncated], dim=1)
 
-    if len(features) <= rows:
-        table = chunk(features, slice(None))
+    if len(hidden_states) <= rows:
+        table = chunk(hidden_states, slice(None))
     else:
         # The loss needs the whole episode first, so each chunk's logits are made again for it.
-        parts = [slice(start, start + rows) for start in range(0, len(features), rows)]
-        table = torch.cat([checkpoint(chunk, features[p], p, use_reentrant=False) for p in parts])
+        parts = [slice(start, start + rows) for start in range(0, len(hidden_states), rows)]
+        table = torch.cat(
+            [checkpoint(chunk, hidden_states[p], p, use_reentrant=False) for p in parts]
+        )
     tables = table.cpu().split([len(trace.targets) for trace in traces])
     return [Logprobs(own[:, :-1], own[:, -1]) for own in tables]
 
@@ -102,7 +108,7 @@ def _seen(traces: Sequence[TrainSequence], logits: Tensor, part: slice) -> Tenso
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _MicroBatch:
     """A micro-batch."""
 
     traces: Mapping[int, TrainSequence]
@@ -112,10 +118,10 @@ class _Piece:
     """The parameters that have not had its gradient yet."""
 
 
-class Passes:
+class MicroBatchRunner:
     """A micro-batch that runs out of memory is done again in smaller ones, as are all after it."""
 
-    def __init__(self, network: Network, budget: Budget) -> None:
+    def __init__(self, network: Network, budget: MemoryBudget) -> None:
         self._network = network
         self._budget = budget
 
@@ -138,70 +144,80 @@ class Passes:
         parameters: Mapping[str, Tensor],
         loss: Loss | None,
     ) -> Iterator[dict[int, Logprobs]]:
-        memory.reclaim()
-        pieces, before = self._split(dict(enumerate(batch)), parameters), self._budget
-        while pieces:
-            piece = pieces.pop(0)
+        hardware.reclaim()
+        micro_batches, before = self._split(dict(enumerate(batch)), parameters), self._budget
+        while micro_batches:
+            micro_batch = micro_batches.pop(0)
             try:
                 with torch.set_grad_enabled(loss is not None):
                     policy = policy or self._network.bind(parameters)
-                    scores = self._run(policy, piece, loss)
+                    scores = self._run(policy, micro_batch, loss)
             except Exception as error:
-                if not memory.ran_out(error):
+                if not hardware.is_out_of_memory(error):
                     raise
             else:
                 yield scores
                 continue
-            self._shrink(piece, before, learning=loss is not None)
-            pieces = list(self._split_again([piece, *pieces]))
+            self._shrink(micro_batch, before, learning=loss is not None)
+            micro_batches = list(self._split_again([micro_batch, *micro_batches]))
 
     def _split(
         self, traces: Mapping[int, TrainSequence], owed: Mapping[str, Tensor]
-    ) -> list[_Piece]:
+    ) -> list[_MicroBatch]:
         budget, entries = self._budget, list(traces.items())
         sequences = [inputs(trace) for trace in traces.values()]
         recompute = any(len(tokens) > budget.token_limit(recompute=False) for tokens in sequences)
         limit = budget.token_limit(recompute=recompute)
         parts = self._network.split(sequences, limit=limit, enough=budget.enough_tokens)
-        return [_Piece(dict(entries[at] for at in part), recompute, dict(owed)) for part in parts]
+        return [
+            _MicroBatch(dict(entries[at] for at in part), recompute, dict(owed)) for part in parts
+        ]
 
-    def _split_again(self, pieces: Sequence[_Piece]) -> Iterator[_Piece]:
+    def _split_again(self, micro_batches: Sequence[_MicroBatch]) -> Iterator[_MicroBatch]:
         """Traces can share a micro-batch only if the same parameters still lack their gradient."""
-        for _, group in groupby(pieces, key=lambda piece: piece.owed.keys()):
+        for _, group in groupby(micro_batches, key=lambda micro_batch: micro_batch.owed.keys()):
             alike = list(group)
-            traces = {index: trace for piece in alike for index, trace in piece.traces.items()}
+            traces = {
+                index: trace for micro_batch in alike for index, trace in micro_batch.traces.items()
+            }
             yield from self._split(traces, alike[0].owed)
 
-    def _shrink(self, piece: _Piece, before: Budget, *, learning: bool) -> None:
-        budget, count = self._budget, len(piece.traces)
-        sequences = [inputs(trace) for trace in piece.traces.values()]
-        tokens = self._network.computes(sequences)
+    def _shrink(self, micro_batch: _MicroBatch, before: MemoryBudget, *, learning: bool) -> None:
+        budget, count = self._budget, len(micro_batch.traces)
+        sequences = [inputs(trace) for trace in micro_batch.traces.values()]
+        tokens = self._network.count_tokens(sequences)
         episodes = f"{count} episodes" if count > 1 else "one episode"
         failed = f"{'learning from' if learning else 'scoring'} {episodes} of {tokens:,} tokens"
-        if (count == budget.logit_rows == 1 and piece.recompute) or not budget.memory:
+        if (count == budget.logit_rows == 1 and micro_batch.recompute) or not budget.memory:
             self._budget = before  # Other batches need not crawl for this one's sake.
-            raise memory.exhausted(failed)
-        self._budget = budget.halved(budget.of_pass(tokens, recompute=piece.recompute))
-        memory.recover(failed)
+            raise hardware.exhausted(failed)
+        self._budget = budget.halved(budget.of_pass(tokens, recompute=micro_batch.recompute))
+        hardware.recover(failed)
 
-    def _run(self, policy: Policy, piece: _Piece, loss: Loss | None) -> dict[int, Logprobs]:
+    def _run(
+        self, policy: Policy, micro_batch: _MicroBatch, loss: Loss | None
+    ) -> dict[int, Logprobs]:
         """Each bundle's logits are gone before the next one's are made."""
-        indices, traces = list(piece.traces), list(piece.traces.values())
-        compute = partial(policy.features, [inputs(t) for t in traces], recompute=piece.recompute)
+        indices, traces = list(micro_batch.traces), list(micro_batch.traces.values())
+        compute = partial(
+            policy.hidden_states, [inputs(t) for t in traces], recompute=micro_batch.recompute
+        )
         routes = [trace.routes for trace in traces]
-        features, nodes = compute() if all(r is None for r in routes) else compute(routes=routes)
+        hidden_states, nodes = (
+            compute() if all(r is None for r in routes) else compute(routes=routes)
+        )
         # A token is predicted at the node before it.
         rows = [
             own[[position - 1 for position in scored_positions(trace)]]
             for trace, own in zip(traces, nodes, strict=True)
         ]
-        features = features.index_select(0, torch.cat(rows))
-        gradient = None if loss is None else _Gradient(features, piece.owed)
+        hidden_states = hidden_states.index_select(0, torch.cat(rows))
+        gradient = None if loss is None else _Gradient(hidden_states, micro_batch.owed)
         starts, chunk = offsets([len(own) for own in rows]), self._budget.logit_rows
         results = {}
-        for bundle in bundles(traces, chunk):
+        for bundle in logit_chunks(traces, chunk):
             part = slice(starts[bundle.start], starts[bundle.stop])
-            leaf = features[part].detach().requires_grad_(loss is not None)
+            leaf = hidden_states[part].detach().requires_grad_(loss is not None)
             found = score(policy, self._network.kernels, leaf, traces[bundle], chunk)
             scores = dict(zip(indices[bundle], found, strict=True))
             if loss is not None and gradient:
@@ -220,10 +236,10 @@ class _Gradient:
     So a second try after a failure needs no copy of what had accumulated before.
     """
 
-    def __init__(self, features: Tensor, owed: dict[str, Tensor]) -> None:
-        self._features = features
+    def __init__(self, hidden_states: Tensor, owed: dict[str, Tensor]) -> None:
+        self._hidden_states = hidden_states
         self._owed = owed
-        self._of_features = torch.zeros_like(features)
+        self._hidden_grad = torch.zeros_like(hidden_states)
         self._of_output_layer: dict[Tensor, Tensor] = {}
 
     def add(self, loss: Tensor, leaf: Tensor, part: slice) -> None:
@@ -233,7 +249,7 @@ class _Gradient:
         parameters, held = list(self._owed.values()), self._of_output_layer
         of_leaf, *others = torch.autograd.grad(loss, [leaf, *parameters], allow_unused=True)
         if of_leaf is not None:
-            self._of_features[part] = of_leaf
+            self._hidden_grad[part] = of_leaf
         for parameter, own in zip(parameters, others, strict=True):
             if own is not None:
                 held[parameter] = held[parameter].add_(own) if parameter in held else own
@@ -241,8 +257,8 @@ class _Gradient:
     def deliver(self) -> None:
         """Go back through the rest, and strike off each parameter as it gets its share."""
         roots, owed = self._of_output_layer, self._owed
-        if self._features.requires_grad:
-            roots[self._features] = self._of_features
+        if self._hidden_states.requires_grad:
+            roots[self._hidden_states] = self._hidden_grad
         if not (roots and owed):
             return
         with ExitStack() as hooks:

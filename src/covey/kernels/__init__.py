@@ -24,11 +24,11 @@ def choose(device: torch.device, dtype: torch.dtype) -> Kernels:
     if wanted == "plain":
         _log.info("Using PyTorch's kernels, because COVEY_KERNELS is 'plain'.")
         return Kernels()
-    return _native_or_plain(dtype)
+    return _native_or_reference(dtype)
 
 
 @functools.cache
-def _native_or_plain(dtype: torch.dtype) -> Kernels:
+def _native_or_reference(dtype: torch.dtype) -> Kernels:
     try:
         return NativeKernels(Library(dtype))
     except BuildError as error:

@@ -13,7 +13,7 @@ _Times = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class CacheShape:
+class KVCacheShape:
     """Places for `prompts` shared prompts, and for the own tokens of `rows` completions."""
 
     layers: int
@@ -21,20 +21,20 @@ class CacheShape:
     head_dim: int
     prompts: int
     prompt_tokens: int
-    rows: int
-    row_tokens: int
+    seqs: int
+    seq_tokens: int
 
 
 @dataclass(frozen=True)
-class Rows:
+class DecodeSlots:
     """Where the R rows of a decoding step live in the cache. Each tensor is [R] int64."""
 
-    places: Tensor
+    slots: Tensor
     lengths: Tensor
     """Own tokens already cached, which is where this step's token goes."""
-    prompt_places: Tensor
+    prompt_slots: Tensor
     prompt_lengths: Tensor
-    seats: Tensor
+    group_indices: Tensor
     """Numbers the rows that share a prompt, from 0."""
     width: int
     """More than any seat."""
@@ -42,13 +42,13 @@ class Rows:
     """More than any length."""
 
 
-class Run(NamedTuple):
+class PrefillChunk(NamedTuple):
     """Consecutive tokens for one row's place, which already holds the `start` before them."""
 
-    place: int
+    slot: int
     start: int
     tokens: int
-    prompt_place: int
+    prompt_slot: int
     prompt_length: int
 
     @property
@@ -56,67 +56,67 @@ class Run(NamedTuple):
         return self.start + self.tokens
 
 
-class Cache:
+class KVCache:
     """A prompt's keys and values are stored once, and all its rows attend to them as a block."""
 
-    def __init__(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> None:
-        def zeros(places: int, tokens: int) -> Tensor:
-            size = (shape.layers, 2, places, shape.kv_heads, tokens, shape.head_dim)
+    def __init__(self, shape: KVCacheShape, dtype: torch.dtype, device: torch.device) -> None:
+        def zeros(slots: int, tokens: int) -> Tensor:
+            size = (shape.layers, 2, slots, shape.kv_heads, tokens, shape.head_dim)
             return torch.zeros(size, dtype=dtype, device=device)
 
         self.shape = shape
         self._prompts = zeros(shape.prompts, shape.prompt_tokens)
-        self._rows = zeros(shape.rows, shape.row_tokens)
+        self._seqs = zeros(shape.seqs, shape.seq_tokens)
 
-    def store_prompt(self, layer: int, place: int, qkv: Tensor, nodes: Tensor) -> None:
+    def store_prompt(self, layer: int, slot: int, qkv: Tensor, nodes: Tensor) -> None:
         """Keep the keys and values at `nodes` of qkv [T, heads + 2 kv_heads, head_dim]."""
         kv = self._keys_and_values(qkv)[nodes]
-        self._prompts[layer, :, place, :, : len(nodes)] = kv.permute(1, 2, 0, 3)
+        self._prompts[layer, :, slot, :, : len(nodes)] = kv.permute(1, 2, 0, 3)
 
-    def attend(self, layer: int, qkv: Tensor, rows: Rows) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, seqs: DecodeSlots) -> Tensor:
         """Store one new token per row, and attend from it to its prompt and its row.
 
         qkv is [R, heads + 2 kv_heads, head_dim]; the result is [R, heads * head_dim].
         """
         kv_heads, head_dim = self.shape.kv_heads, self.shape.head_dim
-        self._rows[layer][:, rows.places, :, rows.lengths] = self._keys_and_values(qkv)
+        self._seqs[layer][:, seqs.slots, :, seqs.lengths] = self._keys_and_values(qkv)
         queries = qkv[:, : -2 * kv_heads].unflatten(1, (kv_heads, -1))
         prompt_keys, prompt_values = self._prompts[layer]
-        own_keys, own_values = self._rows[layer, :, :, :, : rows.span]
+        own_keys, own_values = self._seqs[layer, :, :, :, : seqs.span]
 
         def with_prompts(x: Tensor, cached: Tensor, times: _Times = torch.matmul) -> Tensor:
-            block = x.new_zeros(len(cached), kv_heads, rows.width, *x.shape[2:])
-            block[rows.prompt_places, :, rows.seats] = x
-            product = times(block.flatten(2, 3), cached).unflatten(2, (rows.width, -1))
-            return product[rows.prompt_places, :, rows.seats]
+            block = x.new_zeros(len(cached), kv_heads, seqs.width, *x.shape[2:])
+            block[seqs.prompt_slots, :, seqs.group_indices] = x
+            product = times(block.flatten(2, 3), cached).unflatten(2, (seqs.width, -1))
+            return product[seqs.prompt_slots, :, seqs.group_indices]
 
         def with_own(x: Tensor, cached: Tensor, times: _Times = torch.matmul) -> Tensor:
             # Moving the small operand to the cache's places spares a copy of the cache.
-            spread = x.new_zeros(len(cached), *x.shape[1:]).index_copy_(0, rows.places, x)
-            return times(spread, cached)[rows.places]
+            spread = x.new_zeros(len(cached), *x.shape[1:]).index_copy_(0, seqs.slots, x)
+            return times(spread, cached)[seqs.slots]
 
         def masked(scores: Tensor, lengths: Tensor) -> Tensor:
             unused = torch.arange(scores.shape[-1], device=scores.device) >= lengths[:, None]
             return scores.masked_fill_(unused[:, None, None], -torch.inf)
 
         scores = [
-            masked(with_prompts(queries, prompt_keys.mT, _scores), rows.prompt_lengths),
-            masked(with_own(queries, own_keys.mT, _scores), rows.lengths + 1),
+            masked(with_prompts(queries, prompt_keys.mT, _scores), seqs.prompt_lengths),
+            masked(with_own(queries, own_keys.mT, _scores), seqs.lengths + 1),
         ]
         weights = (torch.cat(scores, dim=-1) * head_dim**-0.5).softmax(-1).to(qkv.dtype)
-        on_prompt, on_own = weights.split([self.shape.prompt_tokens, rows.span], dim=-1)
+        on_prompt, on_own = weights.split([self.shape.prompt_tokens, seqs.span], dim=-1)
         return (with_prompts(on_prompt, prompt_values) + with_own(on_own, own_values)).flatten(1)
 
-    def extend(self, layer: int, qkv: Tensor, runs: Sequence[Run]) -> Tensor:
+    def extend(self, layer: int, qkv: Tensor, chunks: Sequence[PrefillChunk]) -> Tensor:
         """As `attend`, for a run of tokens in each of some rows, one run after another in qkv."""
         outputs = []
-        for run, own in zip(runs, qkv.split([run.tokens for run in runs]), strict=True):
-            row = self._rows[layer, :, run.place, :, : run.end]
-            row[:, :, run.start :] = self._keys_and_values(own).permute(1, 2, 0, 3)
-            prompt = self._prompts[layer, :, run.prompt_place, :, : run.prompt_length]
-            keys, values = torch.cat([prompt, row], dim=2).chunk(2)
+        for chunk, own in zip(chunks, qkv.split([chunk.tokens for chunk in chunks]), strict=True):
+            seq = self._seqs[layer, :, chunk.slot, :, : chunk.end]
+            seq[:, :, chunk.start :] = self._keys_and_values(own).permute(1, 2, 0, 3)
+            prompt = self._prompts[layer, :, chunk.prompt_slot, :, : chunk.prompt_length]
+            keys, values = torch.cat([prompt, seq], dim=2).chunk(2)
             queries = own[:, : -2 * self.shape.kv_heads].transpose(0, 1)[None]
-            causal = causal_lower_right(run.tokens, run.prompt_length + run.end)
+            causal = causal_lower_right(chunk.tokens, chunk.prompt_length + chunk.end)
             output = functional.scaled_dot_product_attention(
                 queries, keys, values, causal, enable_gqa=True
             )

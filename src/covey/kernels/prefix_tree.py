@@ -11,7 +11,7 @@ Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Tree:
+class PrefixTree:
     """Sequences as a prefix tree of T nodes, with no padding.
 
     In sorted order, each sequence adds one *branch*: its tokens past those that it shares with
@@ -31,7 +31,7 @@ class Tree:
     """For each sequence, in the order given, the node of each of its tokens."""
 
 
-def pack(sequences: Sequence[Tokens], device: torch.device) -> Tree:
+def pack(sequences: Sequence[Tokens], device: torch.device) -> PrefixTree:
     tokens: list[int] = []
     positions: list[int] = []
     paths: list[int] = []
@@ -49,7 +49,7 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> Tree:
             path_sizes.append(len(path))
         spans[index] = slice(len(paths) - len(sequence), len(paths))
     all_paths = torch.tensor(paths, device=device)
-    return Tree(
+    return PrefixTree(
         torch.tensor(tokens, device=device),
         torch.tensor(positions, device=device),
         branch_sizes,

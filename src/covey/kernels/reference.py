@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
-from covey.kernels.kv_cache import Cache, CacheShape, Rows
-from covey.kernels.prefix_tree import Tree
+from covey.kernels.kv_cache import DecodeSlots, KVCache, KVCacheShape
+from covey.kernels.prefix_tree import PrefixTree
 from covey.types import NO_TOKEN
 
 # A linear layer with low-rank adapters, in plain PyTorch.
@@ -22,7 +22,7 @@ ROTATION = 64
 """Before rounding to int8, inputs are rotated in runs of this many, to spread their outliers."""
 
 
-class Adapter(NamedTuple):
+class LoraWeights(NamedTuple):
     """Adds `scale * x @ down.T @ up.T` to the outputs from `start` on."""
 
     down: Tensor
@@ -50,7 +50,7 @@ class Linear:
         self.dtype = weight.dtype
         self._low_rank: tuple[Tensor, Tensor] | None = None
 
-    def adapted(self, adapters: Sequence[Adapter]) -> Self:
+    def with_lora(self, adapters: Sequence[LoraWeights]) -> Self:
         """The same weight, shared, with these adapters."""
         twin = copy(self)
         if adapters:
@@ -74,7 +74,7 @@ class Linear:
     def _product(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
 
-    def _widened(self, adapter: Adapter) -> Tensor:
+    def _widened(self, adapter: LoraWeights) -> Tensor:
         after = self.outputs - adapter.start - len(adapter.up)
         return functional.pad(scaled(adapter.up, adapter.scale), (0, 0, adapter.start, after))
 
@@ -115,12 +115,12 @@ def _hadamard(device: torch.device) -> Tensor:
 # A transformer layer's weights, as the kernels hold them.
 
 
-Step = Callable[[Tensor, Tensor, Tensor, Tensor, Rows], tuple[Tensor, Tensor]]
+FusedLayers = Callable[[Tensor, Tensor, Tensor, Tensor, DecodeSlots], tuple[Tensor, Tensor]]
 """Takes the stream and its pending update through every layer, given cos, sin and the rows."""
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerWeights:
     attention_norm: Tensor
     qkv: Linear
     qk_norms: tuple[Tensor, Tensor] | None
@@ -133,7 +133,7 @@ class Layer:
 # Every kernel in plain PyTorch. These run on any device, and define what faster ones must give.
 
 
-class Drawn(NamedTuple):
+class SampledTokens(NamedTuple):
     """One token for each of R rows. Floats are float32."""
 
     tokens: Tensor
@@ -155,26 +155,28 @@ class Kernels:
         """A layer for a weight [outputs, inputs] in the compute dtype, prepared for many calls."""
         return (Int8Linear if int8 else Linear)(weight, bias)
 
-    def cache(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> Cache:
-        return Cache(shape, dtype, device)
+    def kv_cache(self, shape: KVCacheShape, dtype: torch.dtype, device: torch.device) -> KVCache:
+        return KVCache(shape, dtype, device)
 
-    def fuse(self, layers: Sequence[Layer], eps: float, cache: Cache) -> Step | None:
+    def fuse(
+        self, layers: Sequence[LayerWeights], eps: float, cache: KVCache
+    ) -> FusedLayers | None:
         """A decoding step's layers as one call, if that is faster than a kernel at a time."""
         return None
 
     def add_norm(
-        self, stream: Tensor, update: Tensor, weight: Tensor, eps: float
+        self, residual: Tensor, update: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         """The stream [T, hidden] plus an update, and its RMS norm. The weight is float32."""
-        stream = stream + update
-        return stream, functional.rms_norm(stream, weight.shape, weight, eps).to(update.dtype)
+        residual = residual + update
+        return residual, functional.rms_norm(residual, weight.shape, weight, eps).to(update.dtype)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """[T, 2 width] to [T, width]."""
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
-    def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> Tensor:
+    def apply_rope(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> Tensor:
         """Rotary positions for the queries and keys of qkv [T, heads + 2 kv_heads, head_dim].
 
         cos and sin are [T, head_dim / 2] float32. The caller must not use qkv again.
@@ -185,7 +187,7 @@ class Kernels:
         turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
         return torch.cat([turned.to(qkv.dtype), values], dim=1)
 
-    def attend(self, qkv: Tensor, tree: Tree, kv_heads: int) -> Tensor:
+    def attend(self, qkv: Tensor, tree: PrefixTree, kv_heads: int) -> Tensor:
         """Attention from each node to its ancestors and itself: [T, heads * head_dim]."""
         if not qkv.requires_grad:
             return _attend(qkv, tree, kv_heads)
@@ -201,7 +203,9 @@ class Kernels:
         chosen = everything.gather(1, targets.clamp(min=0))
         return chosen.masked_fill(targets == NO_TOKEN, -torch.inf)
 
-    def draw(self, logits: Tensor, uniforms: Tensor, temperature: float, head_size: int) -> Drawn:
+    def sample(
+        self, logits: Tensor, uniforms: Tensor, temperature: float, head_size: int
+    ) -> SampledTokens:
         """Draw from logits [R, vocabulary], which may hold -inf, by inverting the CDF in id order.
 
         uniforms is [R] float64 in [0, 1). At temperature 0, take the likeliest token, and report
@@ -214,7 +218,7 @@ class Kernels:
         else:
             tokens = _invert_cdf(probs, uniforms)
         head_logprobs, head_ids = logprobs.topk(head_size)
-        return Drawn(
+        return SampledTokens(
             tokens[:, 0],
             logprobs.gather(1, tokens)[:, 0],
             -(probs * logprobs.clamp(min=-1e4)).sum(-1),
@@ -223,7 +227,7 @@ class Kernels:
         )
 
 
-def _attend(qkv: Tensor, tree: Tree, kv_heads: int) -> Tensor:
+def _attend(qkv: Tensor, tree: PrefixTree, kv_heads: int) -> Tensor:
     queries, kv = qkv.split([qkv.shape[1] - 2 * kv_heads, 2 * kv_heads], dim=1)
     branches = queries.split(tree.branch_sizes)
     paths = kv.index_select(0, tree.paths).split(tree.path_sizes)
@@ -245,3 +249,38 @@ def _invert_cdf(probs: Tensor, uniforms: Tensor) -> Tensor:
     fractions = (uniforms * 2.0**30).long().to(probs.device)[:, None]
     thresholds = (cdf[:, -1:] >> 30) * fractions
     return torch.searchsorted(cdf, thresholds, right=True).clamp(max=probs.shape[1] - 1)
+
+
+class NF4Linear(Linear):
+    """Layers with one input, side by side. Each is widened only for the length of a product."""
+
+    def __init__(self, parts: Sequence[Any], bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(torch.empty(0, dtype=dtype), bias)
+        self._parts = parts
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.out_features for part in self._parts)
+
+    def _product(self, x: Tensor) -> Tensor:
+        y = torch.cat([_NF4Product.apply(x, part.weight) for part in self._parts], dim=1)
+        return y if self.bias is None else y + self.bias
+
+
+class _NF4Product(torch.autograd.Function):
+    """Widens the weight again in the backward pass, where autograd would have kept it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any) -> Tensor:
+        ctx.weight = weight
+        return x @ _widened(weight, x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ _widened(ctx.weight, grad.dtype), None
+
+
+def _widened(weight: Any, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.data, weight.quant_state).to(dtype)

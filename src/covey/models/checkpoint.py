@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from covey.config.settings import LoraSettings
+from covey.contracts import MERGED_FILE, WEIGHTS_FILE
 from covey.errors import InputError
 from covey.models.loading import CPU, load_model, load_saved, trained_parameters
 from covey.models.lora import merged, seeded, unwrap, with_new_adapter
@@ -37,10 +38,6 @@ def write(tensors: Mapping[str, Tensor], file: Path) -> None:
 
 
 # What training has made of a model: how it is saved, restored, merged and exported.
-
-
-_WEIGHTS_FILE = "weights.safetensors"
-_MERGED_FILE = "merged.safetensors"
 
 
 class TrainedModel:
@@ -70,9 +67,9 @@ class TrainedModel:
         _set_frozen(self._model, self.merged)
 
     def save(self, folder: Path) -> None:
-        write(self.parameters, folder / _WEIGHTS_FILE)
+        write(self.parameters, folder / WEIGHTS_FILE)
         if self.merged:
-            write(self.merged, folder / _MERGED_FILE)
+            write(self.merged, folder / MERGED_FILE)
 
     def restore(self, folder: Path) -> None:
         weights, self.merged = read_checkpoint(folder)
@@ -98,9 +95,9 @@ class TrainedModel:
 
 def read_checkpoint(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The trained tensors, and the frozen ones that adapters were merged into."""
-    has_merged = (folder / _MERGED_FILE).exists()
-    frozen = read(folder / _MERGED_FILE) if has_merged else {}
-    return read(folder / _WEIGHTS_FILE), frozen
+    has_merged = (folder / MERGED_FILE).exists()
+    frozen = read(folder / MERGED_FILE) if has_merged else {}
+    return read(folder / WEIGHTS_FILE), frozen
 
 
 def whole_model(

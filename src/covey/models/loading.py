@@ -1,6 +1,5 @@
 """Load a model's weights, and decide which of them are trained."""
 
-from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,11 @@ from typing import Any
 import safetensors.torch
 import torch
 from peft import PeftConfig, PeftModel
-from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from covey.config.settings import LoraSettings
 from covey.config.stored import is_placeholder
 from covey.errors import InputError
-from covey.kernels.reference import Linear
 from covey.models import source as own_model
 from covey.models.hub import explained
 from covey.models.lora import merged, unwrap, with_new_adapter, with_saved_adapter
@@ -39,41 +36,6 @@ def keep_trainable(model: torch.nn.Module) -> None:
     """On some CPUs, a first call without gradients would repack a layer for inference alone."""
     for module in filter(is_nf4, model.modules()):
         vars(module)["support_avx512bf16_for_cpu"] = False
-
-
-class NF4Linear(Linear):
-    """Layers with one input, side by side. Each is widened only for the length of a product."""
-
-    def __init__(self, parts: Sequence[Any], bias: Tensor | None, dtype: torch.dtype) -> None:
-        super().__init__(torch.empty(0, dtype=dtype), bias)
-        self._parts = parts
-
-    @property
-    def outputs(self) -> int:
-        return sum(part.out_features for part in self._parts)
-
-    def _product(self, x: Tensor) -> Tensor:
-        y = torch.cat([_Product.apply(x, part.weight) for part in self._parts], dim=1)
-        return y if self.bias is None else y + self.bias
-
-
-class _Product(torch.autograd.Function):
-    """Widens the weight again in the backward pass, where autograd would have kept it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any) -> Tensor:
-        ctx.weight = weight
-        return x @ _widened(weight, x.dtype).T
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ _widened(ctx.weight, grad.dtype), None
-
-
-def _widened(weight: Any, dtype: torch.dtype) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(weight.data, weight.quant_state).to(dtype)
 
 
 # Load a model's weights, and decide which of them are trained.

@@ -14,6 +14,7 @@ from typing import Any
 
 from covey.config import stored
 from covey.config.settings import LoraSettings
+from covey.contracts import OPTIMIZER_FILE
 from covey.errors import InputError
 from covey.run import layout, lock, logs
 from covey.run.checkpoints import Checkpoint
@@ -64,9 +65,6 @@ def _unused(run: Path) -> Path:
 # `start_from`: another run's checkpoint, copied in as a new run's step 0.
 
 
-_OPTIMIZER_FILE = "optimizer.safetensors"
-
-
 @dataclass(frozen=True)
 class Origin:
     checkpoint: Checkpoint
@@ -107,10 +105,10 @@ class Origin:
             copy.parent.mkdir(parents=True, exist_ok=True)
             copyfile(file, copy)
         old, new = (record["optimizer"]["name"] for record in (self.then, self.now))
-        if old != new and (folder / _OPTIMIZER_FILE).exists():
+        if old != new and (folder / OPTIMIZER_FILE).exists():
             from safetensors.numpy import save
 
-            (folder / _OPTIMIZER_FILE).write_bytes(save({}))
+            (folder / OPTIMIZER_FILE).write_bytes(save({}))
             _tell(f"the state of {old} is of no use to {new}, so the optimizer starts afresh.")
 
     def state(self) -> dict[str, Any]:

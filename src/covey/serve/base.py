@@ -18,8 +18,8 @@ from covey.config.settings import LoraSettings
 from covey.engine.assembly import Engine
 from covey.errors import InputError
 from covey.kernels import reference
-from covey.models.fast.network import FastPolicy
-from covey.models.general.network import GeneralNetwork
+from covey.models.fast import FastPolicy
+from covey.models.general import GeneralNetwork
 from covey.models.loading import trained_parameters
 from covey.models.lora import seeded, unwrap
 from covey.models.network import Network, Policy
@@ -130,6 +130,6 @@ class _AdaptedNetwork:
         policy = self.shared.bind({**self.blank, **given}, **options)
         if not (isinstance(policy, FastPolicy) and up in tensors):
             return policy
-        own = reference.Adapter(tensors[down], tensors[up], self.scale, 0)
-        output = policy.decoder.output.adapted([own])
+        own = reference.LoraWeights(tensors[down], tensors[up], self.scale, 0)
+        output = policy.decoder.output.with_lora([own])
         return replace(policy, decoder=replace(policy.decoder, output=output))

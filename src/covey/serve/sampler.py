@@ -7,10 +7,9 @@ from functools import cached_property
 
 import torch
 
-from covey.engine.memory import Budget
+from covey.engine.memory import MemoryBudget
 from covey.engine.sampler import BuiltinSampler
-from covey.engine.scheduler import Capacity
-from covey.models.network import Policy
+from covey.models.network import CacheCapacity, Policy
 from covey.serve.adapter import Adapter
 from covey.serve.base import Base
 from covey.serve.sampling import Job, PromptScores, write_response
@@ -59,7 +58,7 @@ class _Loaded:
         if not job.scored:
             return PromptScores(torch.empty(0), torch.empty(0, 0).long(), torch.empty(0, 0))
         prompt = job.requests[0].prompt
-        features, [nodes] = self._policy.features([prompt[:-1]])
+        features, [nodes] = self._policy.hidden_states([prompt[:-1]])
         targets = torch.tensor(prompt[-job.scored :], device=features.device)[:, None]
         parts = []
         for rows, own in zip(
@@ -78,12 +77,12 @@ class _Loaded:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _RoomyBudget(Budget):
+class _RoomyBudget(MemoryBudget):
     """A cache that fitted only the first requests to arrive would serve the rest one by one."""
 
     least_rows: int
 
-    def capacity(self, requests: Sequence[Request]) -> Capacity:
+    def capacity(self, requests: Sequence[Request]) -> CacheCapacity:
         width = 1 << max(len(request.prompt) for request in requests).bit_length()
         spare = range(max(1, self.least_rows - len(requests)))
         others = [replace(requests[0], prompt=(index,) * width) for index in spare]

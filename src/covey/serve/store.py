@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from covey.contracts import OPTIMIZER_FILE
 from covey.errors import InputError
 from covey.models import checkpoint
 from covey.runtime import files
@@ -22,7 +23,6 @@ _CLIENT = r"[0-9a-f]{1,64}:train:\d{1,19}"
 _NAME = r"\w[\w.=+@-]{0,127}"
 _PATH = re.compile(rf"tinker://({_CLIENT})/({'|'.join(KINDS)})/({_NAME})", re.ASCII)
 _RECORD = "checkpoint.json"
-_OPTIMIZER = "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Store:
         def write(folder: Path) -> None:
             adapter.write(folder, record.base_model)
             if moments is not None:
-                checkpoint.write(moments, folder / _OPTIMIZER)
+                checkpoint.write(moments, folder / OPTIMIZER_FILE)
             (folder / _RECORD).write_text(json.dumps(asdict(record)))
 
         for old in self._records("*"):
@@ -94,7 +94,7 @@ class Store:
         return Adapter.read(self.folder(record.path), record.shape)
 
     def moments(self, path: str) -> dict[str, Tensor]:
-        if not (file := self.folder(path) / _OPTIMIZER).exists():
+        if not (file := self.folder(path) / OPTIMIZER_FILE).exists():
             raise InputError(f"{path} has no optimizer state: only `save_state` keeps that.")
         return checkpoint.read(file)
 

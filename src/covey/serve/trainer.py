@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covey.config.settings import OptimizerSettings
 from covey.engine.learner import Optimizer
-from covey.engine.microbatches import Passes
+from covey.engine.microbatches import MicroBatchRunner
 from covey.errors import InputError
 from covey.serve.adapter import Adapter
 from covey.serve.base import Base
@@ -27,7 +27,7 @@ class Trainer:
         self.optimizer = Optimizer(self.adapter.parameters, self._settings)
         self.optimizer.restore(moments)
         self._network = base.network(adapter.shape)
-        self._passes = Passes(self._network, base.engine.budget)
+        self._passes = MicroBatchRunner(self._network, base.engine.budget)
 
     def run(self, batch: Batch) -> bytes:
         """If it fails, the gradient is as it was."""

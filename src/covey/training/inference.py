@@ -9,7 +9,7 @@ from typing import Any
 
 from covey.config import stored
 from covey.config.settings import Settings
-from covey.contracts import Progress, Sampler
+from covey.contracts import WEIGHTS_FILE, Progress, Sampler
 from covey.data.fingerprints import without_trained
 from covey.data.prompts import apply_templates
 from covey.engine.assembly import Engine
@@ -116,7 +116,7 @@ def _start(
                 "Pass it again from Python."
             )
         return inspect_model(str(folder.model_path), None, (), settings.trust_remote_code), None
-    if not (checkpoint.path / "weights.safetensors").exists():
+    if not (checkpoint.path / WEIGHTS_FILE).exists():
         raise InputError(
             f"{checkpoint.path} has no copy of its weights, which only Tinker holds. "
             f"Name another checkpoint, or the finished model, as model={folder.model_path}."

@@ -11,8 +11,8 @@ from covey.config.algorithm import Algorithm, resolve
 from covey.config.settings import Settings, resolve_stages
 from covey.contracts import Learner, Sampler
 from covey.data.fingerprints import without_trained
-from covey.engine import hardware
 from covey.errors import InputError
+from covey.kernels import hardware
 from covey.learning import Method
 from covey.models.source import ModelSource
 from covey.rewards import Grader

@@ -24,8 +24,8 @@ from covey.backends.distributed import network, strategies, torchrun, wire
 from covey.backends.distributed.lane import RequestQueue
 from covey.backends.distributed.rank import Rank
 from covey.backends.spec import BackendSpec
-from covey.engine import hardware
 from covey.errors import InputError
+from covey.kernels import hardware
 from covey.types import Weights
 
 

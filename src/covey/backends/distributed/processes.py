@@ -117,7 +117,7 @@ def command(module: str, *arguments: str) -> list[str]:
 
 def environment(workers: int) -> dict[str, str]:
     """For one of so many workers on this machine, which divide its cores unless told otherwise."""
-    from covey.engine.hardware import fit_to_cpus  # It imports torch.
+    from covey.engine.threads import fit_to_cpus  # It imports torch.
 
     return {"OMP_NUM_THREADS": str(max(1, fit_to_cpus() // workers)), **os.environ}
 

@@ -17,13 +17,12 @@ from covey.backends.tinker import download, traces
 from covey.backends.tinker.connection import Connection
 from covey.backends.tinker.sampler import ServiceWeights
 from covey.config.settings import OptimizerSettings
-from covey.contracts import Loss
+from covey.contracts import WEIGHTS_FILE, Loss
 from covey.errors import InputError, RunError
 from covey.models import checkpoint
 from covey.types import Logprobs, Metrics, TrainSequence
 
 _STATE_FILE = "tinker.json"
-_WEIGHTS_FILE = "weights.safetensors"
 _NORM = "unclipped_grad_l2:mean"
 _SCRATCH_SECONDS = 3600
 
@@ -120,7 +119,7 @@ class TinkerLearner:
         try:
             with TemporaryDirectory(dir=folder) as scratch:
                 self.export(Path(scratch))
-                checkpoint.write(download.as_checkpoint(Path(scratch)), folder / _WEIGHTS_FILE)
+                checkpoint.write(download.as_checkpoint(Path(scratch)), folder / WEIGHTS_FILE)
         except RunError as error:
             logging.getLogger("covey").warning(
                 "This checkpoint can be resumed, but has no copy of the adapter. %s", error

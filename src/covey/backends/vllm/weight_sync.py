@@ -23,8 +23,8 @@ from covey.backends.spec import BackendSpec
 from covey.backends.vllm import flags
 from covey.backends.vllm.server import OURS, Fault, Refusal, Server, address
 from covey.config.settings import LoraSettings, Settings
-from covey.engine import hardware
 from covey.errors import InputError
+from covey.kernels import hardware
 from covey.models import checkpoint, hub
 from covey.models.checkpoint import whole_model
 from covey.models.loading import CPU, load_model, load_saved

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from covey.kernels.kv_cache import Cache, CacheShape
-from covey.kernels.native import library as heap
-from covey.kernels.native.attention import MAX_HEAD_DIM, PagedCache, TreeAttention
+from covey.kernels.kv_cache import KVCache, KVCacheShape
+from covey.kernels.native import heap
+from covey.kernels.native.attention import MAX_HEAD_DIM, NativeKVCache, TreeAttention
 from covey.kernels.native.library import Library, require_shape
 from covey.kernels.native.linear import PackedLinear
-from covey.kernels.native.rowwise import AddNorm, LogProbs, Rotate, SwiGLU
+from covey.kernels.native.rowwise import AddNorm, LogProbs, Rope, SwiGLU
 from covey.kernels.native.step import FusedStep
-from covey.kernels.prefix_tree import Tree
-from covey.kernels.reference import Drawn, Kernels, Layer, Linear, Step
+from covey.kernels.prefix_tree import PrefixTree
+from covey.kernels.reference import FusedLayers, Kernels, LayerWeights, Linear, SampledTokens
 
 
 class NativeKernels(Kernels):
@@ -34,30 +34,32 @@ class NativeKernels(Kernels):
             return PackedLinear(self._library, weight, bias, int8=int8)
         return super().linear(weight, bias, int8=int8)
 
-    def cache(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> Cache:
+    def kv_cache(self, shape: KVCacheShape, dtype: torch.dtype, device: torch.device) -> KVCache:
         if shape.head_dim > MAX_HEAD_DIM:
-            return super().cache(shape, dtype, device)
-        return PagedCache(self._library, shape)
+            return super().kv_cache(shape, dtype, device)
+        return NativeKVCache(self._library, shape)
 
-    def fuse(self, layers: Sequence[Layer], eps: float, cache: Cache) -> Step | None:
-        if isinstance(cache, PagedCache) and FusedStep.suits(layers):
+    def fuse(
+        self, layers: Sequence[LayerWeights], eps: float, cache: KVCache
+    ) -> FusedLayers | None:
+        if isinstance(cache, NativeKVCache) and FusedStep.suits(layers):
             return FusedStep(self._library, layers, eps, cache)
         return None
 
     def add_norm(
-        self, stream: Tensor, update: Tensor, weight: Tensor, eps: float
+        self, residual: Tensor, update: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        tensors = stream.contiguous(), update.contiguous(), weight.contiguous()
+        tensors = residual.contiguous(), update.contiguous(), weight.contiguous()
         return AddNorm.run(self._library, *tensors, eps)[:2]
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         return SwiGLU.run(self._library, gate_up.contiguous())
 
-    def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> Tensor:
+    def apply_rope(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> Tensor:
         tensors = qkv.contiguous(), cos.contiguous(), sin.contiguous()
-        return Rotate.run(self._library, *tensors, kv_heads, 1)
+        return Rope.run(self._library, *tensors, kv_heads, 1)
 
-    def attend(self, qkv: Tensor, tree: Tree, kv_heads: int) -> Tensor:
+    def attend(self, qkv: Tensor, tree: PrefixTree, kv_heads: int) -> Tensor:
         if qkv.shape[2] > MAX_HEAD_DIM:
             return super().attend(qkv, tree, kv_heads)
         return TreeAttention.apply(self._library, qkv.contiguous(), tree.positions, kv_heads)
@@ -67,12 +69,14 @@ class NativeKernels(Kernels):
             return super().logprobs(logits, targets, temperature)
         return LogProbs.apply(self._library, logits.contiguous(), targets.contiguous(), temperature)
 
-    def draw(self, logits: Tensor, uniforms: Tensor, temperature: float, head_size: int) -> Drawn:
+    def sample(
+        self, logits: Tensor, uniforms: Tensor, temperature: float, head_size: int
+    ) -> SampledTokens:
         if logits.dtype != self._library.dtype:
-            return super().draw(logits, uniforms, temperature, head_size)
+            return super().sample(logits, uniforms, temperature, head_size)
         rows, size = logits.shape
         require_shape(uniforms, rows)
-        drawn = Drawn(
+        sampled = SampledTokens(
             tokens=torch.empty(rows, dtype=torch.int64),
             logprobs=torch.empty(rows, dtype=torch.float32),
             entropy=torch.empty(rows, dtype=torch.float32),
@@ -80,5 +84,5 @@ class NativeKernels(Kernels):
             head_logprobs=torch.empty(rows, head_size, dtype=torch.float32),
         )
         inputs = logits.contiguous(), uniforms.contiguous(), temperature
-        self._library.draw(*inputs, rows, size, head_size, *drawn)
-        return drawn
+        self._library.draw(*inputs, rows, size, head_size, *sampled)
+        return sampled

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from covey.kernels.kv_cache import Cache, CacheShape, Rows, Run
-from covey.kernels.native import library as heap
+from covey.kernels.kv_cache import DecodeSlots, KVCache, KVCacheShape, PrefillChunk
+from covey.kernels.native import heap
 from covey.kernels.native.library import Library, require_shape
 
 # As in c/attention.h.
@@ -70,57 +70,57 @@ class TreeAttention(torch.autograd.Function):
         return None, qkv_grad, None, None
 
 
-class _Shelf(Structure):
-    _fields_ = (("pages", c_void_p), ("places", c_int64), ("pages_each", c_int64))
+class _PagePool(Structure):
+    _fields_ = (("pages", c_void_p), ("slots", c_int64), ("pages_each", c_int64))
 
-    def __init__(self, library: Library, shape: CacheShape, places: int, tokens: int) -> None:
-        count = shape.layers * places * shape.kv_heads * _page_count(tokens)
+    def __init__(self, library: Library, shape: KVCacheShape, slots: int, tokens: int) -> None:
+        count = shape.layers * slots * shape.kv_heads * _page_count(tokens)
         self.memory = heap.empty_cache(library, count * _page_words(library, shape.head_dim))
-        super().__init__(self.memory.data_ptr(), places, _page_count(tokens))
+        super().__init__(self.memory.data_ptr(), slots, _page_count(tokens))
 
 
-class Places(Structure):
+class SlotTable(Structure):
     """As in c/cache.h."""
 
-    _COLUMNS = ("places", "lengths", "prompt_places", "prompt_lengths")
+    _COLUMNS = ("slots", "lengths", "prompt_slots", "prompt_lengths")
     _fields_ = (("count", c_int64), *((name, c_void_p) for name in _COLUMNS))
 
-    def __init__(self, rows: Rows) -> None:
-        self.table = torch.stack([getattr(rows, name) for name in self._COLUMNS]).cpu().long()
-        super().__init__(len(rows.places), *map(Tensor.data_ptr, self.table))
+    def __init__(self, seqs: DecodeSlots) -> None:
+        self.table = torch.stack([getattr(seqs, name) for name in self._COLUMNS]).cpu().long()
+        super().__init__(len(seqs.slots), *map(Tensor.data_ptr, self.table))
 
 
-class PagedCache(Cache):
+class NativeKVCache(KVCache):
     """Never touches a page before a token is written to it, so a large one starts empty."""
 
-    def __init__(self, library: Library, shape: CacheShape) -> None:
+    def __init__(self, library: Library, shape: KVCacheShape) -> None:
         self.shape = shape
         self._library = library
-        self.shelves = (
-            _Shelf(library, shape, shape.prompts, shape.prompt_tokens),
-            _Shelf(library, shape, shape.rows, shape.row_tokens),
+        self.pools = (
+            _PagePool(library, shape, shape.prompts, shape.prompt_tokens),
+            _PagePool(library, shape, shape.seqs, shape.seq_tokens),
         )
 
-    def store_prompt(self, layer: int, place: int, qkv: Tensor, nodes: Tensor) -> None:
+    def store_prompt(self, layer: int, slot: int, qkv: Tensor, nodes: Tensor) -> None:
         heads = self._heads(layer, qkv)
         prompt = qkv.index_select(0, nodes)
-        if not self._library.store_prompt(self.shelves[0], layer, place, prompt, heads, len(nodes)):
+        if not self._library.store_prompt(self.pools[0], layer, slot, prompt, heads, len(nodes)):
             raise IndexError(f"A prompt does not fit in {self.shape}.")
 
-    def attend(self, layer: int, qkv: Tensor, rows: Rows) -> Tensor:
-        places, heads = Places(rows), self._heads(layer, qkv)
-        require_shape(qkv, places.count, *qkv.shape[1:])
-        outputs = qkv.new_empty(places.count, heads.heads * heads.dim)
-        if not self._library.decode(*self.shelves, layer, qkv.contiguous(), heads, places, outputs):
+    def attend(self, layer: int, qkv: Tensor, seqs: DecodeSlots) -> Tensor:
+        slots, heads = SlotTable(seqs), self._heads(layer, qkv)
+        require_shape(qkv, slots.count, *qkv.shape[1:])
+        outputs = qkv.new_empty(slots.count, heads.heads * heads.dim)
+        if not self._library.decode(*self.pools, layer, qkv.contiguous(), heads, slots, outputs):
             raise IndexError(f"A row does not fit in {self.shape}.")
         return outputs
 
-    def extend(self, layer: int, qkv: Tensor, runs: Sequence[Run]) -> Tensor:
-        count, heads = sum(run.tokens for run in runs), self._heads(layer, qkv)
+    def extend(self, layer: int, qkv: Tensor, chunks: Sequence[PrefillChunk]) -> Tensor:
+        count, heads = sum(chunk.tokens for chunk in chunks), self._heads(layer, qkv)
         require_shape(qkv, count, *qkv.shape[1:])
         outputs = qkv.new_empty(count, heads.heads * heads.dim)
         if not self._library.extend(
-            *self.shelves, layer, qkv.contiguous(), heads, torch.tensor(runs), len(runs), outputs
+            *self.pools, layer, qkv.contiguous(), heads, torch.tensor(chunks), len(chunks), outputs
         ):
             raise IndexError(f"A run does not fit in {self.shape}.")
         return outputs

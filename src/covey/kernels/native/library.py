@@ -2,14 +2,11 @@
 
 import ctypes
 import hashlib
-import mmap
 import os
 import re
 import shlex
 import subprocess
 import tempfile
-import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,8 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-
-from covey.engine.memory import borrowers
 
 # Compile the C sources on first use, and call their functions with tensors.
 
@@ -155,71 +150,3 @@ def _bind(function: Any, result: str, parameters: list[str], real: torch.dtype) 
 def require_shape(tensor: Tensor, *shape: int) -> None:
     if tensor.shape != shape:
         raise ValueError(f"Expected a tensor of shape {shape}, not {tuple(tensor.shape)}.")
-
-
-# Where tensors get their memory: a heap that keeps what is freed, or, if large, beside it.
-
-
-_HUGE_PAGED_BYTES = 4 * 2**30
-_LARGE_CACHE_BYTES = 256 * 2**20
-_LARGE_MATRIX_BYTES = 32 * 2**20
-
-
-class _Mappings:
-    """Keeps the last that was freed: new pages take as long to fault in as to fill with logits."""
-
-    def __init__(self) -> None:
-        self._spare: deque[mmap.mmap] = deque(maxlen=1)
-
-    def lend(self, size: int) -> memoryview:
-        # The next may be a little larger, and pages that are never written cost nothing.
-        memory = self._take_spare(size) or _huge_paged(size + size // 4)
-        loan = memoryview(memory)
-        weakref.finalize(loan, self._spare.append, memory)
-        return loan
-
-    def release(self) -> None:
-        self._spare.clear()
-
-    def _take_spare(self, size: int) -> mmap.mmap | None:
-        """Not a far larger one, which an activation would hold on to for a whole micro-batch."""
-        with suppress(IndexError):
-            if size <= len(spare := self._spare.pop()) <= 2 * size:
-                return spare
-        return None
-
-
-_mappings = _Mappings()
-borrowers.add(_mappings)
-
-
-def tune(library: Library, *, trim: bool = False) -> None:
-    library.tune_heap(_HUGE_PAGED_BYTES, trim)
-
-
-def empty_cache(library: Library, count: int) -> Tensor:
-    """Words, many of which may never be written."""
-    if 4 * count < _LARGE_CACHE_BYTES:
-        return torch.empty(count, dtype=torch.int32)
-    # The heap's huge pages would make all of it resident. Outside the heap it cannot reuse what
-    # the learner has freed, so that is given back first.
-    _mappings.release()
-    tune(library, trim=True)
-    return torch.frombuffer(mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE), dtype=torch.int32)
-
-
-def empty_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
-    size = rows * columns * like.itemsize
-    if size < _LARGE_MATRIX_BYTES:
-        return like.new_empty(rows, columns)
-    # Small blocks settle in the hole that logits leave, so the heap would grow for the next ones.
-    loan = _mappings.lend(size)
-    storage = torch.frombuffer(loan, dtype=like.dtype, count=rows * columns).untyped_storage()
-    return like.new_empty(0).set_(storage, 0, (rows, columns), (columns, 1))
-
-
-def _huge_paged(size: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Not every system has huge pages.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory

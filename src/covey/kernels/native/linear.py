@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from covey.kernels.native import library as heap
+from covey.kernels.native import heap
 from covey.kernels.native.library import Library, require_shape
-from covey.kernels.reference import ROTATION, Adapter, Linear
+from covey.kernels.reference import ROTATION, Linear, LoraWeights
 
 _PANEL = 64
 
@@ -100,12 +100,12 @@ class PackedLinear(Linear):
         if bias is not None:
             require_shape(bias, len(weight))
             self._weight = self._weight._replace(bias=bias.detach().float().contiguous())
-        self._adapters: Sequence[Adapter] = ()
+        self._adapters: Sequence[LoraWeights] = ()
         self._parameters: list[Tensor] = []
         self.packed = _Layer(self._weight)
         self._backward: _Layer | None = None
 
-    def adapted(self, adapters: Sequence[Adapter]) -> Self:
+    def with_lora(self, adapters: Sequence[LoraWeights]) -> Self:
         library, low_ranks = self._library, []
         for down, up, scale, start in adapters:
             require_shape(down, up.shape[1], self._weight.inputs)
@@ -122,7 +122,7 @@ class PackedLinear(Linear):
 
     def __call__(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and self._weight.int8_scales is None:
-            return _Product.apply(self, x.contiguous(), *self._parameters)
+            return _PackedProduct.apply(self, x.contiguous(), *self._parameters)
         return _multiply(self._library, self.packed, x.contiguous())[0]
 
     @property
@@ -142,7 +142,7 @@ class PackedLinear(Linear):
         return self._backward
 
 
-class _Product(torch.autograd.Function):
+class _PackedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, linear: PackedLinear, x: Tensor, *parameters: Tensor) -> Tensor:
         y, hidden = _multiply(linear._library, linear.packed, x)

@@ -22,13 +22,13 @@ class Kernel(torch.autograd.Function):
 class AddNorm(Kernel):
     @staticmethod
     def forward(
-        library: Library, stream: Tensor, update: Tensor, weight: Tensor, eps: float
+        library: Library, residual: Tensor, update: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        rows, width = stream.shape
+        rows, width = residual.shape
         require_shape(update, rows, width)
         require_shape(weight, width)
-        results = torch.empty_like(stream), torch.empty_like(update), stream.new_empty(rows)
-        library.add_norm(stream, update, weight, eps, rows, width, *results)
+        results = torch.empty_like(residual), torch.empty_like(update), residual.new_empty(rows)
+        library.add_norm(residual, update, weight, eps, rows, width, *results)
         return results
 
     @staticmethod
@@ -71,7 +71,7 @@ class SwiGLU(Kernel):
         return None, grad
 
 
-class Rotate(Kernel):
+class Rope(Kernel):
     @staticmethod
     def forward(
         library: Library, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, direction: int
@@ -93,7 +93,7 @@ class Rotate(Kernel):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> _Gradients:
         back = *ctx.saved_tensors, ctx.kv_heads, -ctx.direction
-        return None, Rotate.run(ctx.library, grad.contiguous(), *back), None, None, None, None
+        return None, Rope.run(ctx.library, grad.contiguous(), *back), None, None, None, None
 
 
 class LogProbs(torch.autograd.Function):

@@ -6,11 +6,11 @@ from ctypes import Structure, addressof, c_void_p
 import torch
 from torch import Tensor
 
-from covey.kernels.kv_cache import Rows
-from covey.kernels.native.attention import Heads, PagedCache, Places
+from covey.kernels.kv_cache import DecodeSlots
+from covey.kernels.native.attention import Heads, NativeKVCache, SlotTable
 from covey.kernels.native.library import Library, require_shape
 from covey.kernels.native.linear import PackedLinear
-from covey.kernels.reference import ROTATION, Layer
+from covey.kernels.reference import ROTATION, LayerWeights
 
 _NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
 _PRODUCTS = ("qkv", "attention_out", "gate_up", "mlp_out")
@@ -21,7 +21,7 @@ class _Block(Structure):
 
     _fields_ = tuple((name, c_void_p) for name in (*_NORMS, *_PRODUCTS))
 
-    def __init__(self, layer: Layer, heads: Heads, width: int) -> None:
+    def __init__(self, layer: LayerWeights, heads: Heads, width: int) -> None:
         norms = [layer.attention_norm, layer.mlp_norm, *(layer.qk_norms or ())]
         self.norms = [norm.detach().float().contiguous() for norm in norms]
         self.products = [getattr(layer, name).packed for name in _PRODUCTS]
@@ -41,12 +41,12 @@ class FusedStep:
     """Gives the very bits that the same kernels give one by one."""
 
     @staticmethod
-    def suits(layers: Sequence[Layer]) -> bool:
+    def suits(layers: Sequence[LayerWeights]) -> bool:
         products = (getattr(layer, name) for layer in layers for name in _PRODUCTS)
         return all(isinstance(product, PackedLinear) for product in products)
 
     def __init__(
-        self, library: Library, layers: Sequence[Layer], eps: float, cache: PagedCache
+        self, library: Library, layers: Sequence[LayerWeights], eps: float, cache: NativeKVCache
     ) -> None:
         shape = cache.shape
         if len(layers) > shape.layers:
@@ -61,20 +61,20 @@ class FusedStep:
         self._widest = max(max(p.inputs + ROTATION, p.outputs, p.total_rank) for p in products)
 
     def __call__(
-        self, stream: Tensor, update: Tensor, cos: Tensor, sin: Tensor, rows: Rows
+        self, residual: Tensor, update: Tensor, cos: Tensor, sin: Tensor, seqs: DecodeSlots
     ) -> tuple[Tensor, Tensor]:
-        places, cache = Places(rows), self._cache
-        for tensor in stream, update:
-            require_shape(tensor, places.count, self._width)
+        slots, cache = SlotTable(seqs), self._cache
+        for tensor in residual, update:
+            require_shape(tensor, slots.count, self._width)
         for tensor in cos, sin:
-            require_shape(tensor, places.count, self._heads.dim // 2)
-        stream, update = stream.clone(), update.clone()
-        a, b, hidden = update.new_empty(3, places.count, self._widest)
-        x_int8, scales = torch.empty_like(a, dtype=torch.uint8), stream.new_empty(places.count)
+            require_shape(tensor, slots.count, self._heads.dim // 2)
+        residual, update = residual.clone(), update.clone()
+        a, b, hidden = update.new_empty(3, slots.count, self._widest)
+        x_int8, scales = torch.empty_like(a, dtype=torch.uint8), residual.new_empty(slots.count)
         scratch = a, b, hidden, x_int8, scales
         model = self._array, len(self._array), self._heads, self._eps
         if not self._library.decode_layers(
-            *model, *cache.shelves, places, cos, sin, stream, update, *scratch
+            *model, *cache.pools, slots, cos, sin, residual, update, *scratch
         ):
             raise IndexError(f"A row does not fit in {cache.shape}.")
-        return stream, update
+        return residual, update

@@ -10,33 +10,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.engine.memory import ran_out
-from covey.engine.scheduler import Capacity, Row
 from covey.kernels import prefix_tree
-from covey.kernels.kv_cache import Cache, CacheShape, Rows, Run
+from covey.kernels.hardware import is_out_of_memory
+from covey.kernels.kv_cache import DecodeSlots, KVCache, KVCacheShape, PrefillChunk
 from covey.kernels.prefix_tree import Tokens
 from covey.models.fast.decoder import Decoder
-from covey.models.network import Decoding
+from covey.models.network import CacheCapacity, DecodeSequence, Decoding
 
 # CUDA graphs for decoding: one launch per step in place of a thousand.
 
 
-Step = Callable[[Tensor, int, int], Tensor]
+_StepFunction = Callable[[Tensor, int, int], Tensor]
 
 _SHORTEST_SPAN = 128
 
 
-class GraphedSteps:
+class CudaGraphRunner:
     """Rounds a step's sizes up to powers of two, and keeps a graph for each such shape."""
 
-    def __init__(self, step: Step, capacity: Capacity, device: torch.device) -> None:
+    def __init__(self, step: _StepFunction, capacity: CacheCapacity, device: torch.device) -> None:
         self._step = step
         self._capacity = capacity
         self._device = device
         # A filler row is one token into a one-token prompt, both in the cache's spare places.
-        self._filler = torch.tensor([0, capacity.rows, 0, capacity.prompts, 1, 0])[:, None]
+        self._filler = torch.tensor([0, capacity.seqs, 0, capacity.prompts, 1, 0])[:, None]
         self._graphs: dict[tuple[int, int, int], tuple[Tensor, Callable[[], Tensor]]] = {}
-        self._capture = _Capturer()
+        self._capture = _GraphCapturer()
 
     @staticmethod
     def suits(device: torch.device) -> bool:
@@ -45,10 +44,10 @@ class GraphedSteps:
     def __call__(self, columns: Tensor, width: int, span: int) -> Tensor:
         """As the step itself. The result is only good until the next call."""
         count = columns.shape[1]
-        rows = min(_round_up(count), self._capacity.rows)
-        span = min(max(_round_up(span), _SHORTEST_SPAN), self._capacity.row_tokens)
-        shape = (rows, _round_up(width), span)
-        padded = torch.cat([columns, self._filler.expand(-1, rows - count)], dim=1)
+        seqs = min(_round_up(count), self._capacity.seqs)
+        span = min(max(_round_up(span), _SHORTEST_SPAN), self._capacity.seq_tokens)
+        shape = (seqs, _round_up(width), span)
+        padded = torch.cat([columns, self._filler.expand(-1, seqs - count)], dim=1)
         if shape not in self._graphs:
             inputs = padded.to(self._device)
             self._graphs[shape] = inputs, self._capture(partial(self._step, inputs, *shape[1:]))
@@ -57,7 +56,7 @@ class GraphedSteps:
         return replay()[:count]
 
 
-class _Capturer:
+class _GraphCapturer:
     """Turns functions into graphs that share their scratch memory, since only one runs at once."""
 
     _failed = False
@@ -76,10 +75,10 @@ class _Capturer:
             with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
                 output = function()
         except RuntimeError as error:
-            if ran_out(error):
+            if is_out_of_memory(error):
                 raise
             logging.getLogger("covey").warning("Decoding without CUDA graphs: %s", error)
-            _Capturer._failed = True
+            _GraphCapturer._failed = True
             return function
         self._pool = graph.pool()
 
@@ -100,142 +99,152 @@ def _round_up(size: int) -> int:
 class FastDecoding(Decoding):
     """A row's place holds all that follows the group's prompt: earlier turns, then this one."""
 
-    refills = True
+    continuous_batching = True
 
-    def __init__(self, decoder: Decoder, capacity: Capacity) -> None:
+    def __init__(self, decoder: Decoder, capacity: CacheCapacity) -> None:
         self._decoder = decoder
         self._capacity = capacity
         self._device = decoder.embedding.device
         dtype, shape = decoder.output.dtype, decoder.architecture
-        graphed = GraphedSteps.suits(self._device)
+        graphed = CudaGraphRunner.suits(self._device)
         # A graph's rows are fixed in number. Those that it does not need go to a spare place.
-        places = CacheShape(
+        slots = KVCacheShape(
             layers=len(decoder.layers),
             kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
             prompts=capacity.prompts + graphed,
             prompt_tokens=capacity.prompt_tokens,
-            rows=capacity.rows + graphed,
-            row_tokens=capacity.row_tokens,
+            seqs=capacity.seqs + graphed,
+            seq_tokens=capacity.seq_tokens,
         )
-        self._cache = decoder.kernels.cache(places, dtype, self._device)
+        self._cache = decoder.kernels.kv_cache(slots, dtype, self._device)
         self._step = DecodeStep(decoder, self._cache)
-        self._graphs = GraphedSteps(self._step, capacity, self._device) if graphed else None
+        self._graphs = CudaGraphRunner(self._step, capacity, self._device) if graphed else None
         # What each prompt gives the output layer, kept for the rows of its group that join later.
         self._after_prompt = torch.empty(
             capacity.prompts, decoder.embedding.shape[1], dtype=dtype, device=self._device
         )
 
-    def advance(self, new_prompts: Mapping[int, Tokens], rows: Sequence[Row]) -> Tensor:
-        places, prompts = list(new_prompts), list(new_prompts.values())
+    def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
+        slots, prompts = list(new_prompts), list(new_prompts.values())
         at_once = self._capacity.prefill_tokens
         for part in prefix_tree.split(prompts, limit=at_once, enough=at_once):
-            self._prefill([places[index] for index in part], [prompts[index] for index in part])
-        started = [row for row in rows if row.tokens]
-        if returning := [row for row in rows if row.history and not row.tokens]:
+            self._prefill([slots[index] for index in part], [prompts[index] for index in part])
+        started = [seq for seq in seqs if seq.tokens]
+        if returning := [seq for seq in seqs if seq.history and not seq.tokens]:
             last = self._catch_up(returning, started)
             firsts = self._after_prompt
-            features = [last[row] if row in last else firsts[row.prompt_place] for row in rows]
-            return self._decoder.output(torch.stack(features))
-        features = [self._decode(started)] if started else []
-        if joining := [row.prompt_place for row in rows if not row.tokens]:
-            features.append(self._after_prompt[joining])
-        return self._decoder.output(torch.cat(features))
+            hidden_states = [last[seq] if seq in last else firsts[seq.prompt_slot] for seq in seqs]
+            return self._decoder.output(torch.stack(hidden_states))
+        hidden_states = [self._decode(started)] if started else []
+        if joining := [seq.prompt_slot for seq in seqs if not seq.tokens]:
+            hidden_states.append(self._after_prompt[joining])
+        return self._decoder.output(torch.cat(hidden_states))
 
-    def _prefill(self, places: Sequence[int], prompts: Sequence[Tokens]) -> None:
+    def _prefill(self, slots: Sequence[int], prompts: Sequence[Tokens]) -> None:
         decoder, packed = self._decoder, prefix_tree.pack(prompts, self._device)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            for place, nodes in zip(places, packed.nodes, strict=True):
-                self._cache.store_prompt(layer, place, qkv, nodes)
+            for slot, nodes in zip(slots, packed.nodes, strict=True):
+                self._cache.store_prompt(layer, slot, qkv, nodes)
             return decoder.kernels.attend(qkv, packed, decoder.architecture.kv_heads)
 
-        features = decoder(packed.tokens, packed.positions, attend)
-        self._after_prompt[list(places)] = features[torch.stack([n[-1] for n in packed.nodes])]
+        hidden_states = decoder(packed.tokens, packed.positions, attend)
+        self._after_prompt[list(slots)] = hidden_states[torch.stack([n[-1] for n in packed.nodes])]
 
-    def _decode(self, rows: Sequence[Row]) -> Tensor:
-        columns, width, span = _columns(rows)
+    def _decode(self, seqs: Sequence[DecodeSequence]) -> Tensor:
+        columns, width, span = _columns(seqs)
         if self._graphs:
             return self._graphs(columns, width, span)
         return self._step(columns.to(self._device), width, span)
 
-    def _catch_up(self, returning: Sequence[Row], started: Sequence[Row]) -> dict[Row, Tensor]:
+    def _catch_up(
+        self, returning: Sequence[DecodeSequence], started: Sequence[DecodeSequence]
+    ) -> dict[DecodeSequence, Tensor]:
         """Each row's newest features, once the histories that are not cached have been computed."""
-        last: dict[Row, Tensor] = {}
-        for runs in _runs(returning, max(1, self._capacity.prefill_tokens)):
-            features = self._extend(runs, started)
-            ends = prefix_tree.offsets([1] * len(started) + [run.tokens for run in runs.values()])[
-                1:
-            ]
-            last.update(zip([*started, *runs], features[[end - 1 for end in ends]], strict=True))
+        last: dict[DecodeSequence, Tensor] = {}
+        for chunks in _prefill_chunks(returning, max(1, self._capacity.prefill_tokens)):
+            hidden_states = self._extend(chunks, started)
+            ends = prefix_tree.offsets(
+                [1] * len(started) + [chunk.tokens for chunk in chunks.values()]
+            )[1:]
+            last.update(
+                zip([*started, *chunks], hidden_states[[end - 1 for end in ends]], strict=True)
+            )
             started = ()
         return last
 
-    def _extend(self, runs: Mapping[Row, Run], started: Sequence[Row]) -> Tensor:
+    def _extend(
+        self, chunks: Mapping[DecodeSequence, PrefillChunk], started: Sequence[DecodeSequence]
+    ) -> Tensor:
         """Rows that are decoding take their step in the same pass, ahead of the runs' tokens."""
-        tokens = [row.tokens[-1] for row in started]
-        positions = [len(row.request.prompt) + len(row.tokens) - 1 for row in started]
-        for row, run in runs.items():
-            tokens += row.history[run.start : run.end]
-            positions += range(run.prompt_length + run.start, run.prompt_length + run.end)
-        cache, count, where = self._cache, len(started), list(runs.values())
+        tokens = [seq.tokens[-1] for seq in started]
+        positions = [len(seq.request.prompt) + len(seq.tokens) - 1 for seq in started]
+        for seq, chunk in chunks.items():
+            tokens += seq.history[chunk.start : chunk.end]
+            positions += range(chunk.prompt_length + chunk.start, chunk.prompt_length + chunk.end)
+        cache, count, where = self._cache, len(started), list(chunks.values())
         if started:
             columns, width, span = _columns(started)
-            rows = _rows(columns.to(self._device), width, span)
+            seqs = _seqs(columns.to(self._device), width, span)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             extended = cache.extend(layer, qkv[count:], where)
             return (
-                torch.cat([cache.attend(layer, qkv[:count], rows), extended]) if count else extended
+                torch.cat([cache.attend(layer, qkv[:count], seqs), extended]) if count else extended
             )
 
-        ids, places = torch.tensor([tokens, positions], device=self._device)
-        return self._decoder(ids, places, attend)
+        ids, slots = torch.tensor([tokens, positions], device=self._device)
+        return self._decoder(ids, slots, attend)
 
 
 class DecodeStep:
     """One token for each row. It never waits for the device, so it can be captured as a graph."""
 
-    def __init__(self, decoder: Decoder, cache: Cache) -> None:
+    def __init__(self, decoder: Decoder, cache: KVCache) -> None:
         self._decoder = decoder
         self._cache = cache
         self._fused = decoder.kernels.fuse(decoder.layers, decoder.architecture.eps, cache)
 
     def __call__(self, columns: Tensor, width: int, span: int) -> Tensor:
-        decoder, rows = self._decoder, _rows(columns, width, span)
-        tokens, positions = columns[0], rows.prompt_lengths + rows.lengths
+        decoder, seqs = self._decoder, _seqs(columns, width, span)
+        tokens, positions = columns[0], seqs.prompt_lengths + seqs.lengths
         if self._fused:
-            return decoder.leave(*self._fused(*decoder.enter(tokens, positions), rows))
-        return decoder(tokens, positions, partial(self._cache.attend, rows=rows))
+            return decoder.normalize(*self._fused(*decoder.embed(tokens, positions), seqs))
+        return decoder(tokens, positions, partial(self._cache.attend, seqs=seqs))
 
 
-def _columns(rows: Sequence[Row]) -> tuple[Tensor, int, int]:
+def _columns(seqs: Sequence[DecodeSequence]) -> tuple[Tensor, int, int]:
     """[6, R]: the rows' last tokens, then the tensors of `Rows` in order. Then its two sizes."""
-    seats: Counter[int] = Counter()
+    group_indices: Counter[int] = Counter()
     table = []
-    for row in rows:
-        prompt = (row.prompt_place, len(row.opening), seats[row.prompt_place])
-        table.append((row.tokens[-1], row.place, len(row.history) + len(row.tokens) - 1, *prompt))
-        seats[row.prompt_place] += 1
-    span = max(len(row.history) + len(row.tokens) for row in rows)
-    return torch.tensor(table).T.contiguous(), max(seats.values()), span
+    for seq in seqs:
+        prompt = (seq.prompt_slot, len(seq.shared_prefix), group_indices[seq.prompt_slot])
+        table.append((seq.tokens[-1], seq.slot, len(seq.history) + len(seq.tokens) - 1, *prompt))
+        group_indices[seq.prompt_slot] += 1
+    span = max(len(seq.history) + len(seq.tokens) for seq in seqs)
+    return torch.tensor(table).T.contiguous(), max(group_indices.values()), span
 
 
-def _rows(columns: Tensor, width: int, span: int) -> Rows:
-    _, places, lengths, prompt_places, prompt_lengths, seats = columns
-    return Rows(places, lengths, prompt_places, prompt_lengths, seats, width, span)
+def _seqs(columns: Tensor, width: int, span: int) -> DecodeSlots:
+    _, slots, lengths, prompt_slots, prompt_lengths, group_indices = columns
+    return DecodeSlots(slots, lengths, prompt_slots, prompt_lengths, group_indices, width, span)
 
 
-def _runs(rows: Sequence[Row], at_once: int) -> Iterator[dict[Row, Run]]:
+def _prefill_chunks(
+    seqs: Sequence[DecodeSequence], at_once: int
+) -> Iterator[dict[DecodeSequence, PrefillChunk]]:
     """The histories that are not cached, cut into passes of `at_once` tokens."""
-    runs, room = {}, at_once
-    for row in rows:
-        start = row.cached
-        while count := min(room, len(row.history) - start):
-            runs[row] = Run(row.place, start, count, row.prompt_place, len(row.opening))
+    chunks, room = {}, at_once
+    for seq in seqs:
+        start = seq.cached
+        while count := min(room, len(seq.history) - start):
+            chunks[seq] = PrefillChunk(
+                seq.slot, start, count, seq.prompt_slot, len(seq.shared_prefix)
+            )
             start, room = start + count, room - count
             if not room:
-                yield runs
-                runs, room = {}, at_once
-    if runs:
-        yield runs
+                yield chunks
+                chunks, room = {}, at_once
+    if chunks:
+        yield chunks

@@ -1,1 +1,194 @@
-"""The general path: any causal model, through its own forward pass."""
+"""Runs a model's own forward pass, on padded batches, with given trained tensors in it."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from covey.errors import InputError
+from covey.kernels.hardware import is_out_of_memory
+from covey.kernels.prefix_tree import Tokens
+from covey.kernels.reference import Kernels
+from covey.models.general.decoding import (
+    CachedDecoding,
+    ContinuousDecoding,
+    UncachedDecoding,
+    cache_is_exact,
+    cached_forward,
+    continuous_batching_is_exact,
+)
+from covey.models.general.probes import (
+    PROBE,
+    Transform,
+    is_causal,
+    output_transform,
+    replays,
+)
+from covey.models.general.routers import Routers, refusal
+from covey.models.network import CacheCapacity, Decoding, Routes
+from covey.runtime.plugins import explain
+
+
+class GeneralNetwork:
+    """All policies run in the one model, so their forward passes take turns."""
+
+    def __init__(
+        self, model: Any, kernels: Kernels, dtype: torch.dtype, *, routes: bool = False
+    ) -> None:
+        self.has_routes = routes
+        self.routers = Routers(model) if routes else None
+        self.lock: AbstractContextManager[Any] = threading.RLock()
+        self.kernels = kernels
+        self.model = model
+        self._dtype = dtype
+        self._continuous_batching: bool | None = None
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        # A tied weight has several slots and one name.
+        self.slots = [
+            (module._parameters, key, names[parameter])
+            for module in model.modules()
+            for key, parameter in module.named_parameters(recurse=False)
+            if parameter.requires_grad
+        ]
+        self.transform: Transform | None = None
+        """None: the output layer cannot be run apart, so features are whole logits."""
+        self.arguments = set(inspect.signature(model.forward).parameters)
+        with torch.no_grad():
+            self._check_runs()
+            if not is_causal(model):
+                raise InputError(
+                    f"model: this {type(model).__name__} looks at later tokens, so it cannot be "
+                    "sampled from. Use a causal language model."
+                )
+            self.transform = output_transform(model)
+            self.caches = cache_is_exact(model, partial(cached_forward, model, self.arguments))
+            if self.routers and not (self.continuous_batching() and replays(model, self.routers)):
+                raise refusal(model, "gives other logits when its routes are cached and replayed")
+
+    def continuous_batching(self) -> bool:
+        """Whether rows can join a batch, and turns keep their cache. Few runs need to find out."""
+        if self._continuous_batching is None:
+            forward = partial(cached_forward, self.model, self.arguments)
+            self._continuous_batching = self.caches and continuous_batching_is_exact(
+                self.model, forward
+            )
+        return self._continuous_batching
+
+    def bind(self, tensors: Mapping[str, Tensor], *, int8: bool = False) -> "GeneralPolicy":
+        return GeneralPolicy(self, {name: t.to(self._dtype) for name, t in tensors.items()})
+
+    def refresh(self) -> None:
+        """Nothing to do: the model's own forward pass reads its weights anew."""
+
+    def split(self, sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[int]]:
+        """Sequences of like length go together, since each is padded to the longest."""
+        batches: list[list[int]] = []
+        for index in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
+            last = batches[-1] if batches else []
+            if last and (len(last) + 1) * len(sequences[last[0]]) <= min(limit, enough):
+                last.append(index)
+            else:
+                batches.append([index])
+        return batches
+
+    def count_tokens(self, sequences: Sequence[Tokens]) -> int:
+        return len(sequences) * max(map(len, sequences))
+
+    def _check_runs(self) -> None:
+        policy = self.bind({name: holder[key] for holder, key, name in self.slots})
+        try:
+            policy.hidden_states([PROBE])
+        except (RuntimeError, TypeError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise
+            advice = "" if self._dtype == torch.float32 else ' Try dtype = "float32".'
+            raise InputError(f"model: its forward pass fails.{advice}\n{explain(error)}") from None
+
+
+class GeneralPolicy:
+    def __init__(self, network: GeneralNetwork, tensors: Mapping[str, Tensor]) -> None:
+        self._network = network
+        self._model = network.model
+        self._tensors = tensors
+
+    def hidden_states(
+        self, sequences: Sequence[Tokens], *, recompute: bool = False, routes: Routes = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        # Padding on the right needs no mask: no real token can see it.
+        longest, device = max(map(len, sequences)), self._model.device
+        padded = [tokens + tokens[-1:] * (longest - len(tokens)) for tokens in sequences]
+        call, intercepted = self._call, []
+        if routes:
+            if not (routers := self._network.routers):
+                raise ValueError("This learner was not started to replay routes.")
+            forced = routers.padded(routes, list(map(len, sequences))).to(device)
+            call = partial(self._call_along, routers, forced)
+
+        def intercept(_module: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+            intercepted.append(inputs[0])
+            return inputs[0][:, :1]
+
+        with self._network.lock, ExitStack() as changes:
+            if self._network.transform:
+                layer = self._model.get_output_embeddings()
+                changes.callback(layer.register_forward_pre_hook(intercept).remove)
+            if recompute:
+                changes.enter_context(self._recomputing(call))
+            ids = torch.tensor(padded, device=device)
+            logits = call(self._model, input_ids=ids, use_cache=False).logits
+        rows = torch.arange(ids.numel(), device=device).view_as(ids)
+        hidden_states = intercepted[0] if intercepted else logits
+        return hidden_states.flatten(0, 1), [rows[i, : len(s)] for i, s in enumerate(sequences)]
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        if transform := self._network.transform:
+            return transform(self._call(self._model.get_output_embeddings(), hidden_states))
+        return hidden_states.clone()
+
+    def decoding(self, capacity: CacheCapacity) -> Decoding:
+        network, device = self._network, self._model.device
+        if not network.caches:
+            return UncachedDecoding(network, self, capacity.prefill_tokens)
+        forward = partial(cached_forward, partial(self._call, self._model), network.arguments)
+        if not (
+            (capacity.turn_tokens or capacity.routes) and self._call(network.continuous_batching)
+        ):
+            return CachedDecoding(forward, device)
+        routers = network.routers if capacity.routes else None
+        return ContinuousDecoding(forward, device, capacity.prefill_tokens, routers)
+
+    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call with this policy's tensors standing in for the model's trained parameters."""
+        slots = self._network.slots
+        with self._network.lock:
+            before = [holder[key] for holder, key, _ in slots]
+            try:
+                for holder, key, name in slots:
+                    holder[key] = self._tensors[name]
+                return function(*args, **kwargs)
+            finally:
+                for (holder, key, _), tensor in zip(slots, before, strict=True):
+                    holder[key] = tensor
+
+    def _call_along(self, routers: Routers, routes: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        with routers.forcing(routes):
+            return self._call(*args, **kwargs)
+
+    @contextmanager
+    def _recomputing(self, call: Callable[..., Any]) -> Iterator[None]:
+        """The library's own switch only works in training mode, which would turn dropout on."""
+        layers = [m for m in self._model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        for layer in layers:
+            layer.forward = partial(checkpoint, call, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward

@@ -10,19 +10,18 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import DynamicCache
 
-from covey.engine.memory import ran_out
-from covey.engine.scheduler import Row
+from covey.kernels.hardware import is_out_of_memory
 from covey.kernels.prefix_tree import Tokens
 from covey.models.general.probes import PROBE, agree, probe_logits
 from covey.models.general.routers import Routers
-from covey.models.network import Decoding, Network, Policy
+from covey.models.network import DecodeSequence, Decoding, Network, Policy
 from covey.types import Request
 
 # A model's own key-value cache, as rows that can be taken apart and put together again.
 
 
 @dataclass(frozen=True)
-class Past:
+class PastKeyValues:
     tensors: list[Tensor]
     """Each [rows, any, width, any], padded on the left. Nothing writes to them."""
     lengths: list[int]
@@ -31,20 +30,20 @@ class Past:
     def width(self) -> int:
         return self.tensors[0].shape[2]
 
-    def rows(self, indices: Sequence[int]) -> "Past":
+    def seqs(self, indices: Sequence[int]) -> "PastKeyValues":
         """A copy of these, with no more padding than they need."""
         lengths = [self.lengths[index] for index in indices]
         start = self.width - max(lengths)
-        return Past([tensor[list(indices), :, start:] for tensor in self.tensors], lengths)
+        return PastKeyValues([tensor[list(indices), :, start:] for tensor in self.tensors], lengths)
 
-    def row(self, index: int, *, drop: int) -> "Past":
+    def seq(self, index: int, *, drop: int) -> "PastKeyValues":
         """A copy of one, less its last `drop` tokens."""
         kept = slice(self.width - self.lengths[index], self.width - drop)
         tensors = [tensor[index, None, :, kept].clone() for tensor in self.tensors]
-        return Past(tensors, [self.lengths[index] - drop])
+        return PastKeyValues(tensors, [self.lengths[index] - drop])
 
 
-def join(pasts: Sequence[Past]) -> Past:
+def join(pasts: Sequence[PastKeyValues]) -> PastKeyValues:
     if len(pasts) == 1:
         return pasts[0]
     width = max(past.width for past in pasts)
@@ -55,7 +54,7 @@ def join(pasts: Sequence[Past]) -> Past:
 
     columns = zip(*(past.tensors for past in pasts), strict=True)
     tensors = [torch.cat([padded(part) for part in parts]) for parts in columns]
-    return Past(tensors, [length for past in pasts for length in past.lengths])
+    return PastKeyValues(tensors, [length for past in pasts for length in past.lengths])
 
 
 # Decode through a model's own forward pass.
@@ -86,32 +85,32 @@ def cached_forward(
 class CachedDecoding(Decoding):
     """With the model's own cache. Rows start together, padded on the left, and leave one by one."""
 
-    refills = False
+    continuous_batching = False
 
     def __init__(self, forward: Forward, device: torch.device) -> None:
         self._forward = forward
         self._device = device
-        self._rows: list[Row] = []
+        self._seqs: list[DecodeSequence] = []
         self._cache: Any = None
         self._mask = torch.empty(0)
 
-    def advance(self, new_prompts: Mapping[int, Tokens], rows: Sequence[Row]) -> Tensor:
-        if not rows[0].tokens:
-            return self._prefill(rows)
-        if len(rows) < len(self._rows):
-            index = {row: at for at, row in enumerate(self._rows)}
-            self._select([index[row] for row in rows], rows)
-        self._mask = torch.cat([self._mask, self._mask.new_ones(len(rows), 1)], dim=1)
-        return self._extend([row.tokens[-1:] for row in rows])
+    def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
+        if not seqs[0].tokens:
+            return self._prefill(seqs)
+        if len(seqs) < len(self._seqs):
+            index = {seq: at for at, seq in enumerate(self._seqs)}
+            self._select([index[seq] for seq in seqs], seqs)
+        self._mask = torch.cat([self._mask, self._mask.new_ones(len(seqs), 1)], dim=1)
+        return self._extend([seq.tokens[-1:] for seq in seqs])
 
-    def _prefill(self, rows: Sequence[Row]) -> Tensor:
-        prompts = list(dict.fromkeys(row.request.prompt for row in rows))
+    def _prefill(self, seqs: Sequence[DecodeSequence]) -> Tensor:
+        prompts = list(dict.fromkeys(seq.request.prompt for seq in seqs))
         longest = max(map(len, prompts))
         masks = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         self._cache, self._mask = None, torch.tensor(masks, device=self._device)
         logits = self._extend([prompt[:1] * (longest - len(prompt)) + prompt for prompt in prompts])
-        copies = [prompts.index(row.request.prompt) for row in rows]
-        self._select(copies, rows)
+        copies = [prompts.index(seq.request.prompt) for seq in seqs]
+        self._select(copies, seqs)
         return logits[copies]
 
     def _extend(self, tokens: Sequence[Sequence[int]]) -> Tensor:
@@ -119,9 +118,9 @@ class CachedDecoding(Decoding):
         logits, self._cache = self._forward(ids, self._mask, self._cache)
         return logits
 
-    def _select(self, indices: list[int], rows: Sequence[Row]) -> None:
+    def _select(self, indices: list[int], seqs: Sequence[DecodeSequence]) -> None:
         self._cache.reorder_cache(torch.tensor(indices, device=self._device))
-        self._mask, self._rows = self._mask[indices], list(rows)
+        self._mask, self._seqs = self._mask[indices], list(seqs)
 
 
 @dataclass
@@ -131,42 +130,42 @@ class UncachedDecoding(Decoding):
     network: Network
     policy: Policy
     at_once: int
-    refills = False
+    continuous_batching = False
 
-    def advance(self, new_prompts: Mapping[int, Tokens], rows: Sequence[Row]) -> Tensor:
-        sequences = [(*row.request.prompt, *row.tokens) for row in rows]
+    def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
+        sequences = [(*seq.request.prompt, *seq.tokens) for seq in seqs]
         last: dict[int, Tensor] = {}
         for part in self.network.split(sequences, limit=self.at_once, enough=self.at_once):
-            features, nodes = self.policy.features([sequences[index] for index in part])
-            last |= {i: features[own[-1]].clone() for i, own in zip(part, nodes, strict=True)}
-        return self.policy.logits(torch.stack([last[index] for index in range(len(rows))]))
+            hidden_states, nodes = self.policy.hidden_states([sequences[index] for index in part])
+            last |= {i: hidden_states[own[-1]].clone() for i, own in zip(part, nodes, strict=True)}
+        return self.policy.logits(torch.stack([last[index] for index in range(len(seqs))]))
 
 
 def cache_is_exact(model: Any, forward: Forward) -> bool:
     """Whether cached decoding, with padding, copied rows and a retired one, is the plain pass."""
     prompts = [PROBE[:6], PROBE[:6], PROBE[3:5]]
-    rows = [Row(Request(prompt, seed=0, max_tokens=3, version=0)) for prompt in prompts]
+    seqs = [DecodeSequence(Request(prompt, seed=0, max_tokens=3, version=0)) for prompt in prompts]
     decoding = CachedDecoding(forward, model.device)
-    for running in (rows, rows, rows[1:]):
+    for running in (seqs, seqs, seqs[1:]):
         try:
             logits = decoding.advance({}, running)
         except Exception:  # Models refuse a cache or padding in many ways.
             return False
-        for row, own, token in zip(running, logits, PROBE, strict=False):
-            plain = probe_logits(model, (*row.request.prompt, *row.tokens))[-1]
+        for seq, own, token in zip(running, logits, PROBE, strict=False):
+            plain = probe_logits(model, (*seq.request.prompt, *seq.tokens))[-1]
             if not agree(own, plain, model.dtype):
                 return False
-            row.tokens.append(token)
+            seq.tokens.append(token)
     return True
 
 
 # Decode through a model's own forward pass, with rows that join, leave and come back.
 
 
-class RefillingDecoding:
+class ContinuousDecoding:
     """For a model whose cache is only keys and values. Routes are kept as one more such tensor."""
 
-    refills = True
+    continuous_batching = True
 
     def __init__(
         self, forward: Forward, device: torch.device, at_once: int, routers: Routers | None = None
@@ -175,41 +174,41 @@ class RefillingDecoding:
         self._device = device
         self._at_once = at_once
         self._routers = routers
-        self._rows: list[Row] = []
-        self._past = self._blank = self._run(None, [PROBE[:1]])[1].row(0, drop=1)
-        self._prompts: dict[int, Past] = {}
-        self._kept: dict[int, Past] = {}
+        self._seqs: list[DecodeSequence] = []
+        self._past = self._blank = self._run(None, [PROBE[:1]])[1].seq(0, drop=1)
+        self._prompts: dict[int, PastKeyValues] = {}
+        self._kept: dict[int, PastKeyValues] = {}
 
-    def advance(self, new_prompts: Mapping[int, Tokens], rows: Sequence[Row]) -> Tensor:
+    def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
         # A joining row's last token is left to the step that all rows take together.
         prefilled = self._extend([(self._blank, prompt[:-1]) for prompt in new_prompts.values()])
         self._prompts.update(zip(new_prompts, prefilled, strict=True))
-        if list(rows) != self._rows:
-            index = {row: at for at, row in enumerate(self._rows)}
-            staying = [index[row] for row in rows if row.tokens]
-            self._past = self._past.rows(staying) if staying else self._blank
-            joining = self._extend([self._start(row) for row in rows if not row.tokens])
+        if list(seqs) != self._seqs:
+            index = {seq: at for at, seq in enumerate(self._seqs)}
+            staying = [index[seq] for seq in seqs if seq.tokens]
+            self._past = self._past.seqs(staying) if staying else self._blank
+            joining = self._extend([self._start(seq) for seq in seqs if not seq.tokens])
             self._past = join([self._past, *joining] if staying else joining)
-            self._rows = list(rows)
-        last = [(row.tokens or row.request.prompt)[-1:] for row in rows]
+            self._seqs = list(seqs)
+        last = [(seq.tokens or seq.request.prompt)[-1:] for seq in seqs]
         logits, self._past = self._run(self._past, last)
         return logits
 
-    def keep(self, row: Row) -> None:
-        self._kept[row.place] = self._past.rows([self._rows.index(row)])
+    def keep(self, seq: DecodeSequence) -> None:
+        self._kept[seq.slot] = self._past.seqs([self._seqs.index(seq)])
 
-    def routes(self, row: Row) -> Tensor:
-        at = self._rows.index(row)
+    def routes(self, seq: DecodeSequence) -> Tensor:
+        at = self._seqs.index(seq)
         routes = self._past.tensors[-1][at, :, -self._past.lengths[at] :]
         return routes.transpose(0, 1).cpu().clone(memory_format=torch.contiguous_format)
 
-    def _start(self, row: Row) -> tuple[Past, Tokens]:
+    def _start(self, seq: DecodeSequence) -> tuple[PastKeyValues, Tokens]:
         """What is known of a row's prompt, and the rest of it but for the last token."""
-        kept = self._kept.pop(row.place, None)
-        past = kept if kept and row.cached else self._prompts[row.prompt_place]
-        return past, row.request.prompt[past.lengths[0] : -1]
+        kept = self._kept.pop(seq.slot, None)
+        past = kept if kept and seq.cached else self._prompts[seq.prompt_slot]
+        return past, seq.request.prompt[past.lengths[0] : -1]
 
-    def _extend(self, jobs: Sequence[tuple[Past, Tokens]]) -> list[Past]:
+    def _extend(self, jobs: Sequence[tuple[PastKeyValues, Tokens]]) -> list[PastKeyValues]:
         """Each past, grown by its tokens. Runs of like length go together, padded on the right."""
         grown, sizes = [past for past, _ in jobs], [len(tokens) for _, tokens in jobs]
         order = sorted((at for at in range(len(jobs)) if sizes[at]), key=lambda at: -sizes[at])
@@ -219,11 +218,13 @@ class RefillingDecoding:
             part = part[: max(1, self._at_once // longest)]
             _, past = self._run(join([jobs[at][0] for at in part]), [jobs[at][1] for at in part])
             for index, at in enumerate(part):
-                grown[at] = past.row(index, drop=longest - sizes[at])
+                grown[at] = past.seq(index, drop=longest - sizes[at])
             del order[: len(part)]
         return grown
 
-    def _run(self, past: Past | None, tokens: Sequence[Sequence[int]]) -> tuple[Tensor, Past]:
+    def _run(
+        self, past: PastKeyValues | None, tokens: Sequence[Sequence[int]]
+    ) -> tuple[Tensor, PastKeyValues]:
         """The last logits, and the past with these tokens and any padding after them."""
         new, device = max(map(len, tokens)), self._device
         ids = torch.tensor([[*own, *[own[0]] * (new - len(own))] for own in tokens], device=device)
@@ -240,10 +241,10 @@ class RefillingDecoding:
         else:
             (logits, cache), more = forward(), []
         tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-        return logits, Past(tensors + more, [length + new for length in lengths])
+        return logits, PastKeyValues(tensors + more, [length + new for length in lengths])
 
 
-def _cache(past: Past | None) -> Any:
+def _cache(past: PastKeyValues | None) -> Any:
     """With no config, it keeps every token. The model's mask still applies any sliding window."""
     cache, tensors = DynamicCache(), past.tensors if past else []
     for index, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=False)):
@@ -252,24 +253,26 @@ def _cache(past: Past | None) -> Any:
     return cache
 
 
-def refills_exactly(model: Any, forward: Forward) -> bool:
+def continuous_batching_is_exact(model: Any, forward: Forward) -> bool:
     """Whether two turns of unequal length, with a row that leaves between, are the plain pass."""
     prompts = {0: PROBE[:4], 1: PROBE[3:6], 2: PROBE[:1]}
-    first = [Row(Request(prompt, 0, 2, 0), [], at, at) for at, prompt in prompts.items()]
-    later = Row(Request((*PROBE[:4], *PROBE[:4]), 0, 2, 0, shared_prefix_len=4), [], 0, 0, cached=1)
+    first = [DecodeSequence(Request(prompt, 0, 2, 0), [], at, at) for at, prompt in prompts.items()]
+    later = DecodeSequence(
+        Request((*PROBE[:4], *PROBE[:4]), 0, 2, 0, shared_prefix_len=4), [], 0, 0, cached=1
+    )
     try:
-        decoding = RefillingDecoding(forward, model.device, at_once=64)
+        decoding = ContinuousDecoding(forward, model.device, at_once=64)
         for step, running in enumerate((first, first, first[1:], [first[2], later])):
             if step == 2:
                 decoding.keep(first[0])
             logits = decoding.advance({} if step else prompts, running)
-            for row, own in zip(running, logits, strict=True):
-                plain = probe_logits(model, (*row.request.prompt, *row.tokens))[-1]
+            for seq, own in zip(running, logits, strict=True):
+                plain = probe_logits(model, (*seq.request.prompt, *seq.tokens))[-1]
                 if not agree(own, plain, model.dtype):
                     return False
-                row.tokens.append(PROBE[step])
+                seq.tokens.append(PROBE[step])
     except Exception as error:  # Models refuse a cache or padding in many ways.
-        if ran_out(error):
+        if is_out_of_memory(error):
             raise
         return False
     return True

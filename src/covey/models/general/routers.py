@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covey.errors import InputError
 
-OWN_CHOICE = -1
+NOT_FORCED = -1
 """In routes, a token that is left to the router."""
 
 _Gates = Callable[[Any, Tensor, Tensor], Tensor]
@@ -81,7 +81,7 @@ class Routers:
     def padded(self, routes: Sequence[Tensor | None], lengths: Sequence[int]) -> Tensor:
         """The routes of a batch that is padded on the right, one sequence after another."""
         table = torch.full(
-            (len(lengths), max(lengths), *self._shape), OWN_CHOICE, dtype=torch.int16
+            (len(lengths), max(lengths), *self._shape), NOT_FORCED, dtype=torch.int16
         )
         for row, own, length in zip(table, routes, lengths, strict=True):
             if own is None:
@@ -97,7 +97,7 @@ class Routers:
         logits, gates, experts = output
         if self._pass.forced is not None:
             forced = self._pass.forced[:, layer].to(experts)
-            experts = torch.where(forced == OWN_CHOICE, experts, forced)
+            experts = torch.where(forced == NOT_FORCED, experts, forced)
             gates = gates_of(router, logits.float(), experts).to(gates.dtype)
         if self._pass.recorded is not None:
             self._pass.recorded.append(experts)
