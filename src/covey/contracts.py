@@ -1,4 +1,9 @@
-"""What the loop asks of a back end. `tests/contracts` holds every implementation to it."""
+"""The interfaces between the training loop and its back ends: `Sampler` and `Learner`.
+
+A sampler generates completions from the policy, and a learner computes its log-probabilities and
+gradients. One loop drives every back end through these two, and `tests/contracts` tests every
+implementation against them. `covey.types` defines the values and the terms.
+"""
 
 from __future__ import annotations
 
@@ -12,50 +17,25 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-# What a run tells whoever is watching.
-
-
-class Progress:
-    """Shows nothing; a display overrides it. Warnings go to the `covey` logger instead."""
-
-    def started(self, summary: Mapping[str, str], done: int, steps: int) -> None:
-        """Everything is loaded, and `done` of the `steps` were finished by an earlier process."""
-
-    def working(self, activity: str) -> None:
-        """What is happening now: "loading the model", "sampling", "learning", and so on."""
-
-    def stepped(self, metrics: Metrics) -> None:
-        """A step is committed."""
-
-    def evaluated(self, evaluation: Evaluation) -> None:
-        """An evaluation has ended. Step 0 is the starting model."""
-
-    def finished(self, folder: Path) -> None:
-        """The trained model is in the run folder."""
-
-
-# What the loop asks of a back end. `tests/contracts` holds every implementation to it.
-
-
 Loss = Callable[[int, Logprobs], "Tensor"]
-"""One episode's share of the loss, from its index in the batch and its scores (on the CPU)."""
+"""Gives one sequence's term of the loss, from its index in the batch and its CPU logprobs."""
 
 
 class Scorer(Protocol):
-    """All that a teacher needs to be."""
+    """A model that gives the log-probabilities of given tokens. A teacher needs no more."""
 
     async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
-        """[n] float32: the untruncated log-probability of each masked token."""
+        """[n] float32: the untruncated log-probability of each token where `mask` is 1."""
 
 
 class Sampler(Scorer, Protocol):
-    """Turns prompts into completions, batching whatever requests are pending."""
+    """An inference engine: it turns prompts into completions, and batches the pending requests."""
 
     async def sample(self, request: Request) -> Completion:
-        """Raises if the request names other weights than those loaded."""
+        """Sample one completion. Raises if `request.version` is not that of the loaded weights."""
 
     def load(self, weights: Weights) -> None:
-        """Sample from these weights from now on, with no cache from earlier ones.
+        """Weight sync: sample from these weights from now on, and drop the old weights' KV cache.
 
         It is called only while no request is pending.
         """
@@ -68,39 +48,64 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 class Learner(Protocol):
-    """Holds the trained weights and their optimizer. It knows no algorithm."""
+    """A training engine: it holds the trained weights and their optimizer.
+
+    A learner knows no RL algorithm. The caller gives the loss as a function of log-probabilities.
+    """
 
     def logprobs(
         self, batch: Sequence[TrainSequence], *, reference: bool = False
     ) -> list[Logprobs]:
-        """Score without gradients, by the policy or by the frozen starting model."""
+        """Compute log-probabilities without gradients. `reference` uses the frozen model."""
 
     def backward(self, batch: Sequence[TrainSequence], loss: Loss) -> list[Logprobs]:
-        """Add the gradient of the summed losses to what has accumulated; return the scores."""
+        """Accumulate the gradient of the batch's summed losses, and return its logprobs."""
 
     def step(self, lr: float) -> float:
-        """Clip, apply and clear the accumulated gradient; return its norm before clipping.
+        """Take an optimizer step: clip, apply and clear the gradient. Return its unclipped norm.
 
-        A gradient whose norm is not finite is only cleared.
+        A gradient whose norm is not finite is cleared without being applied.
         """
 
     def discard(self) -> None:
         """Clear the accumulated gradient without applying it."""
 
     def weights(self, version: int) -> Weights:
-        """A snapshot that later steps leave unchanged."""
+        """Take a snapshot of the trained weights for `Sampler.load`. Later steps leave it alone."""
 
     def merge(self, step: int) -> None:
-        """Add the adapter into the frozen model, which becomes the reference too.
+        """Merge the LoRA adapter into the frozen model, which becomes the reference model too.
 
         The adapter and its optimizer start afresh, and samplers need `load` before they go on.
         """
 
     def save(self, folder: Path) -> None:
-        """Write the trained weights and optimizer state into an existing folder."""
+        """Write a checkpoint of the trained weights and optimizer state into an existing folder."""
 
     def load(self, folder: Path) -> None:
-        """Restore what `save` wrote."""
+        """Restore the checkpoint that `save` wrote."""
 
     def export(self, folder: Path) -> None:
-        """Write the policy as the stock libraries load it: a PEFT adapter or a whole model."""
+        """Write the policy for other libraries to load: a PEFT adapter, or a whole model."""
+
+
+class Progress:
+    """Callbacks through which a run reports its progress. These do nothing; a display overrides.
+
+    Warnings go to the `covey` logger instead.
+    """
+
+    def started(self, summary: Mapping[str, str], done: int, steps: int) -> None:
+        """Called when everything is loaded. An earlier process finished `done` of the `steps`."""
+
+    def working(self, activity: str) -> None:
+        """Called when the activity changes: "loading the model", "sampling", "learning"..."""
+
+    def stepped(self, metrics: Metrics) -> None:
+        """Called when a step is committed to the run folder."""
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        """Called when an evaluation ends. Step 0 is the starting model."""
+
+    def finished(self, folder: Path) -> None:
+        """Called when the trained model is in the run folder."""

@@ -1,4 +1,4 @@
-"""The failures that covey explains in a message, with no traceback."""
+"""The errors that covey reports as a message with no traceback, and helpers to word them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -13,17 +13,18 @@ class RunError(RuntimeError):
 
 
 class BrokenWeights(RunError):
-    """The model gives no probabilities, so its weights are not worth a checkpoint."""
+    """The model's probabilities are not finite, so its weights must not be checkpointed."""
 
 
 def missing_extra(needed_by: str, extra: str) -> InputError:
+    """The error that tells the user to install one of covey's optional dependencies."""
     return InputError(
         f'{needed_by} needs the {extra} extra: run pip install ".[{extra}]" in covey\'s folder.'
     )
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known name, or lists them all."""
+    """A hint for a mistyped name: the nearest known name, or else all the known names."""
     choices = sorted(known)
     if nearest := get_close_matches(name, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"

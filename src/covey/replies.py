@@ -1,4 +1,4 @@
-"""Split a reply's text into reasoning, content and tool calls. It needs no tokenizer."""
+"""Split a reply's text into reasoning, content and tool calls, without a tokenizer."""
 
 import json
 import re
@@ -28,6 +28,7 @@ KNOWN_FORMATS = (
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """The names under which a message may hold its reasoning."""
 ARGUMENT_KEYS = ("arguments", "parameters")
+"""The names under which a tool call may hold its arguments."""
 
 _CHANNEL_MARKUP = re.compile(r"<\|start\|>assistant|<\|\w+\|>")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
@@ -40,7 +41,7 @@ def parts_of(episode: Episode) -> ReplyParts:
 
 
 def saved_parts(columns: Mapping[str, Any], text: str) -> ReplyParts:
-    """The parts of a reply in a file. An evaluation saves those that its tokenizer found."""
+    """The parts of a reply read from a file: as an evaluation saved them, else parsed afresh."""
     parts = split_reply(text)
     if not isinstance(content := columns.get("completion_content"), str):
         return parts
@@ -50,7 +51,7 @@ def saved_parts(columns: Mapping[str, Any], text: str) -> ReplyParts:
 
 
 def with_reply(messages: Sequence[Message], text: str) -> list[Message]:
-    """The messages and then a reply, which continues the last one if that is the assistant's."""
+    """Append a reply to the messages. If the last is the assistant's, the reply continues it."""
     if messages and (last := messages[-1])["role"] == "assistant":
         return [*messages[:-1], last | {"content": last["content"] + text}]
     return [*messages, {"role": "assistant", "content": text}]
@@ -61,9 +62,10 @@ def split_reply(
     formats: Sequence[ReasoningFormat] = KNOWN_FORMATS,
     tool_names: Collection[str] = (),
 ) -> ReplyParts:
-    """Split a reply. Only what follows the reasoning is content, and only content calls tools.
+    """Split a reply into its parts. Content and tool calls count only after the reasoning.
 
-    A closing marker counts without an opening one, which the prompt may have written.
+    A closing marker counts without an opening one, which the prompt may have written. With
+    `tool_names`, a call may also be plain JSON with no tags around it.
     """
     reasoning, content, reasoned_first = "", text, False
     # The first marker decides the format, since reasoning may mention another format's tags.
@@ -95,7 +97,7 @@ def _first_format(text: str, formats: Sequence[ReasoningFormat]) -> ReasoningFor
 
 
 def _split_reasoning(text: str, markers: ReasoningFormat) -> tuple[str, str, bool]:
-    """The reasoning, the content, and whether one closed block of reasoning came first."""
+    """Split by one format into (reasoning, content, whether one closed block came first)."""
     if markers.content_opening and text.lstrip().startswith(markers.content_opening):
         text = markers.closing + text.lstrip().removeprefix(markers.content_opening)
     if text.lstrip().startswith(markers.opening):
@@ -120,7 +122,7 @@ def _without_markup(text: str, markers: ReasoningFormat) -> str:
 
 
 def _bare_calls(text: str, tool_names: Collection[str]) -> Iterator[Any]:
-    """Calls written as JSON with no tags.
+    """The tool calls that are written as JSON with no tags.
 
     An answer may be JSON with a `name` too, but it names no tool and has no arguments.
     """

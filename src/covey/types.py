@@ -1,4 +1,19 @@
-"""The values that pass between the stages of the loop. Their tensors live on the CPU."""
+"""The values that pass between the stages of a training step. All their tensors are on the CPU.
+
+A step takes `Example`s from the data and samples a `Group` of `Episode`s for each. Later stages
+fill in each episode's rewards, log-probabilities and advantage. The terms:
+
+- The policy is the model being trained. A sampler generates from it, and a learner updates it.
+- An episode is one attempt at an example: a single reply, or a conversation with an environment.
+- A group is the episodes of one example in one step. Advantages compare the episodes in a group.
+- A flat group is a group whose rewards are all equal, so that comparing them teaches nothing.
+- The top-k head is the sampler's k likeliest tokens at a position, with their log-probabilities.
+- A version names a set of weights by the number of steps that have trained it. The starting model
+  is version 0.
+- Untruncated log-probabilities have the temperature applied, but no top-k, top-p or penalty.
+
+In tensor shapes, n is the number of tokens that are trained on: the ones in the loss mask.
+"""
 
 from __future__ import annotations
 
@@ -10,51 +25,59 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Message = dict[str, Any]
+"""A chat message, with a `role` and a `content`."""
 Finish = Literal["stop", "length"]
+"""Why a reply ended: at an end token or a stop string, or at the limit on its length."""
 Metrics = dict[str, Any]
 
 NO_TOKEN = -1
-"""The id in an empty slot of a head or of targets. Its log-probability is -inf."""
+"""The id in an unused slot of `TopK.ids` or of targets. Its log-probability is -inf."""
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """One row of data."""
+    """One row of data: a prompt, and what is needed to grade replies to it."""
 
     id: str
     messages: list[Message]
     """The prompt. If the last message is the assistant's, the model continues that message."""
     answer: str | None = None
+    """The gold answer, which rewards compare a reply with."""
     response: str | None = None
-    """A reference response, as opposed to the gold `answer` that rewards compare with."""
+    """The reference response: a whole worked reply, for supervised training."""
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """The whole row, under its own names."""
+    """The whole row, under the column names that the data gave it."""
     source: str = ""
     """Where the row came from, for messages: `train.jsonl, line 12`."""
     chosen: Mapping[str, str] = field(default_factory=dict)
-    """By role, the columns that `data.columns` named for this row."""
+    """The column that `data.columns` names for each role, as in `{"answer": "solution"}`."""
     tools: Sequence[dict[str, Any]] = ()
     """The schemas in the row's `tools` column, which the chat template shows to the model."""
     response_message: Message | None = None
     """The reference response as a whole message, if the row gave it reasoning or tool calls.
-    `response` is then its content, which may be empty."""
+
+    `response` is then the message's content, which may be empty.
+    """
 
 
 @dataclass(frozen=True)
 class Step:
-    """An environment's answer to one reply."""
+    """What an environment's `step` returns for one reply."""
 
     messages: list[Message] = field(default_factory=list)
-    """What the policy sees next."""
+    """The new messages that the policy sees next."""
     reward: float = 0.0
     done: bool = False
     info: dict[str, Any] = field(default_factory=dict)
-    """Reaches reward functions as `env_info`."""
+    """Any details for reward functions, which receive them as `env_info`."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How logits become the distribution that is sampled. A temperature of 0 is greedy."""
+    """The sampling parameters, which turn logits into the distribution that is sampled.
+
+    A temperature of 0 is greedy. The defaults leave the model's distribution unchanged.
+    """
 
     temperature: float = 1.0
     top_k: int = 0
@@ -63,6 +86,7 @@ class Sampling:
 
     @property
     def truncates(self) -> bool:
+        """Whether top-k or top-p removes tokens from the distribution."""
         return self.top_k > 0 or self.top_p < 1
 
     @property
@@ -73,161 +97,185 @@ class Sampling:
 
 @dataclass(frozen=True)
 class TopK:
-    """The sampler's k likeliest tokens at each of n positions, likeliest first."""
+    """The top-k head: the sampler's k likeliest tokens at each of n positions, likeliest first."""
 
     ids: Tensor
     """[n, k] int64."""
     logprobs: Tensor
     """[n, k] float32, not renormalised."""
     complete: Tensor
-    """[n] bool: truncation left no token outside the head."""
+    """[n] bool: whether the head holds every token that top-k and top-p left to sample from."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """One completion to sample. The same request to the same weights gives the same tokens."""
+    """A request to a sampler for one completion.
+
+    The same request to the same weights gives the same tokens.
+    """
 
     prompt: tuple[int, ...]
     seed: int
     max_tokens: int
     version: int
+    """The version of the weights to sample from."""
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
+    """Strings that end the completion."""
     head_size: int = 0
+    """The k of the top-k head to record at each position, or 0 for no head."""
     shared_prefix_len: int = 0
-    """In a later turn, how many of the prompt's tokens were the first turn's prompt."""
+    """After an episode's first turn, the length of its first prompt, which its group may share."""
     max_episode_tokens: int = 0
-    """If turns may follow, the most tokens that the episode can gain after its first prompt. A
-    sampler may then keep its cache for a request whose prompt continues this one's tokens."""
+    """If more turns may follow, the most tokens that the episode can gain after its first prompt.
+
+    A sampler may then keep this request's KV cache for the next turn's request. Otherwise it is 0.
+    """
     routes: bool = False
-    """Record each token's experts."""
+    """Whether to record the experts that a mixture-of-experts model routes each token to."""
     end_tokens: frozenset[int] | None = None
-    """In place of the model's own. Only `covey serve` sets it, for the built-in sampler."""
+    """End tokens in place of the model's. Only `covey serve` sets them, on the built-in sampler."""
 
 
 @dataclass(frozen=True)
 class Completion:
-    """The n ids that were sampled for a request, end token included."""
+    """A sampler's result for one `Request`: n sampled tokens, including any end token."""
 
     tokens: list[int]
     logprobs: Tensor
-    """[n] float32, under the distribution really sampled."""
+    """[n] float32, under the distribution that was sampled, after truncation and penalties."""
     entropy: Tensor | None
-    """[n] float32, of that distribution. None from a sampler that cannot tell."""
+    """[n] float32: the entropy of that distribution. None if the sampler cannot report it."""
     head: TopK | None
     finish: Finish
     version: int
     routes: Tensor | None = None
-    """[prompt + n - 1, routed layers, experts per token] int16, if they were asked for."""
+    """[prompt + n - 1, routed layers, experts per token] int16 expert ids, if requested."""
 
 
 @dataclass(frozen=True)
 class ReplyParts:
-    """One reply, split as the model's own format marks its parts."""
+    """One reply, split into content, reasoning and tool calls by the model's format."""
 
     content: str
     """What the model says to the user. Empty if its reasoning never closed."""
     reasoning: str = ""
     tool_calls: list[Any] = field(default_factory=list)
-    """Each as the model wrote it, usually `{"name", "arguments"}`. None for one that is no JSON."""
+    """Each call as written, usually `{"name", "arguments"}`. None for a call that is not JSON."""
     reasoned_first: bool = False
     """Whether the reply began with reasoning, closed it, and opened no more."""
 
 
 @dataclass(frozen=True)
 class Turn:
-    """One reply in an environment."""
+    """The record of one reply in an episode with an environment."""
 
     sampled: int
-    """How many of the episode's masked tokens are this turn's."""
+    """How many of the episode's trained tokens belong to this reply."""
     reward: float
+    """The reward that the environment gave this reply."""
     finish: Finish = "stop"
     done: bool = False
-    """The environment ended the episode here, as opposed to a limit."""
+    """Whether the environment ended the episode here, as opposed to a limit on turns or tokens."""
 
 
 @dataclass
 class Episode:
-    """One attempt at an example. Later stages fill in the fields that have defaults."""
+    """One attempt at an example: a single reply, or a conversation with an environment.
+
+    Generation creates the episode. Grading and the later stages fill in its rewards, the learner's
+    and teachers' log-probabilities, and its advantage.
+    """
 
     tokens: list[int]
-    """The prompt and everything after it."""
+    """The ids of the prompt and of everything after it, exactly as they were sampled."""
     mask: list[int]
-    """1 at each of the n tokens that are trained on."""
+    """The `loss_mask`: 1 at each of the n tokens that are trained on, and 0 elsewhere."""
     logprobs: Tensor | None
-    """[n] from the sampler. None for a reference response, which nobody sampled."""
+    """[n] from the sampler. None for a reference response, which was not sampled."""
     entropy: Tensor | None
+    """[n] of the sampled distribution, if the sampler reports it."""
     head: TopK | None
+    """The top-k head at each trained token, if one was requested."""
     text: str
+    """The text of the last reply."""
     finish: Finish
     version: int
-    """How many steps the sampling weights had finished."""
+    """The version of the weights that sampled the episode."""
     rewards: dict[str, float | None] = field(default_factory=dict)
-    """By name, before weighting. None where a reward does not apply."""
+    """Each reward's score by name, before weighting. None where a reward does not apply."""
     reward: float | None = None
-    """The weighted sum. None if unscored."""
+    """The weighted sum of `rewards`. None if no reward scored the episode."""
     old_logprobs: Tensor | None = None
     """[n] from the learner, before the step's first update."""
     old_untruncated: Tensor | None = None
-    """The same, with no truncation or penalty."""
+    """[n] `old_logprobs`, but untruncated."""
     reference_logprobs: Tensor | None = None
     """[n] from the frozen starting model, untruncated."""
     advantage: float | None = None
-    """None if the episode is not in the loss."""
+    """How much better the episode did than its baseline. None if it is left out of the loss."""
     token_advantages: Tensor | None = None
-    """[n] in place of `advantage`, where tokens differ: by turn, or by a teacher's opinion."""
+    """[n] in place of `advantage`, if per-turn rewards or a teacher make the tokens differ."""
     teacher_logprobs: Tensor | None = None
-    """[n] untruncated. NaN where the teacher could not read what came before."""
+    """[n] from the teacher, untruncated. NaN where the teacher could not read what came before."""
     routes: Tensor | None = None
-    """As a completion's, for every token before the last masked one."""
+    """Expert ids as in `Completion.routes`, for every token before the last trained one."""
     turns: list[Turn] = field(default_factory=list)
-    """Empty without an environment."""
+    """One record for each reply. Empty without an environment."""
     messages: list[Message] = field(default_factory=list)
-    """The whole conversation in an environment, for rewards and people."""
+    """The whole conversation as text, for rewards and people. Empty without an environment."""
     tools: list[dict[str, Any]] = field(default_factory=list)
-    """The schemas of those that were offered."""
+    """The schemas of the tools that the policy was offered."""
     env_info: dict[str, Any] = field(default_factory=dict)
+    """The `info` of all the environment's steps, merged."""
     failure: str | None = None
-    """Why the environment or a tool broke off. The episode may then have no tokens."""
+    """Why the environment or a tool failed and ended the episode, which may have no tokens."""
     errors: dict[str, str] = field(default_factory=dict)
-    """By reward, why its call raised, crashed or ran out of time."""
+    """For each reward that raised, crashed or timed out, the cause."""
     skipped: bool = False
-    """The episode failed, and `on_error = "skip"` leaves it unscored."""
+    """Whether the episode failed and `on_error = "skip"` leaves it unscored."""
     parts: ReplyParts | None = None
     """The last reply's reasoning, content and tool calls. None if no tokenizer has parsed it."""
 
     @property
     def failed(self) -> bool:
+        """Whether a reward, the environment or a tool failed for this episode."""
         return bool(self.failure or self.errors)
 
     @property
     def trainable(self) -> bool:
-        """False if the environment failed before any reply, on a reference, or under "skip"."""
+        """Whether the episode may be in the loss.
+
+        An episode whose environment failed may be, if it has a sampled reply and is not skipped.
+        """
         return not self.failure or (any(self.mask) and not self.injected and not self.skipped)
 
     @property
     def has_gradient(self) -> bool:
+        """Whether any of the episode's advantages is not zero."""
         if self.token_advantages is None:
             return bool(self.advantage)
         return bool(self.token_advantages.any())
 
     @property
     def injected(self) -> bool:
+        """Whether this is the row's reference response, and not a sample from the policy."""
         return self.logprobs is None
 
     @property
     def start_logprobs(self) -> Tensor | None:
-        """[n] untruncated, of the policy that the step began with."""
+        """[n] under the step's starting policy: the learner's untruncated, else the sampler's."""
         return self.logprobs if self.old_untruncated is None else self.old_untruncated
 
     @property
     def completion_ids(self) -> list[int]:
+        """The ids of the n tokens that are trained on."""
         return [token for token, trained in zip(self.tokens, self.mask, strict=True) if trained]
 
 
 @dataclass
 class Group:
-    """The episodes of one example in one step."""
+    """The episodes of one example in one step, which advantages compare with each other."""
 
     example: Example
     episodes: list[Episode]
@@ -239,30 +287,32 @@ class Evaluation:
 
     step: int
     reward: float | None
+    """The mean reward over the examples."""
     rewards: dict[str, float | None]
+    """Each reward's mean score by name, before weighting."""
     groups: list[Group]
     interval: tuple[float, float] | None = None
     """The 95% confidence interval of `reward`."""
     pass_at: dict[int, float] = field(default_factory=dict)
-    """By k, the chance that one of k samples is right."""
+    """pass@k for each k: the chance that at least one of k samples is right."""
     by: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each value of a column, its `reward`, `interval` and number of `examples`."""
+    """For each value of the column `eval.by`: its `reward`, `interval` and number of `examples`."""
     teacher_kl: float | None = None
-    """Per token, on completions sampled at the rollouts' temperature."""
+    """KL(policy, teacher) per token, on completions sampled at the rollouts' temperature."""
 
     @property
     def unscored(self) -> int:
-        """Completions that have no reward, and are left out of the mean."""
+        """How many episodes have no reward, and so are left out of the mean."""
         episodes = (episode for group in self.groups for episode in group.episodes)
         return sum(episode.reward is None for episode in episodes) if self.rewards else 0
 
     @property
     def failed(self) -> int:
-        """Completions for which a reward, the environment or a tool failed."""
+        """For how many episodes a reward, the environment or a tool failed."""
         return sum(episode.failed for group in self.groups for episode in group.episodes)
 
     def figures(self) -> dict[str, Any]:
-        """As plain JSON."""
+        """The results as a dict that JSON can hold, without the episodes."""
         figures = {
             "reward": self.reward,
             "examples": len(self.groups),
@@ -272,40 +322,48 @@ class Evaluation:
             "interval": self.interval and list(self.interval),
         }
         figures |= {f"pass@{k}": chance for k, chance in self.pass_at.items()}
-        figures |= {} if self.teacher_kl is None else {"teacher_kl": self.teacher_kl}
-        return figures | ({"by": self.by} if self.by else {})
+        if self.teacher_kl is not None:
+            figures["teacher_kl"] = self.teacher_kl
+        if self.by:
+            figures["by"] = self.by
+        return figures
 
 
 @dataclass(frozen=True)
 class TrainSequence:
-    """What a learner is asked about one episode: k targets at each of its n masked tokens."""
+    """A learner's input for one episode: its tokens, and the ids whose logprobs are wanted."""
 
     tokens: Sequence[int]
     mask: Sequence[int]
+    """The `loss_mask`, as in `Episode.mask`."""
     targets: Tensor
-    """[n, k] int64. Column 0 is the token itself."""
+    """[n, k] int64 ids at each trained position. Column 0 is the token that is there."""
     sampling: Sampling = Sampling()
     complete: Tensor | None = None
-    """[n] bool: the targets are the sampler's whole kept set, so renormalise over them."""
+    """[n] bool: whether the targets are all that truncation kept, to be renormalised over."""
     routes: Tensor | None = None
-    """The experts that the sampler chose, to be used in place of the learner's own."""
+    """The experts that the sampler chose, which the learner uses in place of its router's."""
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """A learner's answer to a trace, in float32."""
+    """A learner's output for one `TrainSequence`, in float32."""
 
     logprobs: Tensor
-    """[n, k] of the targets, under the trace's `sampling`."""
+    """[n, k] of the targets, under the sequence's `sampling`."""
     untruncated: Tensor
     """[n] of column 0, with the temperature but no truncation or penalty."""
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A snapshot of the trained tensors, by parameter name. Nothing ever writes to it."""
+    """A snapshot of the trained tensors, which weight sync sends from a learner to a sampler.
+
+    Nothing ever writes to a snapshot.
+    """
 
     version: int
     tensors: Mapping[str, Tensor]
+    """By parameter name: the LoRA matrices, or all the weights in full fine-tuning."""
     merged: Mapping[str, Tensor] = field(default_factory=dict)
     """By layer, the frozen weights that `lora.merge` has changed."""

@@ -49,10 +49,10 @@ def tokenizer():
     return built
 
 
-def source(context=4096, own=None):
-    own = own or tokenizer()
-    config = LlamaConfig(vocab_size=len(own), max_position_embeddings=context)
-    return ModelSource("bytes", (), config, own, frozenset([own.eos_token_id]))
+def source(context=4096, custom=None):
+    custom = custom or tokenizer()
+    config = LlamaConfig(vocab_size=len(custom), max_position_embeddings=context)
+    return ModelSource("bytes", (), config, custom, frozenset([custom.eos_token_id]))
 
 
 def encode(text):

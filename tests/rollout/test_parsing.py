@@ -44,7 +44,7 @@ def chat_of(template=CHATML, special=(), response_template=None, **data):
     tokenizer = copy.deepcopy(playing.tokenizer())
     tokenizer.add_tokens(list(special), special_tokens=True)
     tokenizer.chat_template, tokenizer.response_template = template, response_template
-    return ChatTokenizer(playing.source(own=tokenizer), settings(data=data).data)
+    return ChatTokenizer(playing.source(custom=tokenizer), settings(data=data).data)
 
 
 def settings(**more):

@@ -144,7 +144,7 @@ def test_or_is_cut_on_the_left_but_for_its_begin_token(source):
         {"chat_template": "{{ messages[0].content | replace('c', 'ccc') | upper | lower }}"},
     ],
 )
-def test_skipping_short_prompts_changes_no_verdict(source, monkeypatch, settings):
+def test_every_batch_of_prompts_is_measured(source, monkeypatch, settings):
     monkeypatch.setattr(module, "_TOKENIZED_AT_ONCE", 2)
     random = Random(0)
     texts = ["".join(random.choices(["ab", "c"], k=random.randint(1, 60))) for _ in range(200)]
@@ -153,14 +153,13 @@ def test_skipping_short_prompts_changes_no_verdict(source, monkeypatch, settings
     lengths = [len(prompt) for prompt in chat.prompts(rows)]
     fitted = chat.fit(rows, "data.train")
     assert fitted.examples == [row for row, n in zip(rows, lengths, strict=True) if n <= 50]
-    assert max(n for n in lengths if n <= 50) <= fitted.longest <= 50
+    assert fitted.longest == max(n for n in lengths if n <= 50)
 
 
-def test_only_prompts_that_might_outgrow_the_window_are_tokenized(tiny_model, monkeypatch):
-    monkeypatch.setattr(module, "_TOKENIZED_AT_ONCE", 1)
-    chat = ChatTokenizer(inspect(tiny_model("mistral", sliding_window=64)), DataSettings())
+def test_a_huge_prompt_is_refused_without_tokenizing_all_of_it(source, monkeypatch):
+    chat = ChatTokenizer(source, DataSettings(max_prompt_tokens=5))
     encode, seen = chat.encode, []
     monkeypatch.setattr(chat, "encode", lambda texts: seen.extend(texts) or encode(texts))
-    fitted = chat.fit(examples("c", "d", "ab" * 20), "data.train", reply=40)
-    assert fitted.longest == 22
-    assert "<s>d<turn>" not in seen
+    with pytest.raises(InputError, match="1 of 1 prompts"):
+        chat.fit(ROWS[-1:], "data.train")
+    assert sum(map(len, seen)) < 1000

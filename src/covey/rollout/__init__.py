@@ -1,1 +1,1 @@
-"""From examples to groups of episodes."""
+"""Rollouts: tokenize examples, generate groups of episodes for them, and evaluate a policy."""

@@ -1,4 +1,4 @@
-"""Evaluation with teachers: how far the policy is from them on held-out prompts."""
+"""Evaluate a policy on held-out examples: mean reward, pass@k, and the KL to any teachers."""
 
 import math
 import statistics
@@ -16,19 +16,19 @@ from covey.rollout.metrics import mean
 from covey.rollout.teachers import Teachers
 from covey.types import Episode, Evaluation, Example, Group, Sampling
 
-# Measure a policy on held-out examples.
-
-
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Samples and grades the held-out examples."""
+
     examples: Sequence[Example]
     generator: EpisodeGenerator
     grader: Grader
     seed: int
     by: str | None = None
+    """A column whose values are also reported separately."""
 
     def __post_init__(self) -> None:
         columns = {name for example in self.examples for name in example.columns}
@@ -38,7 +38,10 @@ class Evaluator:
             )
 
     async def evaluate(self, sampler: Sampler, step: int, steps: int) -> Evaluation:
-        """The seeds are the same at every step, so that a change is the policy's and not luck."""
+        """Evaluate the policy after `step` of `steps` steps.
+
+        The seeds are the same at every step, so that a change comes from the policy and not luck.
+        """
         groups = await self.generator.generate(
             sampler, self.examples, step, (self.seed, "eval"), self.grader.start
         )
@@ -48,24 +51,46 @@ class Evaluator:
         rewards = {name: mean(e.rewards[name] for e in episodes) for name in self.grader.weights}
         reward, interval = estimate(groups)
         weights = self.grader.weights
+        # pass@k goes by the first reward with a positive weight, else by one with any weight.
         judge = max(weights, key=lambda name: (weights[name] > 0, weights[name] != 0))
         return Evaluation(
             step, reward, rewards, groups, interval, pass_at(groups, judge), self._breakdown(groups)
         )
 
     def _breakdown(self, groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
+        if not self.by:
+            return {}
         parts: dict[str, list[Group]] = defaultdict(list)
-        for group in groups if self.by else ():
-            parts[str(group.example.columns.get(str(self.by)))].append(group)
-        return {
-            value: {"reward": reward, "interval": interval and list(interval), "examples": len(own)}
-            for value, own in sorted(parts.items())
-            for reward, interval in [estimate(own)]
-        }
+        for group in groups:
+            parts[str(group.example.columns.get(self.by))].append(group)
+        return {value: _summary(part) for value, part in sorted(parts.items())}
+
+
+async def evaluate_with_teachers(
+    evaluator: Evaluator,
+    teachers: Teachers,
+    sampler: Sampler,
+    learner: Learner | None,
+    step: int,
+    steps: int,
+) -> Evaluation:
+    """Evaluate the held-out reward if there is one, and the KL to the teachers if there are any."""
+    taught = [example for example in evaluator.examples if teachers.teacher_of(example)]
+    if not taught:
+        return await evaluator.evaluate(sampler, step, steps)
+    # Only draws from the policy's whole distribution estimate a KL. Greedy ones do not.
+    generator = replace(evaluator.generator, sampling=Sampling(teachers.temperature))
+    groups = await generator.generate(sampler, taught, step, (evaluator.seed, "teachers"))
+    require_replies(groups, step)
+    await teachers.score(groups, learner, sampler)
+    teacher_kl = teachers.metrics(groups)["teacher_kl"]
+    if not any(evaluator.grader.weights.values()):
+        return Evaluation(step, None, {}, groups, teacher_kl=teacher_kl)
+    return replace(await evaluator.evaluate(sampler, step, steps), teacher_kl=teacher_kl)
 
 
 def estimate(groups: Sequence[Group]) -> tuple[float | None, tuple[float, float] | None]:
-    """The mean reward and its 95% interval. Examples are the independent draws, not samples."""
+    """The mean reward and its 95% confidence interval. Each example counts as one draw."""
     means = [mean(episode.reward for episode in group.episodes) for group in groups]
     values = [value for value in means if value is not None]
     if not values:
@@ -81,6 +106,11 @@ def estimate(groups: Sequence[Group]) -> tuple[float | None, tuple[float, float]
         return centre, None
     half = _student_t(count - 1) * statistics.stdev(values) / math.sqrt(count)
     return centre, (centre - half, centre + half)
+
+
+def _summary(groups: Sequence[Group]) -> dict[str, Any]:
+    reward, interval = estimate(groups)
+    return {"reward": reward, "interval": interval and list(interval), "examples": len(groups)}
 
 
 def _student_t(degrees: int) -> float:
@@ -104,7 +134,7 @@ def _student_t(degrees: int) -> float:
 
 
 def pass_at(groups: Sequence[Group], judge: str) -> dict[int, float]:
-    """The unbiased estimate, for k = 1, 2, 4... and all. Right is 1 or more from `judge`."""
+    """Unbiased pass@k, for k = 1, 2, 4... and all samples. Right is 1 or more from `judge`."""
     samples = len(groups[0].episodes)
     counted = [kept for group in groups if (kept := [e for e in group.episodes if not e.skipped])]
     if samples == 1 or not counted:
@@ -114,35 +144,9 @@ def pass_at(groups: Sequence[Group], judge: str) -> dict[int, float]:
 
 
 def _passes(episodes: Sequence[Episode], judge: str, k: int) -> float:
-    """The chance that one of k episodes is right, or one of all if skipping has left fewer."""
+    """The chance that one of k episodes is right. If skipping has left fewer than k, all count."""
     wrong = sum(
         bool(e.failure) or judge in e.errors or (e.rewards[judge] or 0) < 1 for e in episodes
     )
     k = min(k, len(episodes))
     return 1 - math.comb(wrong, k) / math.comb(len(episodes), k)
-
-
-# Evaluation with teachers: how far the policy is from them on held-out prompts.
-
-
-async def evaluate_with_teachers(
-    evaluator: Evaluator,
-    teachers: Teachers,
-    sampler: Sampler,
-    learner: Learner | None,
-    step: int,
-    steps: int,
-) -> Evaluation:
-    """The held-out reward if there is one, and the KL to the teachers if there are any."""
-    taught = [example for example in evaluator.examples if teachers.teacher_of(example)]
-    if not taught:
-        return await evaluator.evaluate(sampler, step, steps)
-    # Only draws from the policy's whole distribution estimate a KL. Greedy ones do not.
-    generator = replace(evaluator.generator, sampling=Sampling(teachers.temperature))
-    groups = await generator.generate(sampler, taught, step, (evaluator.seed, "teachers"))
-    require_replies(groups, step)
-    await teachers.score(groups, learner, sampler)
-    distance = teachers.metrics(groups)["teacher_kl"]
-    if not any(evaluator.grader.weights.values()):
-        return Evaluation(step, None, {}, groups, teacher_kl=distance)
-    return replace(await evaluator.evaluate(sampler, step, steps), teacher_kl=distance)

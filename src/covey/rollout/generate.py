@@ -1,4 +1,4 @@
-"""Play a group of episodes for each example. A single turn is an episode of one step."""
+"""Generate rollouts: a group of episodes for each example, with or without an environment."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -21,28 +21,17 @@ from covey.seeds import derive
 from covey.types import Episode, Example, Group, Message, ReplyParts, Request, Sampling, Step
 
 UNBOUNDED = 1 << 20
-"""Tokens, for an episode that neither the settings nor the model limit."""
+"""The token limit of an episode that neither the settings nor the model's context limit."""
 
 _Prompt = tuple[int, ...]
-_Reply = Callable[[Transcript, Schemas], Awaitable[None]]
+_AddReply = Callable[[Transcript, Schemas], Awaitable[None]]
 """Adds the next reply to a transcript, given the tools on offer."""
-
-
-class _AskOnce:
-    """The session of an episode that has no environment."""
-
-    failure = None
-    schemas = ()
-
-    async def reset(self) -> list[Message]:
-        return []
-
-    async def step(self, reply: str, parts: ReplyParts) -> Step:
-        return Step(done=True)
 
 
 @dataclass(frozen=True)
 class EpisodeGenerator:
+    """Runs episodes against a sampler, under one stage's rollout settings."""
+
     chat: ChatTokenizer
     group_size: int
     max_tokens: int
@@ -65,25 +54,31 @@ class EpisodeGenerator:
         first: int = 0,
         with_reference: bool = False,
     ) -> list[Group]:
-        """`where` places these examples in the run, as (seed, step, round) do, and seeds them.
+        """Sample a group of episodes for each example, all at once.
 
-        `first` is the place of the first example there, and `with_reference` adds a member.
-        `on_group` gets each group as soon as it is whole, while others are still being sampled.
+        - `where` is the examples' place in the run, such as (seed, step, round), and decides the
+          seeds.
+        - `on_group` gets each group as soon as it is whole, while others are still being sampled.
+        - `first` is the index of the first example within that place.
+        - `with_reference` adds the row's reference response to each group, as one more episode.
         """
 
-        async def play_group(index: int, example: Example, prompt: _Prompt) -> Group:
+        async def generate_group(index: int, example: Example, prompt: _Prompt) -> Group:
             places = ((*where, index, member) for member in range(self.group_size))
-            episodes = [self._sampled(sampler, example, prompt, version, own) for own in places]
-            episodes += [self.reference(example, version)] if with_reference else []
+            episodes = [
+                self._sample_episode(sampler, example, prompt, version, each) for each in places
+            ]
+            if with_reference:
+                episodes.append(self.reference(example, version))
             group = Group(example, list(await asyncio.gather(*episodes)))
             on_group(group)
             return group
 
         prompts = self._prompts(examples)
-        return await asyncio.gather(*map(play_group, count(first), examples, prompts))
+        return await asyncio.gather(*map(generate_group, count(first), examples, prompts))
 
     async def reference(self, example: Example, version: int) -> Episode:
-        """The row's reference response, played as if the policy had sampled it."""
+        """Make an episode of the row's reference response, as if the policy had sampled it."""
         replies = references.replies(example, several=self.environment is not None)
 
         async def reply(transcript: Transcript, tools: Schemas) -> None:
@@ -94,24 +89,28 @@ class EpisodeGenerator:
             message = replies[len(transcript.turns)]
             tokens, replaced = references.target(self.chat, asked, message)
             transcript.drop_prompt_end(replaced)
-            if self.environment and len(tokens) > self._room(transcript):
+            if self.environment and len(tokens) > self._tokens_left(transcript):
                 cause = "shorten it, or raise rollout.max_episode_tokens"
                 raise EnvError("the reference response does not fit the episode", cause)
             text = references.text_of(self.chat, message, tokens)
-            transcript.say(tokens, text, self._parts(transcript, tokens, text, tools))
+            transcript.add_reply(tokens, text, self._parts(transcript, tokens, text, tools))
 
         [prompt], turns = self._prompts([example]), min(len(replies), self.max_turns)
-        return await self._play(example, prompt, Transcript(version, sampled=False), reply, turns)
+        return await self._run_episode(
+            example, prompt, Transcript(version, sampled=False), reply, turns
+        )
 
     def reworded(self, example: Example, episode: Episode | None, question: str) -> _Prompt:
-        """An episode's first prompt, or the row's, with `question` as the last user message.
+        """A teacher's prompt: the student's first prompt, with `question` as its last user message.
 
-        The limit on the student's prompts does not apply: it would cut off a teacher's hint.
+        Without an `episode`, the row's prompt is used. The limit on the student's prompts does not
+        apply, since it would cut off a teacher's hint.
         """
         messages = list(example.messages)
         if episode and episode.turns:
             messages = episode.messages[: first_reply(episode)]
-            messages += example.messages[-1:] if prefill(example.messages) else []
+            if prefill(example.messages):
+                messages.append(example.messages[-1])
         if not has_prompt(messages):
             messages.append({"role": "user", "content": ""})
         index = last_question(messages)
@@ -120,11 +119,13 @@ class EpisodeGenerator:
             return self.chat.unlimited.prompts([replace(example, messages=messages)])[0]
         trusted = replace(example, messages=[*example.messages, asked])
         try:
-            return self._unlimited.opening(trusted, messages, episode.tools if episode else ())
+            return self._unlimited_turn_tokenizer.first_prompt(
+                trusted, messages, episode.tools if episode else ()
+            )
         except EnvError as fault:
             raise InputError(f"{example.source}: with its teacher_prompt, {fault}") from None
 
-    async def _sampled(
+    async def _sample_episode(
         self,
         sampler: Sampler,
         example: Example,
@@ -134,49 +135,57 @@ class EpisodeGenerator:
     ) -> Episode:
         async def reply(transcript: Transcript, tools: Schemas) -> None:
             turn = len(transcript.turns)
-            goes_on = self.environment is not None and turn + 1 < self.max_turns
+            may_continue = self.environment is not None and turn + 1 < self.max_turns
             request = Request(
                 tuple(transcript.tokens),
                 derive(*place, turn),
-                min(self.max_tokens, self._room(transcript)),
-                *(version, self.sampling, self.stop, self.head_size),
-                shared_prefix_len=transcript.opening if turn else 0,
-                max_episode_tokens=self._horizon(transcript) if goes_on else 0,
+                min(self.max_tokens, self._tokens_left(transcript)),
+                version,
+                self.sampling,
+                self.stop,
+                self.head_size,
+                shared_prefix_len=transcript.first_prompt_len if turn else 0,
+                max_episode_tokens=self._token_budget(transcript) if may_continue else 0,
                 routes=self.routes,
             )
             completion = await sampler.sample(request)
             text = self.chat.parser.text(completion.tokens, self.stop)
             parts = self._parts(transcript, completion.tokens, text, tools)
-            transcript.say_sampled(completion, text, parts)
+            transcript.add_completion(completion, text, parts)
 
         transcript = Transcript(version, sampled=True)
-        return await self._play(example, prompt, transcript, reply, self.max_turns)
+        return await self._run_episode(example, prompt, transcript, reply, self.max_turns)
 
-    async def _play(
+    async def _run_episode(
         self,
         example: Example,
         prompt: _Prompt,
         transcript: Transcript,
-        reply: _Reply,
+        reply: _AddReply,
         turns: int,
     ) -> Episode:
+        """Alternate replies and environment steps, until `done` or a limit on turns or tokens."""
         environment = self.environment
-        opened = environment.session(example) if environment else nullcontext(_AskOnce())
+        opened = environment.session(example) if environment else nullcontext(_SingleTurnSession())
         async with opened as session:
             messages, tools = await session.reset(), session.schemas
-            opening = prompt or self._dialogue.opening(example, messages, tools)
-            transcript.see(opening, messages or example.messages)
+            prompt = prompt or self._turn_tokenizer.first_prompt(example, messages, tools)
+            transcript.add_context(prompt, messages or example.messages)
             while True:
                 await reply(transcript, tools or example.tools)
-                transcript.score(step := await session.step(transcript.text, transcript.parts))
+                step = await session.step(transcript.text, transcript.parts)
+                transcript.record_step(step)
                 if step.done or len(transcript.turns) == turns:
                     break
-                join = self._dialogue.join(transcript, step.messages, tools, self._room(transcript))
-                if join is None:
+                room = self._tokens_left(transcript)
+                observation = self._turn_tokenizer.observation(
+                    transcript, step.messages, tools, room
+                )
+                if observation is None:
                     break
-                if join.replaces_end_token:
+                if observation.replaces_end_token:
                     transcript.drop_end_token()
-                transcript.see(join.tokens, step.messages)
+                transcript.add_context(observation.tokens, step.messages)
         if environment is None:
             return transcript.episode()
         if self.max_turns == 1 and not session.failure and not transcript.turns[-1].done:
@@ -191,20 +200,35 @@ class EpisodeGenerator:
         return self.chat.parser.parse(transcript.tokens, tokens, text, begun, tools)
 
     def _prompts(self, examples: Sequence[Example]) -> list[_Prompt]:
-        """Empty where the environment gives the opening."""
+        """Each example's prompt tokens. They are empty if an environment gives the first prompt."""
         return [()] * len(examples) if self.environment else self.chat.prompts(examples)
 
-    def _horizon(self, transcript: Transcript) -> int:
+    def _token_budget(self, transcript: Transcript) -> int:
         """The most tokens that the episode can gain after its first prompt."""
-        return self.chat.room_after(range(transcript.opening), self.max_episode_tokens or UNBOUNDED)
+        return self.chat.room_after(
+            range(transcript.first_prompt_len), self.max_episode_tokens or UNBOUNDED
+        )
 
-    def _room(self, transcript: Transcript) -> int:
-        return transcript.opening + self._horizon(transcript) - len(transcript.tokens)
+    def _tokens_left(self, transcript: Transcript) -> int:
+        return transcript.first_prompt_len + self._token_budget(transcript) - len(transcript.tokens)
 
     @cached_property
-    def _dialogue(self) -> TurnTokenizer:
+    def _turn_tokenizer(self) -> TurnTokenizer:
         return TurnTokenizer(self.chat)
 
     @cached_property
-    def _unlimited(self) -> TurnTokenizer:
+    def _unlimited_turn_tokenizer(self) -> TurnTokenizer:
         return TurnTokenizer(self.chat.unlimited)
+
+
+class _SingleTurnSession:
+    """Stands in for an environment's `Session` when there is none: the first reply is the last."""
+
+    failure = None
+    schemas = ()
+
+    async def reset(self) -> list[Message]:
+        return []
+
+    async def step(self, reply: str, parts: ReplyParts) -> Step:
+        return Step(done=True)

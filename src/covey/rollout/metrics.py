@@ -1,4 +1,4 @@
-"""Figures about what was sampled. A reference response is the data's work, and is left out."""
+"""A step's metrics about its episodes: rewards, lengths, entropy, turns and failures."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,7 @@ from covey.types import Group, Metrics
 
 
 def rollout_metrics(groups: Sequence[Group], reward_names: Iterable[str]) -> Metrics:
+    """Reward, length and entropy metrics of the sampled episodes, without reference responses."""
     episodes = [episode for group in groups for episode in group.episodes if not episode.injected]
     replied = [episode for episode in episodes if any(episode.mask)]
     lengths = [sum(episode.mask) for episode in replied]
@@ -32,7 +33,7 @@ def rollout_metrics(groups: Sequence[Group], reward_names: Iterable[str]) -> Met
 
 
 def turn_metrics(groups: Sequence[Group]) -> Metrics:
-    """Failures count a reference response's too."""
+    """An environment's turn and failure metrics. Only the failures count reference responses."""
     episodes = [episode for group in groups for episode in group.episodes]
     played = [episode.turns for episode in episodes if not (episode.injected or episode.failure)]
     kinds = [episode.failure.partition(": ")[0] for episode in episodes if episode.failure]
@@ -58,7 +59,7 @@ def failure_metrics(groups: Sequence[Group], reward_names: Iterable[str]) -> Met
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """Of those that are not None."""
+    """The mean of the values that are not None, or None if there are none."""
     known = [value for value in values if value is not None]
     return statistics.fmean(known) if known else None
 

@@ -1,4 +1,4 @@
-"""Turn a reply's tokens into text, and parse it in the model's own format."""
+"""Decode a reply's tokens, and split the reply into reasoning, content and tool calls."""
 
 import json
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _HEADER_TOKENS = 64
 
 
 class ReplyParser:
-    """Parses with the tokenizer's `response_template` if it has one, and else by markers."""
+    """Parses one model's replies: by its tokenizer's `response_template`, else by markers."""
 
     def __init__(self, source: ModelSource, template: ChatTemplate | None) -> None:
         self._source = source
@@ -35,9 +35,10 @@ class ReplyParser:
         self._formats = template.reasoning_formats if template else KNOWN_FORMATS
 
     def text(self, tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
-        """A completion as rewards see it. It ends with its stop string, even inside a token.
+        """Decode a completion into the text that rewards see.
 
-        Special tokens are left out, except those that mark the parts of a reply.
+        The text ends with its stop string, even inside a token. Special tokens are left out, except
+        those that mark the parts of a reply.
         """
         ended = bool(tokens) and tokens[-1] in self._source.end_tokens
         text = self._source.decode(tokens[:-1] if ended else tokens, self._markers)
@@ -52,10 +53,10 @@ class ReplyParser:
         prefill: str = "",
         tools: Schemas = (),
     ) -> ReplyParts:
-        """The parts of the reply `tokens`, whose text is `text`.
+        """Split the reply `tokens`, whose decoded text is `text`, into its parts.
 
-        `prefill` is the start of the reply, which `prompt` ends with. It is not the model's work,
-        so only what it leaves open counts: reasoning, an answer block or a box.
+        `prefill` is the start of the reply, which `prompt` ends with. The model did not write the
+        prefill, so only what it leaves open counts: reasoning, an answer block or a box.
         """
         names = [tool.get("function", tool).get("name") for tool in tools]
         tail = prompt[-(_HEADER_TOKENS + len(prefill.encode())) :]
@@ -83,7 +84,7 @@ class ReplyParser:
         )
 
     def opened_reasoning(self, prompt: Sequence[int], prefill: str = "") -> str:
-        """The marker of the reasoning that the prompt leaves open, or an empty text."""
+        """The marker of the reasoning block that the prompt leaves open, or an empty string."""
         text = self._source.decode(prompt, self._source.special_tokens).rstrip()
         before = text.removesuffix(prefill.strip()).rstrip()
         for opening, closing, _ in self._formats:
@@ -93,7 +94,7 @@ class ReplyParser:
         return ""
 
     def _parsed(self, prompt: Sequence[int], tokens: Sequence[int], tools: Schemas) -> Message:
-        """The tokenizer's reading of a reply, as a message. Empty if it cannot read the reply."""
+        """Parse a reply into a message with `tokenizer.parse_response`. Empty if that fails."""
         tokenizer, ends = self._source.tokenizer, self._source.end_tokens
         size = len(tokenizer)
         reply = [token for token in tokens if token < size and token not in ends]

@@ -1,4 +1,4 @@
-"""The rows' reference responses as supervised targets, for `sft` and `inject_reference`."""
+"""Tokenize the rows' reference responses as supervised targets, for SFT and `inject_reference`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,20 +18,20 @@ class Target(NamedTuple):
 
     tokens: tuple[int, ...]
     replaced: int = 0
-    """How many of the prompt's last tokens are not there when the template renders the reply."""
+    """How many of the prompt's last tokens the template drops once the reply follows them."""
 
 
 def replies(example: Example, *, several: bool) -> list[Message]:
-    """The reference replies. With `several`, a response that is a list has one for each turn."""
-    written = candidates(example.columns, "response", example.chosen).values() if several else ()
-    for value in written:
-        if isinstance(value, list | tuple) and value and all(type(x) is str for x in value):
-            return [{"role": "assistant", "content": text} for text in value]
+    """The row's reference replies. With `several`, a list of texts gives one for each turn."""
+    if several:
+        for value in candidates(example.columns, "response", example.chosen).values():
+            if isinstance(value, list | tuple) and value and all(type(x) is str for x in value):
+                return [{"role": "assistant", "content": text} for text in value]
     return [example.response_message or {"role": "assistant", "content": example.response}]
 
 
 def target(chat: ChatTokenizer, example: Example, reply: Message) -> Target:
-    """What the chat template renders for `reply` beyond the example's prompt."""
+    """Tokenize a reference reply: all that the chat template renders beyond the prompt."""
     if not chat.templated:
         _require_all_trained(chat, example, reply, reply["content"], ())
         return Target(chat.encode([reply["content"]])[0] + chat.end)
@@ -49,12 +49,13 @@ def target(chat: ChatTokenizer, example: Example, reply: Message) -> Target:
 
 
 def text_of(chat: ChatTokenizer, reply: Message, tokens: Sequence[int]) -> str:
-    """A target as rewards see it: the content as written, unless the template adds markup."""
+    """The text that rewards see for a target: its content, unless the template adds markup."""
     text, content = chat.parser.text(tokens), reply["content"]
     return content if text.strip() == chat.parser.text(chat.encode([content])[0]).strip() else text
 
 
 def require_references(examples: Sequence[Example], needed_by: str) -> None:
+    """Refuse a row that has no reference response. `needed_by` names the setting that needs one."""
     for example in examples:
         if not (example.response or example.response_message):
             raise InputError(
@@ -64,7 +65,7 @@ def require_references(examples: Sequence[Example], needed_by: str) -> None:
 
 
 def longest_reference(chat: ChatTokenizer, examples: Sequence[Example], needed_by: str) -> int:
-    """The most tokens in a reference episode. Refuses a row that has none, or one too long."""
+    """The length of the longest prompt with its reference. Refuses a missing or overlong one."""
     require_references(examples, needed_by)
     longest = 0
     for example in examples:
@@ -103,13 +104,14 @@ def _repeats(response: str, prefill: str) -> bool:
 
 
 def _without_reasoning(reply: Message) -> Message:
+    """The reply without its reasoning, for `data.thinking = false`."""
     kept = {key: value for key, value in reply.items() if key not in REASONING_KEYS}
     parts = split_reply(reply["content"])
     return kept | {"content": parts.content} if parts.reasoning and not parts.tool_calls else kept
 
 
 def _ended(chat: ChatTokenizer, tokens: tuple[int, ...]) -> tuple[int, ...]:
-    """Up to the end token at which sampling would stop. A reply must teach the model to stop."""
+    """Cut a target at its end token, or add one: a reply must teach the model to stop."""
     ends = [index for index, token in enumerate(tokens) if token in chat.source.end_tokens]
     if ends and chat.closing_ends:
         # Count from the end, since the reply's own text may spell an end token.
@@ -118,7 +120,10 @@ def _ended(chat: ChatTokenizer, tokens: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _require_same_prompt(chat: ChatTokenizer, example: Example, replaced: int) -> None:
-    """A template may drop the end of its generation prompt, such as `<think>`, but no message."""
+    """Refuse a template that rewrites the prompt's messages once a reply follows them.
+
+    A template may drop the end of its generation prompt, such as `<think>`.
+    """
     [after_messages] = chat.encode([chat.template.generation_prompt + prefill(example.messages)])
     if replaced > len(after_messages) + 1:
         raise InputError(

@@ -1,4 +1,10 @@
-"""Keep text from an environment from becoming a special token."""
+"""Keep text from an environment or a tool from being tokenized as a special token.
+
+An observation that spells `<|im_end|>` must stay text, or it could forge a turn. Before the chat
+template sees a message, each character that could be part of a special token is escaped as a run of
+digits, which any template passes on unchanged. So every special token in the rendered text is the
+template's. The escapes are undone as the rest is tokenized as plain text.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,86 +12,87 @@ from typing import Any
 
 from covey.models.source import ModelSource
 
-# Keep text from an environment from becoming a control token.
-#
-# Before the template sees a message, each character that could be part of a control token is
-# swapped for a run of digits, which any template passes on unchanged. So every control token in
-# what
-# it renders is the template's own. The digits are swapped back as the rest is tokenized as text.
-
-
-_MARK = "9071835260418273605142"
-"""Only its first digit is a 9, so it cannot overlap itself."""
-_SWAPPED = re.compile(_MARK + r"(0\d{6}|10\d{5})")
-_STRUCTURE = {
-    *("role", "content", "name", "type", "text", "id", "tool_calls", "tool_call_id", "arguments"),
-    *("system", "developer", "user", "assistant", "tool", "function", "ipython"),
-    *("description", "parameters", "properties", "required", "items", "enum", "default"),
-    *("object", "array", "string", "integer", "number", "boolean", "null"),
-}
-"""Words that templates look for, and build their own control tokens from."""
+_ESCAPE_PREFIX = "9071835260418273605142"
+"""Precedes an escaped character's code point. It has a single 9, so it cannot overlap itself."""
+_ESCAPED = re.compile(_ESCAPE_PREFIX + r"(0\d{6}|10\d{5})")
+_TEMPLATE_KEYWORDS = frozenset(
+    """
+    role content name type text id tool_calls tool_call_id arguments
+    system developer user assistant tool function ipython
+    description parameters properties required items enum default
+    object array string integer number boolean null
+    """.split()  # noqa: SIM905
+)
+"""Words that are never escaped: templates look for them, and build special tokens from them."""
 
 
 class SpecialTokenEscaper:
-    """A tokenizer's special tokens, and its other added ones but those that are only space."""
+    """Escapes a tokenizer's special tokens in messages, and encodes the rendered result.
+
+    The tokenizer's other added tokens count as special too, unless they are only whitespace.
+    """
 
     def __init__(self, source: ModelSource, encode: Callable[[str], tuple[int, ...]]) -> None:
         self._tokenizer = tokenizer = source.tokenizer
         self._encode = encode
         added = tokenizer.added_tokens_decoder.items()
         self._ids = {t.content: index for index, t in added if t.special or t.content.strip()}
-        self._all = set(self._ids.values())
+        self._all_ids = set(self._ids.values())
         # Text may need the token for an unknown character, unless that has a second job.
         harmless = {tokenizer.unk_token_id} - {*source.end_tokens, tokenizer.bos_token_id}
-        self._forbidden = self._all - harmless
+        self._forbidden = self._all_ids - harmless
         texts = sorted(self._ids, key=len, reverse=True)
-        self._control = re.compile(f"({_any_of(texts)})")
-        self._occurrence = re.compile(f"(?={_any_of([*texts, _MARK])})")
-        self._beginnings = {text[:n] for text in texts for n in range(1, len(text))}
-        self._endings = {text[n:] for text in texts for n in range(1, len(text))}
-        self._insides = "\0".join(texts)
+        self._token_pattern = re.compile(f"({_any_of(texts)})")
+        self._occurrence = re.compile(f"(?={_any_of([*texts, _ESCAPE_PREFIX])})")
+        self._prefixes = {text[:n] for text in texts for n in range(1, len(text))}
+        self._suffixes = {text[n:] for text in texts for n in range(1, len(text))}
+        self._joined_texts = "\0".join(texts)
         self._longest = max(map(len, texts), default=0)
 
-    def shield(self, value: Any) -> Any:
-        """Messages, or anything else for a template, at every depth and with its keys."""
+    def escape(self, value: Any) -> Any:
+        """Escape every string in a message or a tool schema, at any depth and including keys."""
         if value is None or isinstance(value, int | float):
             return value
         if isinstance(value, Mapping):
-            return {self.shield(key): self.shield(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return list(map(self.shield, value))
-        return self._shield_text(str(value))
+            return list(map(self.escape, value))
+        return self._escape_text(str(value))
 
     def encode(self, rendered: str) -> tuple[int, ...]:
-        """What a template made of shielded messages, as ids."""
-        parts = self._control.split(rendered)
-        texts, own = list(map(_restored, parts[::2])), [self._ids[part] for part in parts[1::2]]
-        usual = self._encode(_restored(rendered))
-        if [token for token in usual if token in self._all] == own:
+        """Tokenize a template's rendering of escaped messages. Only its tokens become special."""
+        parts = self._token_pattern.split(rendered)
+        texts = list(map(_unescaped, parts[::2]))
+        template_ids = [self._ids[part] for part in parts[1::2]]
+        usual = self._encode(_unescaped(rendered))
+        if [token for token in usual if token in self._all_ids] == template_ids:
             return usual
-        ids = self._as_text(texts[0])
-        for token, text in zip(own, texts[1:], strict=True):
-            ids += [token, *self._as_text(text)]
+        ids = self._encode_as_text(texts[0])
+        for token, text in zip(template_ids, texts[1:], strict=True):
+            ids += [token, *self._encode_as_text(text)]
         return tuple(ids)
 
-    def _shield_text(self, text: str) -> str:
-        if text in _STRUCTURE:
+    def _escape_text(self, text: str) -> str:
+        if text in _TEMPLATE_KEYWORDS:
             return text
         risky = {found.start() for found in self._occurrence.finditer(text)}
         # A token could also begin in one message or in the template, and end in the next.
         if core := text.strip():
             start, sizes = len(text) - len(text.lstrip()), range(1, self._longest)
-            if core in self._insides or any(core[:n] in self._endings for n in sizes):
+            if core in self._joined_texts or any(core[:n] in self._suffixes for n in sizes):
                 risky.add(start)
-            if any(core[-n:] in self._beginnings for n in sizes):
+            if any(core[-n:] in self._prefixes for n in sizes):
                 risky.add(start + len(core) - 1)
         if not risky:
             return text
-        return "".join(f"{_MARK}{ord(c):07d}" if i in risky else c for i, c in enumerate(text))
+        return "".join(
+            f"{_ESCAPE_PREFIX}{ord(c):07d}" if i in risky else c for i, c in enumerate(text)
+        )
 
-    def _as_text(self, text: str) -> list[int]:
+    def _encode_as_text(self, text: str) -> list[int]:
+        """Tokenize text so that none of its tokens is special."""
         ids = []
-        for token in self._pieces(text) if text else ():
+        for token in self._pieces(text):
             if token not in self._forbidden:
                 ids.append(token)
                 continue
@@ -95,7 +102,9 @@ class SpecialTokenEscaper:
         return ids
 
     def _pieces(self, text: str) -> list[int]:
-        """The tokenizer's own steps, but for the search for added tokens."""
+        """Run the tokenizer's usual steps on the text, but not its search for added tokens."""
+        if not text:
+            return []
         if (core := getattr(self._tokenizer, "backend_tokenizer", None)) is None:
             plain = {"add_special_tokens": False, "split_special_tokens": True}
             return list(self._tokenizer.encode(text, **plain))
@@ -107,14 +116,14 @@ class SpecialTokenEscaper:
 
 
 def _any_of(texts: list[str]) -> str:
-    """Some tokenizers have thousands, so the first character is tried first."""
+    """A regex for any of the texts. There may be thousands, so it starts with a quick test."""
     if not texts:
         return "(?!)"
     firsts = "".join(sorted({re.escape(text[0]) for text in texts}))
     return f"(?=[{firsts}])(?:{'|'.join(map(re.escape, texts))})"
 
 
-def _restored(text: str) -> str:
-    """Half of a character, which no tokenizer takes, becomes a question mark."""
-    whole = _SWAPPED.sub(lambda found: chr(int(found[1])), text)
+def _unescaped(text: str) -> str:
+    """Undo the escapes. A lone surrogate, which no tokenizer takes, becomes a question mark."""
+    whole = _ESCAPED.sub(lambda found: chr(int(found[1])), text)
     return whole.encode(errors="replace").decode()

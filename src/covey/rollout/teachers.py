@@ -1,7 +1,10 @@
-"""Ask teachers what they think of each sampled token."""
+"""On-policy distillation: score the student's sampled tokens under teacher models.
+
+A row's tags choose its teacher. If the row has a `teacher_prompt`, the teacher reads that in place
+of the last user message, followed by the same sampled ids.
+"""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -16,33 +19,37 @@ from covey.contracts import Learner, Scorer
 from covey.data.rows import is_blank, lookup, normalize_name
 from covey.errors import InputError
 from covey.maths.importance import k3
+from covey.runtime.notices import WarnOnce
 from covey.types import Episode, Example, Group, Metrics, Sampling, TrainSequence
 
 _PROMPT_COLUMN = "teacher_prompt"
 
 Reword = Callable[[Example, Episode | None, str], Sequence[int]]
-"""The ids of an episode's first prompt, with this text in place of its last user message."""
+"""Gives the ids of an episode's first prompt, with a text in place of its last user message."""
 
 
 class TeacherModel(NamedTuple):
-    """A teacher that is ready to score, and how much it can read."""
+    """A loaded teacher, with the size of its vocabulary and of its context."""
 
     scorer: Scorer | Literal["policy", "base"]
-    """A name stands for the learner's own model, with its adapter on or off."""
+    """"policy" and "base" stand for the learner's model, with its LoRA adapter on and off."""
     vocabulary: int
     context: int | None
 
 
 @dataclass(eq=False)
 class Teacher:
+    """One configured teacher: the rows that it scores, and how to load it."""
+
     name: str
     start: Callable[[ExitStack], TeacherModel]
+    """Loads the model, or connects to its server."""
     tags: frozenset[str] = frozenset()
-    """With none, it takes every row."""
+    """The values of `tag_column` whose rows this teacher scores. With none, it scores every row."""
     tag_column: str = "dataset"
     needs_prompt: bool = False
-    """It is the policy itself, which has nothing to add to a row with no `teacher_prompt`."""
-    reader: TeacherModel | None = None
+    """True if the teacher is the policy, which adds nothing to a row with no `teacher_prompt`."""
+    model: TeacherModel | None = None
 
     def takes(self, example: Example) -> bool:
         return not self.tags or str(lookup(example.columns, self.tag_column)) in self.tags
@@ -57,15 +64,17 @@ class Teachers:
     temperature: float = 1.0
     longest: int = 0
     """The most tokens that an episode can have, as the student or a teacher reads it."""
-    _warned: set[Teacher] = field(default_factory=set)
+    _warn_once: WarnOnce = field(default_factory=WarnOnce)
 
     def describe(self) -> str:
+        """The teachers' names and tags, for the start-up summary."""
         return ", ".join(
             f"{each.name} for {'/'.join(sorted(each.tags))}" if each.tags else each.name
             for each in self.members
         )
 
     def teacher_of(self, example: Example) -> Teacher | None:
+        """The example's teacher, if any. Refuses a row that matches no teacher, or several."""
         if not self.members:
             return None
         found = [each for each in self.members if each.takes(example)]
@@ -74,29 +83,30 @@ class Teachers:
         return None if found[0].needs_prompt and _teacher_prompt(example) is None else found[0]
 
     def open(self, resources: ExitStack) -> None:
-        """Load or reach them, before the student takes the memory that is left."""
+        """Load or connect to the teachers, before the student takes the remaining memory."""
         for teacher in self.members:
-            teacher.reader = teacher.reader or teacher.start(resources)
+            teacher.model = teacher.model or teacher.start(resources)
 
     async def score(
         self, groups: Sequence[Group], learner: Learner | None, policy: Scorer | None = None
     ) -> None:
         """Fill in each episode's `teacher_logprobs`. `policy` stands in for a missing learner."""
-        pupils: dict[Teacher, list[tuple[Example, Episode]]] = defaultdict(list)
+        episodes: dict[Teacher, list[tuple[Example, Episode]]] = defaultdict(list)
         for group in groups:
             if teacher := self.teacher_of(group.example):
                 sampled = (e for e in group.episodes if e.trainable and not e.injected)
-                pupils[teacher] += [(group.example, episode) for episode in sampled]
+                episodes[teacher] += [(group.example, episode) for episode in sampled]
         # Local teachers compute in turn, on this thread; only servers' waits overlap.
-        await asyncio.gather(*(self._score(*each, learner, policy) for each in pupils.items()))
+        await asyncio.gather(*(self._score(*each, learner, policy) for each in episodes.items()))
 
     def metrics(self, groups: Sequence[Group]) -> Metrics:
+        """The mean KL to the teachers per token, and the share of tokens they could not read."""
         if not self.members:
             return {}
-        taught = [e for group in groups for e in group.episodes if e.teacher_logprobs is not None]
-        if not taught:
+        scored = [e for group in groups for e in group.episodes if e.teacher_logprobs is not None]
+        if not scored:
             return {"teacher_kl": None, "teacher_unread": None}
-        values = torch.cat([_distance(episode) for episode in taught])
+        values = torch.cat([_kl_estimates(episode) for episode in scored])
         unread = values.isnan()
         return {
             "teacher_kl": None if unread.all() else values.nanmean().item(),
@@ -106,53 +116,51 @@ class Teachers:
     async def _score(
         self,
         teacher: Teacher,
-        pupils: Sequence[tuple[Example, Episode]],
+        episodes: Sequence[tuple[Example, Episode]],
         learner: Learner | None,
         policy: Scorer | None,
     ) -> None:
-        reader = teacher.reader
-        assert reader is not None, "open() comes first"
-        texts = [self._as_shown(*pupil) for pupil in pupils]
-        ends = [_readable(tokens, reader) for tokens, _ in texts]
-        traces = [self._trace(*text, end) for text, end in zip(texts, ends, strict=True)]
-        asked = [trace for trace in traces if len(trace.targets)]
-        answers = iter(await _ask(reader, asked, learner, policy) if asked else ())
-        for (_, episode), (_, mask), trace in zip(pupils, texts, traces, strict=True):
-            read, end = len(trace.targets), len(trace.tokens)
+        """Score one teacher's episodes, each as far as that teacher can read it."""
+        model = teacher.model
+        assert model is not None, "open() must be called first"
+        inputs = [self._teacher_input(*each) for each in episodes]
+        ends = [_readable_length(tokens, model) for tokens, _ in inputs]
+        sequences = [self._sequence(*each, end) for each, end in zip(inputs, ends, strict=True)]
+        asked = [sequence for sequence in sequences if len(sequence.targets)]
+        answers = iter(await _teacher_logprobs(model, asked, learner, policy) if asked else ())
+        for (_, episode), (_, mask), sequence in zip(episodes, inputs, sequences, strict=True):
+            read, end = len(sequence.targets), len(sequence.tokens)
             episode.teacher_logprobs = scores = torch.full((sum(mask),), torch.nan)
             if read:
                 scores[:read] = next(answers)
             if read == len(scores):
                 continue
-            if end == reader.context:
-                self._warn_of_context(teacher, reader)
+            if end == model.context:
+                self._warn_once(
+                    teacher,
+                    f"The teacher ({teacher.name}) reads only {end} tokens, and an episode is "
+                    "longer. Tokens past that learn from their reward alone; teacher_unread is "
+                    "their share.",
+                )
             elif mask[end]:
                 scores[read] = -torch.inf  # The teacher would never write an id that it lacks.
 
-    def _as_shown(self, example: Example, episode: Episode) -> tuple[list[int], list[int]]:
-        """The tokens and the mask that the teacher is shown."""
+    def _teacher_input(self, example: Example, episode: Episode) -> tuple[list[int], list[int]]:
+        """The tokens and loss mask that the teacher reads, with any `teacher_prompt` in place."""
         if (question := _teacher_prompt(example)) is None:
             return episode.tokens, episode.mask
         assert self.reword is not None
         prompt, start = self.reword(example, episode, question), episode.mask.index(1)
         return [*prompt, *episode.tokens[start:]], [0] * len(prompt) + episode.mask[start:]
 
-    def _trace(self, tokens: list[int], mask: list[int], end: int) -> TrainSequence:
+    def _sequence(self, tokens: list[int], mask: list[int], end: int) -> TrainSequence:
         tokens, mask = tokens[:end], mask[:end]
         targets = [token for token, scored in zip(tokens, mask, strict=True) if scored]
         column = torch.tensor(targets, dtype=torch.int64)[:, None]
         return TrainSequence(tokens, mask, column, Sampling(self.temperature))
 
-    def _warn_of_context(self, teacher: Teacher, reader: TeacherModel) -> None:
-        if teacher not in self._warned:
-            self._warned.add(teacher)
-            logging.getLogger("covey").warning(
-                "The teacher (%s) reads only %d tokens, and an episode is longer. Tokens past that "
-                "learn from their reward alone; teacher_unread is their share.",
-                *(teacher.name, reader.context),
-            )
-
     def _no_single_teacher(self, example: Example, found: Sequence[Teacher]) -> str:
+        """The cause and the fix, for a row that matches no teacher or several."""
         if found:
             names = " and ".join(f"teachers[{self.members.index(each)}]" for each in found)
             return f"the row matches {names}. Give each tag to one teacher."
@@ -164,7 +172,7 @@ class Teachers:
 
 
 def teacher_prompts(examples: Sequence[Example]) -> list[tuple[Example, str]]:
-    """The examples that have one, each with its text."""
+    """The examples that have a `teacher_prompt`, each with that text."""
     columns = set(chain.from_iterable(example.columns for example in examples))
     if _PROMPT_COLUMN not in map(normalize_name, columns):
         return []
@@ -182,32 +190,33 @@ def _teacher_prompt(example: Example) -> str | None:
     return text
 
 
-def _readable(tokens: Sequence[int], reader: TeacherModel) -> int:
+def _readable_length(tokens: Sequence[int], model: TeacherModel) -> int:
     """How many tokens come before the context's end, and before any id that the teacher lacks.
 
     Models with one tokenizer pad their vocabularies differently, and a student can sample padding.
     """
-    tokens = tokens[: reader.context]
-    return next((at for at, token in enumerate(tokens) if token >= reader.vocabulary), len(tokens))
+    tokens = tokens[: model.context]
+    return next((at for at, token in enumerate(tokens) if token >= model.vocabulary), len(tokens))
 
 
-async def _ask(
-    reader: TeacherModel,
-    traces: Sequence[TrainSequence],
+async def _teacher_logprobs(
+    model: TeacherModel,
+    sequences: Sequence[TrainSequence],
     learner: Learner | None,
     policy: Scorer | None,
 ) -> list[Tensor]:
-    if isinstance(reader.scorer, str) and learner is not None:
-        found = learner.logprobs(traces, reference=reader.scorer == "base")
+    """[n] untruncated log-probabilities for each sequence, from the learner or from a scorer."""
+    if isinstance(model.scorer, str) and learner is not None:
+        found = learner.logprobs(sequences, reference=model.scorer == "base")
         return [scores.untruncated for scores in found]
-    scorer = policy if isinstance(reader.scorer, str) else reader.scorer
+    scorer = policy if isinstance(model.scorer, str) else model.scorer
     assert scorer is not None
     return await asyncio.gather(
-        *(scorer.score(each.tokens, each.mask, each.sampling.temperature) for each in traces)
+        *(scorer.score(each.tokens, each.mask, each.sampling.temperature) for each in sequences)
     )
 
 
-def _distance(episode: Episode) -> Tensor:
-    """[n] estimates of KL(policy, teacher), NaN where the teacher has no opinion."""
+def _kl_estimates(episode: Episode) -> Tensor:
+    """[n] per-token estimates of KL(policy, teacher). NaN where the teacher could not read."""
     assert episode.start_logprobs is not None and episode.teacher_logprobs is not None
     return k3(episode.start_logprobs, episode.teacher_logprobs)

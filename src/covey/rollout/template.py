@@ -1,4 +1,8 @@
-"""The chat template: render messages as text, and find out by probing how it writes them."""
+"""Render messages with the chat template, and discover the markup that the template writes.
+
+covey has no table of model families. It renders small probe conversations, and reads the markers
+for replies, reasoning and tool calls from the text around the probes' contents.
+"""
 
 import json
 import re
@@ -17,10 +21,11 @@ from covey.runtime.files import decode_text
 from covey.types import Message
 
 Schemas = Sequence[dict[str, Any]]
+"""The JSON schemas of tools, as `apply_chat_template` takes them."""
 
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError)
 
-# Text for probes is digits, which any template passes on unchanged.
+# Probe messages. Their text is digits, which any template passes on unchanged.
 QUESTION, REPLY, SEEN = "3141592653", "4815162342", "2718281828"
 ASKED: Message = {"role": "user", "content": QUESTION}
 ANSWERED: Message = {"role": "assistant", "content": REPLY}
@@ -42,7 +47,7 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class ChatTemplate:
-    """The tokenizer's template, or `data.chat_template`. It never changes the tokenizer."""
+    """The tokenizer's chat template, or `data.chat_template`. The tokenizer is never changed."""
 
     def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
         self._tokenizer = tokenizer
@@ -63,10 +68,10 @@ class ChatTemplate:
         return self.render(messages, tools, add_generation_prompt=True, **options)
 
     def render(self, messages: list[Message], tools: Schemas = (), **options: Any) -> Any:
-        """`apply_chat_template`, under `data.thinking`. It gives text unless told to `tokenize`."""
+        """Call `apply_chat_template` under `data.thinking`. Returns text, unless `tokenize`."""
         if self._takes_only_parts:
             messages = list(map(_with_text_part, messages))
-        options |= {"tools": list(tools) or None, **self._switch}
+        options |= {"tools": list(tools) or None, **self._thinking_switch}
         try:
             return self._apply(messages, **options)
         except TypeError:
@@ -74,7 +79,7 @@ class ChatTemplate:
             return self._apply(list(map(_with_arguments_as_text, messages)), **options)
 
     def probe(self, messages: list[Message], tools: Schemas = (), **options: Any) -> str:
-        """`render`, but an empty text where the template refuses the messages."""
+        """Like `render`, but return an empty string if the template refuses the messages."""
         try:
             return str(self.render(messages, tools, **options))
         except TEMPLATE_ERRORS:
@@ -82,7 +87,7 @@ class ChatTemplate:
 
     def with_thinking_setting(self, messages: list[Message]) -> list[Message]:
         """Add `/no_think` if `data.thinking` is false and the template has no switch for it."""
-        if self._thinking is not False or self._switch:
+        if self._thinking is not False or self._thinking_switch:
             return messages
         index = last_question(messages)
         if (content := messages[index]["content"]).rstrip().endswith("/no_think"):
@@ -92,30 +97,32 @@ class ChatTemplate:
 
     @cached_property
     def shows_tools(self) -> bool:
+        """Whether the template puts the tools' schemas in the prompt."""
         return SEEN in self.probe([ASKED], PROBE_TOOLS, add_generation_prompt=True)
 
     @cached_property
     def renders_reasoning(self) -> bool:
+        """Whether the template writes out a reply's `reasoning_content`."""
         return SEEN in self._reasoned_reply
 
     @cached_property
     def closing(self) -> str:
-        """What follows the content of a conversation's last reply."""
+        """The markup after the content of a conversation's last reply."""
         return self.probe([ASKED, ANSWERED]).partition(REPLY)[2]
 
     @cached_property
     def closing_in_history(self) -> str:
-        """What comes between the content of a reply and that of the next user message."""
+        """The markup between the content of a reply and that of the next user message."""
         return self.probe([ASKED, ANSWERED, ASKED]).partition(REPLY)[2].partition(QUESTION)[0]
 
     @cached_property
     def generation_prompt(self) -> str:
-        """What follows the content of a prompt's last user message."""
+        """The markup after the content of a prompt's last user message."""
         return self.probe([ASKED], add_generation_prompt=True).partition(QUESTION)[2]
 
     @cached_property
     def reply_header(self) -> str:
-        """What comes between the content of a user message and any reply to it."""
+        """The markup after a user message's content that is the same for every kind of reply."""
         replies = self.probe([ASKED, ANSWERED, ASKED]), self._reasoned_reply
         header = self.generation_prompt
         for text in replies:
@@ -124,7 +131,7 @@ class ChatTemplate:
 
     @cached_property
     def reasoning_formats(self) -> tuple[ReasoningFormat, ...]:
-        """The well-known formats, after the template's own if it is another."""
+        """The reasoning markers to look for: the template's, if new, then the well-known ones."""
         opening, _, rest = self._after_header(self._reasoned_reply).partition(SEEN)
         closing, found, _ = rest.partition(REPLY)
         known = any(each.closing in closing for each in KNOWN_FORMATS)
@@ -136,7 +143,7 @@ class ChatTemplate:
 
     @cached_property
     def call_markup(self) -> str:
-        """A reply that is one tool call, as the template writes it."""
+        """The text of a reply that is one tool call, as the template writes it."""
         text = self._after_header(self.probe([ASKED, CALLED], PROBE_TOOLS))
         return text.removesuffix(self.closing) if REPLY in text else ""
 
@@ -150,21 +157,21 @@ class ChatTemplate:
     @cached_property
     def _takes_only_parts(self) -> bool:
         """Whether the template leaves out plain-text content, as some vision models' do."""
-        plain, parts = self._try([ASKED]), self._try([_with_text_part(ASKED)])
+        plain, parts = self._try_apply([ASKED]), self._try_apply([_with_text_part(ASKED)])
         return QUESTION not in plain and QUESTION in parts
 
     @cached_property
-    def _switch(self) -> dict[str, bool]:
-        """The variable that sets the template's reasoning mode, if it has one and that is asked."""
+    def _thinking_switch(self) -> dict[str, bool]:
+        """The template variable that applies `data.thinking`. Empty if unset or there is none."""
         if self._thinking == "auto" or not self.in_use:
             return {}
         for name in _THINKING_SWITCHES:
             modes = ({"add_generation_prompt": True, name: on} for on in (True, False))
-            if len({self._try([ASKED], **mode) for mode in modes}) == 2:
+            if len({self._try_apply([ASKED], **mode) for mode in modes}) == 2:
                 return {name: self._thinking}
         return {}
 
-    def _try(self, messages: list[Message], **options: Any) -> str:
+    def _try_apply(self, messages: list[Message], **options: Any) -> str:
         try:
             return str(self._apply(messages, **options))
         except TEMPLATE_ERRORS:
@@ -195,6 +202,7 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def _prefill_key(message: Message) -> str:
+    """The field of an assistant message that the model continues: its content, else reasoning."""
     return next((key for key in ("content", *REASONING_KEYS) if message.get(key)), "content")
 
 
@@ -212,6 +220,7 @@ def _with_arguments_as_text(message: Message) -> Message:
 
 
 def _read_template(template: str) -> str:
+    """The Jinja text of `data.chat_template`, which is that text or the path of a file."""
     if "{" in template:
         return template
     try:

@@ -154,7 +154,7 @@ def fit(
     """The examples that `data.overlong` leaves, and the most tokens that an episode can have."""
     reply = settings.rollout.max_tokens
     if (played := _environment(settings)) is None:
-        fitted = chat.fit(examples, key, reply)
+        fitted = chat.fit(examples, key)
         return fitted.examples, chat.room_after((), fitted.longest + reply)
     played.check(examples)
     if all(has_prompt(example.messages) for example in examples):
