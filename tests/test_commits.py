@@ -12,7 +12,7 @@ from covey.backends.vllm.weight_sync import Publisher
 from covey.config.settings import Settings
 from covey.errors import InputError
 from covey.models.source import inspect_model
-from covey.run.opening import for_inference
+from covey.run.load_settings import for_inference
 from covey.runtime import hub_commits
 from covey.training import inference
 from tests import runs, tiny

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from covey.api import evaluate, train
     from covey.errors import InputError
-    from covey.run.result import Run
+    from covey.run.folder import Run
     from covey.types import Example, Step
 
 __all__ = ["Example", "InputError", "Run", "Step", "evaluate", "train"]
@@ -17,7 +17,7 @@ __all__ = ["Example", "InputError", "Run", "Step", "evaluate", "train"]
 _HOMES = {
     "Example": "types",
     "InputError": "errors",
-    "Run": "run.result",
+    "Run": "run.folder",
     "Step": "types",
     "evaluate": "api",
     "train": "api",

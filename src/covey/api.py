@@ -8,8 +8,8 @@ from covey.backends.distributed import torchrun
 from covey.cli.progress import display
 from covey.contracts import Progress
 from covey.errors import InputError
-from covey.run.opening import Config, for_inference, for_training
-from covey.run.result import Run
+from covey.run.folder import Run
+from covey.run.load_settings import Config, for_inference, for_training
 from covey.runtime import terminal
 from covey.training.checkpointer import Callback
 

@@ -4,7 +4,7 @@ import pytest
 
 from covey.config import load
 from covey.monitor.diagnosis import Diagnosis, explain
-from covey.monitor.symptoms import Finding, Setup
+from covey.monitor.symptoms import Finding, StageInfo
 
 SOUND = {
     **{"reward": 0.5, "rewards/number/mean": 0.5, "rewards/number/std": 0.5, "unscored": 0},
@@ -15,7 +15,7 @@ SOUND = {
 
 
 def diagnose(lines, evaluations=(), engine=None, overrides=()):
-    setup = Setup(1, load({"model": "m", "rewards": ["number"]}, overrides), {}, engine or {})
+    setup = StageInfo(1, load({"model": "m", "rewards": ["number"]}, overrides), {}, engine or {})
     diagnosis = Diagnosis([setup], evaluations)
     for step, line in enumerate(lines, 1):
         diagnosis.add(SOUND | line | {"step": step})

@@ -16,7 +16,7 @@ import covey
 from covey import training
 from covey.contracts import Progress
 from covey.errors import InputError
-from covey.run.opening import for_inference
+from covey.run.load_settings import for_inference
 from tests import runs, tiny
 from tests.backends.vllm.stand_in import StandIn
 from tests.engines import flat, plain_logprobs

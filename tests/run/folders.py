@@ -9,8 +9,8 @@ import torch
 from covey.cli import main
 from covey.config import load
 from covey.config.algorithm import resolve
-from covey.run import RunFolder
-from covey.run.record import describe
+from covey.run import RunFolder, resuming
+from covey.run.record import build_record
 from covey.types import Episode, Evaluation, Example, Group
 
 CONFIG = {"model": "m", "rewards": ["number"], "data": {"train": "rows.jsonl"}}
@@ -19,7 +19,7 @@ CONFIG = {"model": "m", "rewards": ["number"], "data": {"train": "rows.jsonl"}}
 def record(*overrides, fingerprint="rows", **keywords):
     settings = load(CONFIG, overrides, keywords)
     algorithm = resolve(settings.algorithm, group_size=8, inexact_sampler=False).model_dump()
-    return describe(settings, algorithm=algorithm, steps=9, data_fingerprint=fingerprint)
+    return build_record(settings, algorithm=algorithm, steps=9, data_fingerprint=fingerprint)
 
 
 def groups(question="q"):
@@ -37,7 +37,7 @@ def write_weights(folder):
 
 
 def train(path, steps, checkpoints=(), **keywords):
-    with RunFolder(path).open(record(**keywords)) as folder:
+    with resuming.open_run(RunFolder(path), record(**keywords)) as folder:
         do_steps(folder, steps, checkpoints)
     return folder
 

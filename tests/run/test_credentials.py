@@ -3,8 +3,8 @@ import os
 import pytest
 
 from covey.errors import InputError
-from covey.run import RunFolder, opening
-from covey.run.credentials import MARK, hidden, secrets_in
+from covey.run import RunFolder, load_settings, resuming
+from covey.run.credentials import MARK, redact, secrets_in
 from covey.runtime import masking
 from tests import runs
 from tests.monitor.watched import train
@@ -27,7 +27,7 @@ from tests.run.folders import contents, groups, record, write_weights
 @pytest.mark.parametrize("secret", ["hunter2", "me:p@ss%20word"])
 def test_only_the_credential_is_taken_out(text, secret):
     expected = text.replace("{}", MARK)
-    assert hidden(text.replace("{}", secret)) == hidden(expected) == expected
+    assert redact(text.replace("{}", secret)) == redact(expected) == expected
 
 
 def test_all_else_stays():
@@ -38,7 +38,7 @@ def test_all_else_stays():
         "data": {"system": "Write key=value.", "balance": {"kind": {"secret": 1.0}}},
         "stages": [{"data": {"template": "Try --password {prompt}"}}],
     }
-    assert hidden(values) == values
+    assert redact(values) == values
 
 
 NAMES = """
@@ -54,7 +54,7 @@ reward_key score_token
 def test_a_value_with_a_credentials_name_is_hidden(name, value):
     shown = {"X-Team": MARK} if isinstance(value, dict) else MARK
     expected = {"options": [{"client": {name: shown}}]}
-    assert hidden({"options": [{"client": {name: value}}]}) == hidden(expected) == expected
+    assert redact({"options": [{"client": {name: value}}]}) == redact(expected) == expected
 
 
 @pytest.mark.parametrize(
@@ -67,12 +67,12 @@ def test_a_value_with_a_credentials_name_is_hidden(name, value):
     ],
 )
 def test_a_credential_of_another_shape_is_hidden(value):
-    assert "4321" not in str(hidden(value))
+    assert "4321" not in str(redact(value))
 
 
 def test_a_number_with_an_ambiguous_name_stays():
     values = {"pass_mark": 3, "scores": {"pass": 1, "fail": 0}, "labels": ["pass", "fail"]}
-    assert hidden(values) == values
+    assert redact(values) == values
 
 
 def test_harmless_names_stay():
@@ -81,7 +81,7 @@ def test_harmless_names_stay():
         "token_budget api_key_env sort_keys passage path"
     )
     values = dict.fromkeys(names.split(), "text")
-    assert hidden(values) == values
+    assert redact(values) == values
 
 
 def test_the_secrets_are_what_is_hidden():
@@ -129,12 +129,12 @@ def given(secret):
 
 def test_a_run_stores_no_credential_and_resumes_with_a_new_one(tmp_path):
     facts = {"engine": {"servers": ["http://me:hunter2@node"]}}
-    with RunFolder(tmp_path).open(record(**given("hunter2")) | facts) as folder:
+    with resuming.open_run(RunFolder(tmp_path), record(**given("hunter2")) | facts) as folder:
         folder.commit(1, groups(), {}, [])
         folder.save_checkpoint(1, {}, write_weights)
     assert not any(b"hunter2" in content for content in contents(tmp_path).values())
-    assert folder.check(record(**given("rotated")))
+    assert resuming.check(folder, record(**given("rotated")))
     with pytest.raises(InputError, match=r"rewards\[0\]\.options\.api_key: .*never stores"):
-        opening.for_training(tmp_path)
-    assert opening.for_training(tmp_path, [], given("rotated"))
-    assert opening.for_inference(tmp_path, grades=False)
+        load_settings.for_training(tmp_path)
+    assert load_settings.for_training(tmp_path, [], given("rotated"))
+    assert load_settings.for_inference(tmp_path, grades=False)

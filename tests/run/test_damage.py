@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from covey.errors import InputError
-from covey.run import RunFolder, checkpoints, locate, logs
+from covey.run import RunFolder, checkpoints, locate, logs, resuming
 from covey.runtime import files
 from tests import runs
 from tests.run.folders import command, contents, do_steps, names, record, train, write_weights
@@ -82,7 +82,7 @@ def test_with_no_good_checkpoint_only_an_unfinished_run_starts_over(tiny_model, 
 
 
 def test_a_damaged_checkpoint_within_a_step_falls_back_to_the_whole_one(tmp_path):
-    with train(tmp_path, [1], [1]).open(record()) as folder:
+    with resuming.open_run(train(tmp_path, [1], [1]), record()) as folder:
         folder.commit(2, [], {}, [])
         folder.save_checkpoint(2, {}, write_weights, within=True)
     empty(tmp_path / "checkpoints/within-000003/weights")
@@ -123,7 +123,7 @@ def test_a_log_that_went_through_an_editor_loses_no_step(tmp_path, edit):
 def test_what_was_set_aside_outlives_attempts_that_fail(tmp_path):
     empty(train(tmp_path, [1], [1]).path / "checkpoints/step-000001/weights")
     for _ in range(2):
-        with pytest.raises(KeyboardInterrupt), RunFolder(tmp_path).open(record()):
+        with pytest.raises(KeyboardInterrupt), resuming.open_run(RunFolder(tmp_path), record()):
             raise KeyboardInterrupt
     assert names(tmp_path / "checkpoints") == ["damaged-step-000001"]
 
@@ -140,8 +140,8 @@ def test_a_file_system_may_refuse_to_sync_a_folder_but_not_a_file(tmp_path, monk
 
 def test_the_disk_may_fill_at_any_write(tmp_path, monkeypatch):
     def attempt(path):
-        newest = RunFolder(path).newest_checkpoint()
-        with RunFolder(path).open(same) as folder:
+        newest = RunFolder(path).checkpoints.newest()
+        with resuming.open_run(RunFolder(path), same) as folder:
             do_steps(folder, range(newest.step + 1 if newest else 1, 3), [1, 2])
             folder.save_model(write_weights)
 

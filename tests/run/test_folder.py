@@ -11,14 +11,14 @@ import torch
 
 from covey.config import load
 from covey.errors import InputError
-from covey.run import RunFolder, locate, opening
-from covey.run.result import Run
+from covey.run import RunFolder, load_settings, locate, resuming
+from covey.run.folder import Run
 from covey.types import Evaluation, Turn
 from tests.run.folders import CONFIG, contents, groups, lines, names, record, train, write_weights
 
 
 def test_a_step_is_written_as_strict_json(tmp_path):
-    with RunFolder(tmp_path).open(record()) as folder:
+    with resuming.open_run(RunFolder(tmp_path), record()) as folder:
         folder.commit(1, groups(), {"step": 1, "gap": math.nan, "lr": torch.tensor(2.0)}, [{}])
         folder.add_evaluation(Evaluation(0, 0.25, {"number": 0.25}, groups()))
     assert names(tmp_path) == ["config.json", "evals", "evals.jsonl", "metrics.jsonl", "rollouts"]
@@ -93,14 +93,15 @@ def test_a_process_killed_inside_a_checkpoint_leaves_the_one_before_and_no_lock(
     train(tmp_path, [1], [1])
     code = """
 import json, os, sys
+from covey.run import resuming
 from covey.run import RunFolder
-with RunFolder(sys.argv[1]).open(json.loads(sys.argv[2])) as folder:
+with resuming.open_run(RunFolder(sys.argv[1]), json.loads(sys.argv[2])) as folder:
     folder.commit(2, [], {}, [])
     folder.save_checkpoint(2, {}, lambda path: [(path / "half").touch(), os._exit(9)])
 """
     command = [sys.executable, "-c", code, tmp_path, json.dumps(record())]
     assert subprocess.run(command).returncode == 9
-    assert RunFolder(tmp_path).newest_checkpoint().step == 1
+    assert RunFolder(tmp_path).checkpoints.newest().step == 1
     assert len(train(tmp_path, []).metrics()) == 1
     assert names(tmp_path / "checkpoints") == ["step-000001"]
 
@@ -110,7 +111,7 @@ def test_a_full_disk_leaves_the_old_model(tmp_path):
         (folder / "half").touch()
         raise RuntimeError(f"Error while serializing: {os.strerror(errno.ENOSPC)}")
 
-    with train(tmp_path, [1], [1]).open(record()) as folder:
+    with resuming.open_run(train(tmp_path, [1], [1]), record()) as folder:
         folder.save_model(lambda path: (path / "old").touch())
         folder.save_model(write_weights)
         with pytest.raises(OSError, match="No space"):
@@ -120,7 +121,7 @@ def test_a_full_disk_leaves_the_old_model(tmp_path):
 
 
 def test_a_model_that_was_moved_aside_for_its_successor_comes_back(tmp_path):
-    with train(tmp_path, [1], [1]).open(record()) as folder:
+    with resuming.open_run(train(tmp_path, [1], [1]), record()) as folder:
         folder.save_model(write_weights)
     (tmp_path / "model").rename(tmp_path / ".model.replaced")
     train(tmp_path, [])
@@ -128,18 +129,18 @@ def test_a_model_that_was_moved_aside_for_its_successor_comes_back(tmp_path):
 
 
 def test_a_model_whose_checkpoints_were_deleted_is_not_trained_over(tmp_path):
-    with train(tmp_path, [1]).open(record()) as folder:
+    with resuming.open_run(train(tmp_path, [1]), record()) as folder:
         folder.save_model(write_weights)
     before = contents(tmp_path)
     with pytest.raises(InputError, match="no checkpoint"):
-        folder.check(record())
+        resuming.check(folder, record())
     assert contents(tmp_path) == before
 
 
 def test_a_second_writer_is_refused_and_harms_nothing(tmp_path):
-    with RunFolder(tmp_path).open(record()):
+    with resuming.open_run(RunFolder(tmp_path), record()):
         with pytest.raises(InputError, match="another process"):
-            RunFolder(tmp_path).check(record())
+            resuming.check(RunFolder(tmp_path), record())
         with pytest.raises(InputError, match="another process"):
             train(tmp_path, [1])
         assert names(tmp_path) == ["config.json"]
@@ -148,14 +149,14 @@ def test_a_second_writer_is_refused_and_harms_nothing(tmp_path):
 @pytest.mark.parametrize("failure", [InputError, KeyboardInterrupt])
 def test_a_failure_before_the_first_step_leaves_nothing(tmp_path, failure):
     for path in (tmp_path / "runs" / "new", tmp_path):
-        with pytest.raises(failure), RunFolder(path).open(record()) as folder:
+        with pytest.raises(failure), resuming.open_run(RunFolder(path), record()) as folder:
             folder.add_evaluation(Evaluation(0, 0.0, {}, []))
             raise failure
         assert list(tmp_path.iterdir()) == []
 
 
 def test_a_failure_after_a_step_keeps_the_run(tmp_path):
-    with pytest.raises(InputError), RunFolder(tmp_path).open(record()) as folder:
+    with pytest.raises(InputError), resuming.open_run(RunFolder(tmp_path), record()) as folder:
         folder.commit(1, groups(), {}, [])
         raise InputError
     assert len(folder.metrics()) == 1
@@ -170,14 +171,14 @@ def test_what_is_no_run_is_left_alone(tmp_path):
     ]:
         with pytest.raises(InputError, match=cause):
             train(path, [1])
-    assert RunFolder(tmp_path / "new").check(record()) is None
+    assert resuming.check(RunFolder(tmp_path / "new"), record()) is None
     assert contents(tmp_path) == {"notes.txt": b"mine"}
     assert names(tmp_path) == ["notes.txt"]
 
 
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(record() | {"format": 2}))
-    for use in (lambda: RunFolder(tmp_path).check(record()), lambda: load(tmp_path)):
+    for use in (lambda: resuming.check(RunFolder(tmp_path), record()), lambda: load(tmp_path)):
         with pytest.raises(InputError, match=r"format 2.*Upgrade"):
             use()
 
@@ -202,13 +203,13 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_other_settings_are_refused_with_the_difference(tmp_path, override, difference):
     folder = train(tmp_path, [1], [1])
     with pytest.raises(InputError) as caught:
-        folder.check(record(override))
+        resuming.check(folder, record(override))
     assert difference in str(caught.value)
 
 
 def test_other_rows_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"the rows of rows\.jsonl have changed"):
-        train(tmp_path, [1]).check(record(fingerprint="edited"))
+        resuming.check(train(tmp_path, [1]), record(fingerprint="edited"))
 
 
 @pytest.mark.parametrize(
@@ -222,7 +223,7 @@ def test_other_rows_are_refused(tmp_path):
     ],
 )
 def test_what_leaves_the_training_the_same_may_change(tmp_path, override):
-    earlier = train(tmp_path, [1]).check(record(override) | {"engine": {"device": "x"}})
+    earlier = resuming.check(train(tmp_path, [1]), record(override) | {"engine": {"device": "x"}})
     assert earlier == record() | {"origin": None, "changes": []}
 
 
@@ -232,10 +233,10 @@ def test_a_key_that_an_older_run_lacks_counts_as_its_default(tmp_path):
     del older["rollout"]["top_k"], older["lora"], older["rewards"][0]["weight"]
     del older["algorithm"]["drop_flat"], older["algorithm"]["weight"]["low"]
     (tmp_path / "config.json").write_text(json.dumps(older))
-    assert folder.check(record()) == older
+    assert resuming.check(folder, record()) == older
     for override in ("rollout.top_k=5", "algorithm.drop_flat=true"):
         with pytest.raises(InputError, match=override.partition("=")[0]):
-            folder.check(record(override))
+            resuming.check(folder, record(override))
 
 
 def test_stored_settings_load_back_as_they_were_given(tmp_path):
@@ -265,7 +266,7 @@ def test_a_runs_files_are_found_from_another_directory(tmp_path, monkeypatch):
     train("run", [1], **given(""))
     monkeypatch.chdir("run")
     assert load(".").model_dump() == load(CONFIG, ["steps=9"], given(f"{tmp_path}/")).model_dump()
-    assert RunFolder(".").check(record(**given("../")))
+    assert resuming.check(RunFolder("."), record(**given("../")))
 
 
 def test_python_objects_are_stored_by_name():
@@ -286,24 +287,24 @@ def test_an_environment_and_tools_from_python_must_be_given_again(tmp_path):
     def times(a: int, b: int): ...
 
     folder = train(tmp_path, [1], [1], env=Game, tools=[add])
-    assert folder.check(record(env=Game, tools=[add]))
+    assert resuming.check(folder, record(env=Game, tools=[add]))
     with pytest.raises(InputError, match=r"was ..<function add>.., is ..<function times>"):
-        folder.check(record(env=Game, tools=[times]))
+        resuming.check(folder, record(env=Game, tools=[times]))
     with pytest.raises(InputError, match=r"env\.name: <function Game> was given from Python"):
-        opening.for_training(tmp_path)
+        load_settings.for_training(tmp_path)
     with pytest.raises(InputError, match="tools: <function add> was given from Python"):
-        opening.for_inference(tmp_path, [], {"env": Game}, grades=True)
-    assert opening.for_training(tmp_path, [], {"env": Game, "tools": [add]}).tools == [add]
-    assert opening.for_inference(tmp_path, grades=False)[1].step == 1
+        load_settings.for_inference(tmp_path, [], {"env": Game}, grades=True)
+    assert load_settings.for_training(tmp_path, [], {"env": Game, "tools": [add]}).tools == [add]
+    assert load_settings.for_inference(tmp_path, grades=False)[1].step == 1
 
 
 def test_an_edited_environment_is_refused_in_a_run_that_has_only_its_files_digest(tmp_path):
     (tmp_path / "game.py").write_text("a = 1")
     folder = train(tmp_path / "run", [1], [1], env=f"{tmp_path}/game.py:Game")
-    assert folder.check(record(env=f"{tmp_path}/game.py:Game"))
+    assert resuming.check(folder, record(env=f"{tmp_path}/game.py:Game"))
     (tmp_path / "game.py").write_text("a = 2")
     with pytest.raises(InputError, match=r"(?s)code of Game has changed.*accept_changes=true"):
-        folder.check(record(env=f"{tmp_path}/game.py:Game"))
+        resuming.check(folder, record(env=f"{tmp_path}/game.py:Game"))
 
 
 def test_a_teacher_may_move_to_another_server_but_not_change_its_weights(tmp_path):
@@ -313,10 +314,10 @@ def test_a_teacher_may_move_to_another_server_but_not_change_its_weights(tmp_pat
     local = {"model": weights.parent, "tags": ["a"]}
     folder = train(tmp_path / "run", [1], teachers=[local, {"url": "http://a", "tags": ["b"]}])
     moved = [local, {"url": "http://b", "tags": ["b"]}]
-    assert folder.check(record(teachers=moved))
+    assert resuming.check(folder, record(teachers=moved))
     weights.write_text("two")
     with pytest.raises(InputError, match=r"teachers\[0\]\.model: its weights have changed"):
-        folder.check(record(teachers=moved))
+        resuming.check(folder, record(teachers=moved))
 
 
 def test_whatever_an_environment_reports_is_written(tmp_path):
@@ -324,7 +325,7 @@ def test_whatever_an_environment_reports_is_written(tmp_path):
     episode = group.episodes[0]
     episode.turns, episode.failure = [Turn(2, 0.5)], "It broke."
     episode.env_info = {(0, 1): Path("a"), "nan": math.nan}
-    with RunFolder(tmp_path).open(record()) as folder:
+    with resuming.open_run(RunFolder(tmp_path), record()) as folder:
         folder.commit(1, [group], {}, [])
     first, second = lines(tmp_path / "rollouts" / "step-000001.jsonl")
     assert first["env_info"] == {"(0, 1)": "a", "nan": None}
@@ -333,25 +334,25 @@ def test_whatever_an_environment_reports_is_written(tmp_path):
 
 
 def test_a_checkpoint_within_a_step_serves_only_to_resume(tmp_path):
-    with train(tmp_path, [1], [1]).open(record()) as folder:
+    with resuming.open_run(train(tmp_path, [1], [1]), record()) as folder:
         folder.commit(2, groups(), {}, [])
         for updates in (1, 2):
             folder.save_checkpoint(2, {"updates": updates}, write_weights, within=True)
         folder.commit(3, groups(), {}, [])
-    with RunFolder(tmp_path).open(record()) as folder:
-        point = folder.resume_point()
+    with resuming.open_run(RunFolder(tmp_path), record()) as folder:
+        point = folder.checkpoints.resume_point()
         assert (point.step, point.within, point.state) == (2, True, {"updates": 2})
         assert [line["step"] for line in folder.metrics()] == [1, 2]
-        assert folder.newest_checkpoint().step == locate(str(tmp_path))[1].step == 1
+        assert folder.checkpoints.newest().step == locate(str(tmp_path))[1].step == 1
         folder.save_checkpoint(3, {}, write_weights)
     assert names(tmp_path / "checkpoints") == ["step-000001", "step-000003"]
 
 
 def test_only_the_next_steps_work_outlives_a_resume(tmp_path):
-    with train(tmp_path, [1], [1]).open(record()) as folder:
+    with resuming.open_run(train(tmp_path, [1], [1]), record()) as folder:
         for step in (1, 2, 3):
             folder.work(step).mkdir(parents=True)
-    with folder.open(record()):
+    with resuming.open_run(folder, record()):
         assert names(tmp_path / "work") == ["step-000002"]
         folder.save_checkpoint(2, {}, write_weights)
     assert names(tmp_path / "work") == []

@@ -10,7 +10,7 @@ import covey
 from covey.config import algorithm, loading
 from covey.config.settings import OptimizerSettings, Provenance, Settings
 from covey.errors import InputError
-from covey.run import opening
+from covey.run import load_settings
 from covey.run.lock import FolderLost
 from tests import runs, tiny
 from tests.run.folders import contents
@@ -156,7 +156,7 @@ def test_in_a_run_that_does_not_say_what_was_given_it_is_what_was_no_default():
     edit_json("run/config.json", given=None)
     with pytest.raises(InputError, match="seed: was 1, is 0"):
         train(steps=2)
-    kept = opening.stored_defaults(Path("run"), Provenance(), {})
+    kept = load_settings.stored_defaults(Path("run"), Provenance(), {})
     assert kept["optimizer.eps"] == 1e-8 and not {"seed", "optimizer.lr"} & kept.keys()
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import covey
 from covey.errors import InputError
-from covey.run import RunFolder, locate
+from covey.run import RunFolder, locate, resuming
 from covey.types import Evaluation
 from tests import runs
 from tests.run.folders import command, groups, names, record, train, write_weights
@@ -12,7 +12,7 @@ from tests.run.folders import command, groups, names, record, train, write_weigh
 
 def evaluated(path, rewards, questions=None, **keywords):
     """Step 0 has the first reward. Every later step is saved."""
-    with RunFolder(path).open(record(**keywords)) as folder:
+    with resuming.open_run(RunFolder(path), record(**keywords)) as folder:
         for step, reward in enumerate(rewards):
             question = questions[step] if questions else "q"
             folder.add_evaluation(Evaluation(step, reward, {"number": reward}, groups(question)))
@@ -48,7 +48,7 @@ def test_a_best_that_is_worse_than_the_start_comes_with_a_warning(tmp_path, capl
 
 
 def test_without_a_reward_the_best_is_the_nearest_to_its_teacher(tmp_path):
-    with train(tmp_path, [1, 2], [1, 2]).open(record()) as folder:
+    with resuming.open_run(train(tmp_path, [1, 2], [1, 2]), record()) as folder:
         for step, distance in [(1, 0.1), (2, 0.2)]:
             folder.add_evaluation(Evaluation(step, None, {}, groups(), teacher_kl=distance))
     assert folder.checkpoint("best").step == 1

@@ -71,7 +71,7 @@ def send(*numbers):
 
 
 def where(folder):
-    point = RunFolder(folder).resume_point()
+    point = RunFolder(folder).checkpoints.resume_point()
     return point and point.path.name
 
 
@@ -129,7 +129,7 @@ def test_before_the_first_update_a_batch_is_saved_if_it_was_costly(
         before_call(patch, method, call, send(signal.SIGTERM))
         runs.train(tiny_model(), tmp_path, **LONG_STEPS)
     assert where(tmp_path) == saved
-    assert RunFolder(tmp_path).newest_checkpoint().step == 1
+    assert RunFolder(tmp_path).checkpoints.newest().step == 1
     assert_same_run(runs.train(tiny_model(), tmp_path, **LONG_STEPS), unbroken())
 
 

@@ -53,8 +53,8 @@ def resumable(out: str | None) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, signals.Terminated, OSError) as error:
         explains = not isinstance(error, OSError) or error.errno in _DISK_FULL
-        if out and explains and (latest := RunFolder(out).latest()):
-            done, within = latest
+        if out and explains and (saved := RunFolder(out).checkpoints.positions()):
+            done, within = saved[-1]
             place = f"within step {done + 1}" if within else f"after step {done}"
             error.add_note(f"The same command resumes {place}.")
         raise

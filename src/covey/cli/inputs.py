@@ -9,12 +9,12 @@ from pathlib import Path
 from covey.config import stored
 from covey.config.settings import Settings
 from covey.errors import InputError
-from covey.run import Checkpoint, opening
+from covey.run import Checkpoint, load_settings
 from covey.run.resuming import NeedsNewRun
 
 
 def for_training(arguments: Sequence[str]) -> Settings:
-    return opening.for_training(*_split(arguments))
+    return load_settings.for_training(*_split(arguments))
 
 
 @contextmanager
@@ -27,13 +27,13 @@ def spelling_out(*command: str) -> Iterator[None]:
 
 
 def for_evaluation(arguments: Sequence[str]) -> tuple[Settings, Checkpoint | None]:
-    return opening.for_inference(*_split(arguments), grades=True)
+    return load_settings.for_inference(*_split(arguments), grades=True)
 
 
 def for_sampling(model: str, overrides: Sequence[str]) -> tuple[Settings, Checkpoint | None]:
     if stored.find_run(model) is None:
-        return opening.for_inference(None, overrides, {"model": model}, grades=False)
-    return opening.for_inference(model, overrides, grades=False)
+        return load_settings.for_inference(None, overrides, {"model": model}, grades=False)
+    return load_settings.for_inference(model, overrides, grades=False)
 
 
 def for_export(run: str) -> tuple[Settings, Checkpoint]:
@@ -41,7 +41,7 @@ def for_export(run: str) -> tuple[Settings, Checkpoint]:
         raise InputError(
             f"{run} is no run folder. Name the `out` of a run, as RUN, RUN@STEP or RUN@best."
         )
-    settings, checkpoint = opening.for_inference(run, grades=False)
+    settings, checkpoint = load_settings.for_inference(run, grades=False)
     assert checkpoint is not None
     return settings, checkpoint
 

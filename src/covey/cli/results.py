@@ -8,10 +8,9 @@ from rich.text import Text
 
 from covey.monitor.diagnosis import History
 from covey.monitor.symptoms import Finding
-from covey.monitor.trial import Checkup, Trial
+from covey.monitor.trial import CheckResult, Trial
 from covey.rollout.metrics import mean
 from covey.run import RunFolder, logs
-from covey.run.layout import yardstick
 from covey.runtime import terminal
 from covey.runtime.terminal import clipped, duration, figure, labelled, one_line, visible
 from covey.types import Evaluation, Group
@@ -106,7 +105,7 @@ def _gain(history: list[dict[str, Any]], key: str, measure: str) -> Iterator[Tex
     if not history or history[-1].get(key) is None:
         return
     start, end = history[0], history[-1]
-    comparable = yardstick(start) == yardstick(end)
+    comparable = logs.comparison_key(start) == logs.comparison_key(end)
     change = f"{figure(end[key])}{_failed(end)} after step {end['step']}"
     if start["step"] == 0 and start is not end and comparable:
         change = f"{figure(start.get(key))}{_failed(start)} before, {change}"
@@ -164,13 +163,13 @@ _CHECKUP_LONGEST = 800
 """Characters of one piece of the episode."""
 
 
-def print_checkup(checkup: Checkup) -> None:
+def print_checkup(checkup: CheckResult) -> None:
     console = terminal.console(stderr=False)
     for line in _lines(checkup):
         console.print(line)
 
 
-def _lines(checkup: Checkup) -> Iterator[Text]:
+def _lines(checkup: CheckResult) -> Iterator[Text]:
     width = max(map(len, [*checkup.summary, "references"])) + 2
     yield from (labelled(name.ljust(width), text) for name, text in checkup.summary.items())
     staged = len(checkup.trials) > 1
@@ -222,7 +221,7 @@ def _facts(trial: Trial) -> Iterator[tuple[str, str]]:
     yield "update", ", ".join([f"{metrics['tokens/trained']:,} tokens trained", *figures])
 
 
-def _estimate(checkup: Checkup) -> Iterator[tuple[str, str]]:
+def _estimate(checkup: CheckResult) -> Iterator[tuple[str, str]]:
     trials = checkup.trials
     steps = " and ".join(f"{t.steps:,} of {t.step_seconds:.1f} s" for t in trials)
     evaluating = sum(trial.evaluation_seconds or 0 for trial in trials)

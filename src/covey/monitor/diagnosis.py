@@ -13,13 +13,11 @@ from typing import Any
 from covey.config import load, stored
 from covey.config.settings import resolve_stages
 from covey.errors import InputError
-from covey.monitor.symptoms import WINDOW, Finding, Setup, Signs, findings
+from covey.monitor.symptoms import WINDOW, Finding, Signs, StageInfo, findings
 from covey.replies import split_reply
 from covey.rewards.answers import final_number
 from covey.run import RunFolder, logs
-from covey.run.credentials import hidden
-from covey.run.layout import Layout, step_file
-from covey.runtime import files as disk
+from covey.run.credentials import redact
 from covey.runtime.terminal import one_line
 from covey.types import Metrics
 
@@ -93,7 +91,9 @@ class Case:
 class Diagnosis:
     """It depends only on the steps that it is given, so a replay of the folder agrees with it."""
 
-    def __init__(self, setups: Sequence[Setup], evaluations: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(
+        self, setups: Sequence[StageInfo], evaluations: Sequence[Mapping[str, Any]]
+    ) -> None:
         self.evaluations = evaluations
         """In the order of their steps. They may run ahead of the steps that were added."""
         self.cases: dict[tuple[int, str], Case] = {}
@@ -148,7 +148,7 @@ _FREE_FORM = re.compile(r"(.*\.)?(options\..*|headers|launch)")
 class History:
     folder: RunFolder
     record: dict[str, Any]
-    setups: list[Setup]
+    setups: list[StageInfo]
     metrics: list[Metrics]
     evaluations: list[Line]
 
@@ -156,10 +156,9 @@ class History:
     def read(cls, folder: RunFolder, until: int | None = None) -> "History":
         if (record := stored.read_record(folder.path)) is None:
             raise InputError(f"{folder.path} is no run folder. Name the `out` of a run.")
-        layout = Layout(folder.path)
         metrics, evaluations = (
             [line for line in _lines(log) if until is None or line["step"] <= until]
-            for log in (layout.metrics, layout.evals)
+            for log in (folder.metrics_path, folder.evals_path)
         )
         return cls(folder, record, _setups(record), metrics, evaluations)
 
@@ -169,7 +168,7 @@ class History:
 
     def rollout_steps(self) -> list[int]:
         """Those that have not been pruned."""
-        files = disk.numbered(Layout(self.folder.path).rollouts, "step", ".jsonl")
+        files = logs.step_files(self.folder.rollouts_path)
         return [step for step in files if step <= self.step]
 
     def diagnose(self) -> Diagnosis:
@@ -188,7 +187,7 @@ class History:
 
 def groups(folder: RunFolder, step: int) -> list[list[Line]]:
     """The step's first groups, as many as a few megabytes hold. There are none if it was pruned."""
-    file = step_file(Layout(folder.path).rollouts, step)
+    file = logs.step_file(folder.rollouts_path, step)
     found: list[list[Line]] = []
     size = 0
     for _, lines in groupby(_sized_lines(file), key=lambda sized: sized[0].get("group")):
@@ -221,7 +220,7 @@ def _content(line: Line) -> str:
 def settings_of(record: dict[str, Any]) -> dict[str, Any]:
     """The settings to share, by dotted key: with the algorithm as resolved, and no secrets."""
     values = {key: value for key, value in record.items() if key not in stored.NOT_SETTINGS}
-    return dict(_flat(hidden(values)))
+    return dict(_flat(redact(values)))
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -236,13 +235,13 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _setups(record: dict[str, Any]) -> list[Setup]:
+def _setups(record: dict[str, Any]) -> list[StageInfo]:
     later = [stage["algorithm"] for stage in record.get("later_stages", [])]
     algorithms = [record.get("algorithm", {}), *later]
     setups, step = [], 1
     stages = resolve_stages(load(stored.settings_of(record)))
     for (settings, _), algorithm in zip(stages, algorithms, strict=False):
-        setups.append(Setup(step, settings, algorithm, record.get("engine", {})))
+        setups.append(StageInfo(step, settings, algorithm, record.get("engine", {})))
         step += settings.steps
     return setups
 

@@ -21,7 +21,6 @@ from covey.monitor.diagnosis import History, Line, groups, settings_of
 from covey.monitor.symptoms import Window
 from covey.run import logs
 from covey.run.credentials import secrets_in
-from covey.run.layout import yardstick
 from covey.runtime.masking import masked
 from covey.types import Metrics
 
@@ -53,7 +52,7 @@ def digest(history: History, name: str) -> dict[str, Any]:
         "curves": _curves(history.metrics),
         "evaluations": [
             {key: line.get(key) for key in ("step", "reward", "interval", "teacher_kl", "failed")}
-            | {"yardstick": yardstick(line)}
+            | {"yardstick": logs.comparison_key(line)}
             for line in _spread(history.evaluations, _POINTS)
         ],
         "seconds": {phase: everything.total(f"time/{phase}") for phase in phases},

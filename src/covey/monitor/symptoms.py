@@ -21,7 +21,7 @@ _OPENING = 3
 
 
 @dataclass(frozen=True)
-class Setup:
+class StageInfo:
     """One stage of a run."""
 
     first_step: int
@@ -56,7 +56,7 @@ class Window:
 class Signs:
     """Its memory does not grow with the run, but for one number a step."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: StageInfo) -> None:
         self.setup = setup
         self.count = 0
         self.rewards: list[float | None] = []

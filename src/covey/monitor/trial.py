@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from covey.monitor.diagnosis import explain
-from covey.monitor.symptoms import Finding, Setup, Signs, findings
+from covey.monitor.symptoms import Finding, Signs, StageInfo, findings
 from covey.replies import parts_of
 from covey.rewards.failures import ENV, advice
 from covey.runtime.terminal import one_line
@@ -17,7 +17,7 @@ _MANY, _NEARLY_ALL = 0.2, 0.9
 class Trial:
     """Of one stage."""
 
-    setup: Setup
+    setup: StageInfo
     """With `rollout.prompts` as the trial had it."""
     references: Sequence[Group]
     """Graded, each with its reference response as the one episode."""
@@ -122,7 +122,7 @@ def _longest_reply(episode: Episode) -> int:
 
 
 @dataclass(frozen=True)
-class Checkup:
+class CheckResult:
     summary: Mapping[str, str]
     """As training shows it at the start."""
     trials: Sequence[Trial]

@@ -1,7 +1,21 @@
-"""The `checkpoints` folder. A checkpoint is written whole or not at all, and checked when read."""
+"""Checkpoints: what one holds, and how it is written, verified, found and deleted.
+
+    checkpoints/step-000040/     saved after step 40
+      weights.safetensors        the trained weights, such as a LoRA adapter
+      optimizer.safetensors      the optimizer's state
+      state.json                 the rest of the loop's state, such as the position in the data
+      checksums.json             the SHA-256 of every other file
+    checkpoints/within-000041/   saved between two updates of step 41; also holds that step's
+      batch/                     graded episodes, so that a resume need not sample them again
+
+The learner writes and loads the tensor files (`Learner.save` and `Learner.load`), and may add
+others. `covey.training.checkpointer` decides when to save.
+
+A checkpoint is written to a temporary folder and then renamed, so it is whole or absent whenever
+the process is killed. Reading verifies the checksums, and a resume skips a damaged checkpoint.
+"""
 
 import json
-import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,167 +25,163 @@ from typing import Any, NamedTuple
 
 from covey.errors import InputError
 from covey.runtime import files
-
-# Whether a checkpoint's files are still the ones that were written.
-
-
-_CHECKSUMS = "checksums.json"
-
-
-def write_checksums(folder: Path) -> None:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    names = (file.relative_to(folder).as_posix() for file in files)
-    digests = dict(zip(names, _digests(files), strict=True))
-    digests.pop(_CHECKSUMS, None)  # Of the checkpoint that this one was copied from.
-    (folder / _CHECKSUMS).write_text(json.dumps(digests, indent=2) + "\n")
-
-
-def summary(folder: Path) -> str:
-    """One short digest of all the files."""
-    return sha256((folder / _CHECKSUMS).read_bytes()).hexdigest()[:16]
-
-
-def find_damage(folder: Path) -> str | None:
-    """What is wrong with the folder, in a few words."""
-    if not (folder / _CHECKSUMS).exists():
-        return f"{_CHECKSUMS} is missing"
-    if not (expected := _table(folder / _CHECKSUMS)):
-        return f"{_CHECKSUMS} cannot be read"
-    for name, digest in zip(expected, _digests([folder / name for name in expected]), strict=True):
-        if digest != expected[name]:
-            return f"{name} {'is not as it was written' if digest else 'is missing'}"
-    return None
-
-
-def _table(file: Path) -> dict[str, str] | None:
-    try:
-        table = json.loads(file.read_bytes())
-    except ValueError:
-        return None
-    return table if isinstance(table, dict) else None
-
-
-def _digests(files: list[Path]) -> list[str | None]:
-    with ThreadPoolExecutor(4) as pool:  # Hashing releases the interpreter's lock.
-        return list(pool.map(_digest, files))
-
-
-def _digest(file: Path) -> str | None:
-    if not file.is_file():
-        return None
-    with file.open("rb") as content:
-        return file_digest(content, "sha256").hexdigest()
-
-
-# The `checkpoints` folder. A checkpoint is written whole or not at all, and checked when read.
-
+from covey.runtime.notices import WarnOnce
 
 _STATE = "state.json"
+_CHECKSUMS = "checksums.json"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint on disk whose checksums have been verified."""
+
     step: int
     """How many steps were finished."""
     path: Path
-    """The folder that the learner wrote into."""
     state: dict[str, Any]
-    """What the loop needs besides weights, such as its position in the data."""
+    """The content of `state.json`."""
     digest: str = ""
-    """Tells its content from any other checkpoint's."""
+    """A short hash of all the checkpoint's files."""
     within: bool = False
-    """It was saved between the updates of the next step, and serves only to resume."""
+    """Whether it was saved between two updates of the next step, and so serves only to resume."""
 
 
-class _Moment(NamedTuple):
-    """These sort as the run passes them."""
+class Position(NamedTuple):
+    """The point in a run at which a checkpoint was saved. Positions sort from first to last."""
 
     step: int
     within: bool = False
 
 
-class Checkpoints:
+class CheckpointStore:
+    """A run's `checkpoints/` folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._verdicts: dict[tuple[Path, int, int], str | None] = {}
-        self._warned: set[_Moment] = set()
+        self._damage_cache: dict[tuple[Path, int, int], str | None] = {}
+        self._warn_once = WarnOnce()
 
     def steps(self) -> list[int]:
-        """Of the checkpoints after whole steps, oldest first."""
+        """The steps after which a checkpoint was saved and is still kept, in order."""
         return list(files.numbered(self.path, "step"))
 
-    def latest(self) -> tuple[int, bool] | None:
-        return max(self._moments(), default=None)
+    def positions(self) -> list[Position]:
+        """The positions of all checkpoints, in order. This is quick, as nothing is verified."""
+        within = [Position(step - 1, within=True) for step in files.numbered(self.path, "within")]
+        return sorted([*map(Position, self.steps()), *within])
 
     def read(self, step: int) -> Checkpoint:
-        if damage := self._damage(_Moment(step)):
+        """Verify and return the checkpoint that was saved after this step."""
+        position = Position(step)
+        if damage := self._damage(position):
             raise InputError(
-                f"{self._folder(_Moment(step))} is damaged: {damage}. Name another checkpoint."
+                f"{self._folder(position)} is damaged: {damage}. Name another checkpoint."
             )
-        return self._read(_Moment(step))
+        return self._read(position)
 
-    def newest(self, *, within: bool = False) -> Checkpoint | None:
-        """The newest that is not damaged. With `within`, it may be from the middle of a step."""
-        for moment in reversed(self._moments()):
-            if moment.within and not within:
-                continue
-            if not (damage := self._damage(moment)):
-                return self._read(moment)
-            if moment not in self._warned:
-                self._warned.add(moment)
-                logging.getLogger("covey").warning(
-                    "%s is damaged: %s. It is passed over.", self._folder(moment), damage
-                )
-        return None
+    def newest(self) -> Checkpoint | None:
+        """The newest undamaged checkpoint that was saved after a whole step."""
+        return self._last_undamaged([Position(step) for step in self.steps()])
+
+    def resume_point(self) -> Checkpoint | None:
+        """The newest undamaged checkpoint of either kind, from which a resume continues."""
+        return self._last_undamaged(self.positions())
 
     def save(
         self, step: int, state: dict[str, Any], write: Callable[[Path], None], within: bool = False
     ) -> Path:
+        """Save a checkpoint, and return its folder. `write` puts the learner's files there.
+
+        Earlier mid-step checkpoints are deleted, since only a resume had any use for them.
+        """
+
         def write_all(folder: Path) -> None:
             write(folder)
             (folder / _STATE).write_text(json.dumps(state) + "\n")
             write_checksums(folder)
 
-        saved = _Moment(step, within)
-        self._verdicts.clear()
+        saved = Position(step, within)
+        self._damage_cache.clear()
         files.write_folder(self._folder(saved), write_all)
-        for moment in self._moments():
-            if moment.within and moment < saved:
-                files.discard_folder(self._folder(moment))
+        for position in self.positions():
+            if position.within and position < saved:
+                files.discard_folder(self._folder(position))
         return self._folder(saved)
 
-    def prune(self, keep: int, spared: int | None) -> None:
+    def prune(self, keep: int, best: int | None) -> None:
+        """Delete all whole-step checkpoints but the newest `keep` and that of the `best` step."""
         for step in self.steps()[:-keep]:
-            if step != spared:
-                files.discard_folder(self._folder(_Moment(step)))
+            if step != best:
+                files.discard_folder(self._folder(Position(step)))
 
-    def set_aside_after(self, sound: Checkpoint | None) -> list[Path]:
-        """The damaged ones must make way for new ones. They are kept, for what can be salvaged."""
-        last = _Moment(sound.step, sound.within) if sound else _Moment(-1)
+    def set_aside_after(self, undamaged: Checkpoint | None) -> list[Path]:
+        """Rename later checkpoints to `damaged-*`, which frees their names but allows salvage."""
+        last = Position(undamaged.step, undamaged.within) if undamaged else Position(-1)
         moved = []
-        for folder in (self._folder(moment) for moment in self._moments() if moment > last):
+        for folder in (self._folder(position) for position in self.positions() if position > last):
             files.remove(aside := folder.with_name(f"damaged-{folder.name}"))
             moved.append(folder.rename(aside))
         return moved
 
-    def _moments(self) -> list[_Moment]:
-        inside = [_Moment(step - 1, within=True) for step in files.numbered(self.path, "within")]
-        return sorted([*map(_Moment, self.steps()), *inside])
+    def _last_undamaged(self, positions: list[Position]) -> Checkpoint | None:
+        for position in reversed(positions):
+            if not (damage := self._damage(position)):
+                return self._read(position)
+            folder = self._folder(position)
+            self._warn_once(folder, "%s is damaged: %s. It is passed over.", folder, damage)
+        return None
 
-    def _damage(self, moment: _Moment) -> str | None:
-        """A start-up asks several times, and a checkpoint can be hundreds of gigabytes."""
-        folder = self._folder(moment)
+    def _damage(self, position: Position) -> str | None:
+        """A cached `_find_damage`: start-up asks often, and a checkpoint can be hundreds of GB."""
+        folder = self._folder(position)
         status = folder.stat()
         key = (folder, status.st_ino, status.st_mtime_ns)
-        if key not in self._verdicts:
-            self._verdicts[key] = find_damage(folder)
-        return self._verdicts[key]
+        if key not in self._damage_cache:
+            self._damage_cache[key] = _find_damage(folder)
+        return self._damage_cache[key]
 
-    def _read(self, moment: _Moment) -> Checkpoint:
-        folder = self._folder(moment)
+    def _read(self, position: Position) -> Checkpoint:
+        folder = self._folder(position)
         state = json.loads((folder / _STATE).read_bytes())
-        return Checkpoint(moment.step, folder, state, summary(folder), moment.within)
+        digest = sha256((folder / _CHECKSUMS).read_bytes()).hexdigest()[:16]
+        return Checkpoint(position.step, folder, state, digest, position.within)
 
-    def _folder(self, moment: _Moment) -> Path:
-        step, within = moment
+    def _folder(self, position: Position) -> Path:
+        step, within = position
         return self.path / (f"within-{step + 1:06d}" if within else f"step-{step:06d}")
+
+
+def write_checksums(folder: Path) -> None:
+    """Write `checksums.json`, in place of any that was copied in from another checkpoint."""
+    paths = sorted(p for p in folder.rglob("*") if p.is_file() and p != folder / _CHECKSUMS)
+    checksums = _checksums(folder, [path.relative_to(folder).as_posix() for path in paths])
+    (folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=2) + "\n")
+
+
+def _find_damage(folder: Path) -> str | None:
+    """Say in a few words which of a checkpoint's files fails its checksum, if any does."""
+    try:
+        expected = json.loads((folder / _CHECKSUMS).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return f"{_CHECKSUMS} is missing"
+    except ValueError:
+        expected = None
+    if not (expected and isinstance(expected, dict)):
+        return f"{_CHECKSUMS} cannot be read"
+    for name, checksum in _checksums(folder, list(expected)).items():
+        if checksum != expected[name]:
+            return f"{name} {'is not as it was written' if checksum else 'is missing'}"
+    return None
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, str | None]:
+    """The SHA-256 of each named file in the folder, or None for a missing file."""
+
+    def checksum(name: str) -> str | None:
+        if not (folder / name).is_file():
+            return None
+        with (folder / name).open("rb") as content:
+            return file_digest(content, "sha256").hexdigest()
+
+    with ThreadPoolExecutor(4) as pool:  # Hashing releases the interpreter's lock.
+        return dict(zip(names, pool.map(checksum, names), strict=True))

@@ -82,7 +82,7 @@ def is_clear_credential(name: object) -> bool:
     return bool(_CLEAR.fullmatch(" ".join(_words(name))))
 
 
-def hidden(value: Any, key: str = "") -> Any:
+def redact(value: Any, key: str = "") -> Any:
     """Plain data with `MARK` in place of each possible credential. `key` is its dotted setting."""
     return _hidden(value, key, is_credential)
 
@@ -93,8 +93,8 @@ def without_clear_credentials(value: Any) -> Any:
 
 
 def secrets_in(value: Any) -> set[str]:
-    """The texts that `hidden` takes out of the data, if long enough to be told from other text."""
-    found = {part for text in _removed(value, hidden(value)) for part in _parts(text)}
+    """The texts that `redact` takes out of the data, if long enough to be told from other text."""
+    found = {part for text in _removed(value, redact(value)) for part in _parts(text)}
     return {text for text in found if len(text) >= _SHORTEST_MASKED} - {MARK}
 
 

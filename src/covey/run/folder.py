@@ -1,19 +1,21 @@
-"""The run folder: what is read from it and written to it. `docs/runs.md` describes its format."""
+"""The run folder: where each of its files is, and how they are read and written.
+
+`docs/runs.md` describes the format. `covey.run.resuming.open_run` opens a folder for writing.
+"""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import logging
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from covey.config import stored
+from covey.config import load, stored
 from covey.config.sections import CheckpointSettings
 from covey.data import fingerprint
-from covey.run import layout, lock, logs, resuming
-from covey.run.checkpoints import Checkpoint
-from covey.run.layout import Layout, step_file
-from covey.run.logs import rollout_lines, save_completions
-from covey.run.record import Record
+from covey.errors import InputError
+from covey.run import lock, logs
+from covey.run.checkpoints import Checkpoint, CheckpointStore
 from covey.runtime import files
 from covey.types import Evaluation, Group, Metrics
 
@@ -21,96 +23,97 @@ _MODEL_STEP = "covey.json"
 
 
 class RunFolder:
-    """Anyone may read it. Writing needs `with folder.open(record)`."""
+    """One run's folder. Any process may read it, but only the one inside `open_run` writes."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self._in = Layout(self.path)
-        self._checkpoints = self._in.checkpoints
-        self.model_path = self._in.model
-        self._keeping = CheckpointSettings()
+        self.record_path = self.path / stored.RECORD
+        self.metrics_path = self.path / "metrics.jsonl"
+        self.updates_path = self.path / "updates.jsonl"
+        self.evals_path = self.path / "evals.jsonl"
+        self.completions_path = self.path / "evals"
+        self.rollouts_path = self.path / "rollouts"
+        self.work_path = self.path / "work"
+        self.model_path = self.path / "model"
+        self.report_path = self.path / "report.html"
+        self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self._unsynced: set[Path] = set()
-        self._reward_version = 0
+        # `open_run` sets these three.
+        self.retention = CheckpointSettings()
+        self.reward_version = 0
+        """How many times `accept_changes` has let the user's code change."""
         self.check_owner: lock.OwnerCheck = lambda: None
-        """Call it before each write. Once the folder is open, it raises if that has been lost."""
+        """Called before each write. Raises if the folder was deleted, moved or replaced."""
 
     def metrics(self) -> list[Metrics]:
-        return logs.read(self._in.metrics)
+        return logs.read(self.metrics_path)
 
     def evaluations(self) -> list[logs.Line]:
-        return logs.read(self._in.evals)
-
-    def newest_checkpoint(self) -> Checkpoint | None:
-        """After a whole step. One that is damaged is passed over, with a warning."""
-        return self._checkpoints.newest()
-
-    def resume_point(self) -> Checkpoint | None:
-        """The newest checkpoint, or a later one from between the updates of a step."""
-        return self._checkpoints.newest(within=True)
-
-    def latest(self) -> tuple[int, bool] | None:
-        """The last checkpoint's `step` and `within`, without the wait for its checksums."""
-        return self._checkpoints.latest()
+        return logs.read(self.evals_path)
 
     def checkpoint(self, label: str | None) -> Checkpoint:
-        """The one that `RUN@label` names; with no label, the newest."""
-        return layout.checkpoint(self._in, label)
+        """The checkpoint that `RUN@300` or `RUN@best` names, or with no label the newest."""
+        steps = self.checkpoints.steps()
+        kept = f"The steps kept: {', '.join(map(str, steps))}."
+        if not steps:
+            raise InputError(f"{self.path} has no checkpoint yet. Run: covey train {self.path}")
+        if label is None:
+            return self.checkpoints.newest() or self.checkpoints.read(steps[-1])
+        if label.isdecimal() and int(label) in steps:
+            return self.checkpoints.read(int(label))
+        if label != "best":
+            raise InputError(f"{self.path}@{label}: no such checkpoint. {kept}")
+        if (best := self._best_step(steps)) is None:
+            raise InputError(
+                f"{self.path}@best: no checkpoint has an evaluation on data.eval. {kept}"
+            )
+        scores = self._comparable_scores(steps)
+        if (top := max(scores, key=scores.__getitem__)) != best and scores[top] > scores[best]:
+            better = f"Step {top}" if top else "The starting model"
+            logging.getLogger("covey").warning(
+                f"{self.path}@best is step {best}. {better} evaluated better, "
+                "but has no checkpoint."
+            )
+        return self.checkpoints.read(best)
 
     def is_best(self, step: int) -> bool:
         """Whether this step evaluated better than every step that has a checkpoint."""
-        return layout.best_step(self.evaluations(), {step, *self._checkpoints.steps()}) == step
+        return self._best_step({step, *self.checkpoints.steps()}) == step
 
     def model_step(self) -> int | None:
-        """Behind the newest checkpoint, if a finished run was extended and then stopped."""
+        """The step whose policy `model/` holds. A run that was extended may be past that step."""
         with suppress(OSError, ValueError):
             return int(json.loads((self.model_path / _MODEL_STEP).read_text())["step"])
         return None
 
     def work(self, step: int) -> Path:
-        """Where phases hand a step's work to one another, until a checkpoint holds that step."""
-        return self._in.work / f"step-{step:06d}"
-
-    def compare(self, record: Record) -> Record | None:
-        """Refuse a folder that holds another run. Returns the record of the run to resume."""
-        return resuming.compare(self._in, record)
-
-    def check(self, record: Record) -> Record | None:
-        """`compare`, and refuse all else that `open` would."""
-        return resuming.check(self._in, record)
-
-    @contextmanager
-    def open(self, record: Record) -> Iterator["RunFolder"]:
-        """Take the folder for this process, as it was at its `resume_point`."""
-        self._keeping = CheckpointSettings(**record["checkpoint"])
-        with resuming.taken(self._in, record) as self.check_owner:
-            changes = (stored.read_record(self.path) or {}).get("changes", [])
-            self._reward_version = sum(change["accepted"] for change in changes)
-            yield self
+        """The folder in which phases hand one another a step's work, until it is checkpointed."""
+        return self.work_path / f"step-{step:06d}"
 
     def commit(
         self, step: int, groups: Sequence[Group], metrics: Metrics, updates: Sequence[Metrics]
     ) -> None:
-        """The metrics line comes last, so whoever sees it finds the rest of the step."""
+        """Log a finished step. Its metrics come last, so a reader who sees them finds the rest."""
         self.check_owner()
-        self._in.rollouts.mkdir(exist_ok=True)
-        self._append(step_file(self._in.rollouts, step), list(rollout_lines(groups)))
+        self.rollouts_path.mkdir(exist_ok=True)
+        self._append(logs.step_file(self.rollouts_path, step), list(logs.rollout_lines(groups)))
         if len(updates) > 1:
             lines = [{"step": step, "update": n, **update} for n, update in enumerate(updates, 1)]
-            self._append(self._in.updates, lines)
-        self._append(self._in.metrics, [{"step": step, **metrics}])
+            self._append(self.updates_path, lines)
+        self._append(self.metrics_path, [{"step": step, **metrics}])
 
     def add_evaluation(self, evaluation: Evaluation) -> None:
-        """Record the evaluation of a step that has none."""
+        """Log an evaluation and its completions. The step must not have one already."""
         self.check_owner()
-        save_completions(evaluation, step_file(self._in.completions, evaluation.step))
+        logs.save_completions(evaluation, logs.step_file(self.completions_path, evaluation.step))
         line = {
             "step": evaluation.step,
             **evaluation.figures(),
             "data": fingerprint([group.example for group in evaluation.groups]),
         }
-        if self._reward_version:
-            line["reward_version"] = self._reward_version
-        files.write_file(self._in.evals, logs.encode([*self.evaluations(), line]))
+        if self.reward_version:
+            line["reward_version"] = self.reward_version
+        files.write_file(self.evals_path, logs.encode([*self.evaluations(), line]))
 
     def save_checkpoint(
         self,
@@ -120,7 +123,7 @@ class RunFolder:
         *,
         within: bool = False,
     ) -> Path:
-        """After `step`, or `within` the next one. Returns the checkpoint's folder."""
+        """Flush the logs, call `CheckpointStore.save`, and delete what is no longer kept."""
         self.check_owner()
         # A power cut must not leave a checkpoint whose steps are missing from the logs.
         for path in self._unsynced:
@@ -132,40 +135,98 @@ class RunFolder:
             write(folder)
             self.check_owner()  # Writing a large model takes minutes.
 
-        saved = self._checkpoints.save(step, state, write_and_check, within)
+        saved = self.checkpoints.save(step, state, write_and_check, within)
         if not within:
             self._prune(step)
         return saved
 
     def save_model(self, write: Callable[[Path], None]) -> None:
-        """`write` saves the policy of the newest checkpoint."""
+        """Write `model/`. `write` must save the policy of the newest checkpoint."""
 
         def write_with_step(folder: Path) -> None:
             write(folder)
             self.check_owner()
-            step = max(self._checkpoints.steps(), default=0)
+            step = max(self.checkpoints.steps(), default=0)
             (folder / _MODEL_STEP).write_text(json.dumps({"step": step}) + "\n")
 
         self.check_owner()
         files.write_folder(self.model_path, write_with_step)
+
+    def discard_work(self, next_step: int) -> None:
+        """Delete the phases' work for every other step, as it came from other weights."""
+        for step, folder in files.numbered(self.work_path, "step").items():
+            if step != next_step:
+                files.discard_folder(folder)
 
     def _append(self, path: Path, lines: list[logs.Line]) -> None:
         logs.append(path, lines)
         self._unsynced |= {path, path.parent}
 
     def _prune(self, step: int) -> None:
-        best = layout.best_step(self.evaluations(), self._checkpoints.steps())
-        self._checkpoints.prune(self._keeping.keep, spared=best)
-        self._in.discard_work(unless=step + 1)
-        if (kept := self._keeping.keep_rollouts) is not None:
-            for number, file in files.numbered(self._in.rollouts, "step", ".jsonl").items():
+        self.checkpoints.prune(self.retention.keep, self._best_step(self.checkpoints.steps()))
+        self.discard_work(next_step=step + 1)
+        if (kept := self.retention.keep_rollouts) is not None:
+            for number, file in logs.step_files(self.rollouts_path).items():
                 if number <= step - kept:
                     file.unlink()
 
+    def _best_step(self, steps: Container[int]) -> int | None:
+        """Which of these steps evaluated best. The earliest wins a tie."""
+        scores = self._comparable_scores(steps)
+        return max((step for step in scores if step in steps), key=scores.__getitem__, default=None)
+
+    def _comparable_scores(self, steps: Container[int]) -> dict[int, float]:
+        """By step, the evaluation scores that are comparable with that of the last of `steps`."""
+        scored = [(line, s) for line in self.evaluations() if (s := _eval_score(line)) is not None]
+        latest = [logs.comparison_key(line) for line, _ in scored if line["step"] in steps][-1:]
+        return {line["step"]: s for line, s in scored if logs.comparison_key(line) in latest}
+
+
+def _eval_score(evaluation: logs.Line) -> float | None:
+    """What `RUN@best` maximises: the reward or, with only teachers, minus the KL to them."""
+    if evaluation["rewards"] or evaluation.get("teacher_kl") is None:
+        return evaluation["reward"]
+    return -evaluation["teacher_kl"]
+
 
 def locate(text: str) -> tuple[RunFolder, Checkpoint] | None:
-    """The checkpoint that `RUN` (the newest), `RUN@300` or `RUN@best` names, if that is a run."""
+    """The run and checkpoint that `RUN`, `RUN@300` or `RUN@best` names. None if it is no run."""
     if (found := stored.find_run(text)) is None:
         return None
     folder = RunFolder(found[0])
     return folder, folder.checkpoint(found[1])
+
+
+class Run:
+    """The public view of a run folder, which `covey.train` returns."""
+
+    def __init__(self, path: str | Path, _model: Any = None) -> None:
+        self.path = Path(path).absolute()
+        self._model = _model
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def metrics(self) -> list[Metrics]:
+        """One dict for each step, as in `metrics.jsonl`."""
+        return RunFolder(self.path).metrics()
+
+    def load(self) -> tuple[Any, Any]:
+        """The trained model and its tokenizer, as `peft` or `transformers` loads them."""
+        run = RunFolder(self.path)
+        folder = run.model_path
+        if not folder.is_dir():
+            raise InputError(f"{self.path} has no model yet. Finish it: covey train {self.path}")
+        newest, step = max(run.checkpoints.steps(), default=0), run.model_step()
+        if step is not None and newest > step:
+            raise InputError(
+                f"{folder} is the model of step {step}, and the run went on to step {newest} "
+                f"without finishing. Finish it: covey train {self.path}. Or write the model of "
+                f"either step: covey export {self.path}@STEP DIR"
+            )
+        from covey.models.loading import load_result
+
+        settings = load(self.path)
+        model = settings.model if self._model is None else self._model
+        return load_result(folder, model, settings.trust_remote_code, nf4=bool(settings.quantize))

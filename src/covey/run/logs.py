@@ -1,4 +1,7 @@
-"""Episodes as the lines of `rollouts/` and `evals/`."""
+"""The run's JSON Lines logs: how they are written, read and rewound, and what their lines hold.
+
+The logs are strict JSON, so a number that is not finite is written as null.
+"""
 
 import json
 import math
@@ -13,14 +16,11 @@ from covey.run import schema
 from covey.runtime import files
 from covey.types import Episode, Evaluation, Group
 
-# The run's JSON Lines files. They are strict JSON: a number that is not finite is null.
-
-
 Line = dict[str, Any]
 
 
 def encode(lines: Iterable[Mapping[str, Any]]) -> bytes:
-    """What JSON cannot hold, such as an object from an environment, becomes text."""
+    """Lines as JSON Lines. What JSON cannot hold, such as an environment's object, becomes text."""
     texts = (json.dumps(plain(line), allow_nan=False, default=str) for line in lines)
     return "".join(f"{text}\n" for text in texts).encode()
 
@@ -31,12 +31,12 @@ def append(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
 
 
 def read(path: Path) -> list[Line]:
-    """A log with a line for each step. A crash may have left anything after the last sound one."""
-    return [line for line, _ in _sound(path)]
+    """Read a log whose lines each have a `step`, ignoring what a crash left after the last one."""
+    return [line for line, _ in _intact_lines(path)]
 
 
 def parse(text: bytes) -> Line | None:
-    """None if the line is damaged."""
+    """One line as a dict, or None if the line is damaged."""
     try:
         line = json.loads(text)
     except ValueError:
@@ -45,20 +45,23 @@ def parse(text: bytes) -> Line | None:
 
 
 def cut_after(path: Path, step: int, *, every_step: bool = False) -> None:
-    """Keep the lines up to and including this step. A log of `every_step` had one for it."""
+    """Truncate a log after this step. `every_step` means that the log must reach that step."""
     if not path.exists():
         return
-    size = max((end for _, end in _sound(path, step, step * every_step)), default=0)
+    size = max((end for _, end in _intact_lines(path, step, step if every_step else 0)), default=0)
     with files.naming(path), path.open("r+b") as file:
         if size > file.seek(0, os.SEEK_END):
             file.write(b"\n")  # An editor has dropped it.
         file.truncate(size)
 
 
-def _sound(path: Path, until: float = math.inf, needed: int = 0) -> Iterator[tuple[Line, int]]:
-    """Each line up to that step, and the offset after it.
+def _intact_lines(
+    path: Path, until: float = math.inf, needed: int = 0
+) -> Iterator[tuple[Line, int]]:
+    """Yield each line up to step `until`, with the file offset of the line's end.
 
-    Damage before one of them, or before the `needed` step, is not from a crash, and is refused.
+    A crash damages only a log's end. So damage is an error if an intact line follows it, or if the
+    log does not reach the `needed` step.
     """
     end = damaged = reached = 0
     for number, text in enumerate(path.read_bytes().split(b"\n") if path.exists() else [], 1):
@@ -83,24 +86,35 @@ def _damaged(path: Path, number: int) -> InputError:
 
 
 def plain(value: Any) -> Any:
-    """Tensors and arrays become lists, and numbers that are not finite become None."""
+    """A value as JSON data: tensors and arrays become lists, and non-finite numbers None."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {_key(name): plain(item) for name, item in value.items()}
+        return {k if isinstance(k, str | int) else str(k): plain(v) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [item if type(item) is int else plain(item) for item in value]
     return plain(value.tolist()) if hasattr(value, "tolist") else value
 
 
-def _key(name: Any) -> Any:
-    return name if isinstance(name, str | int) else str(name)
+def step_file(folder: Path, step: int) -> Path:
+    """A step's file in `rollouts/` or `evals/`."""
+    return folder / f"step-{step:06d}.jsonl"
 
 
-# Episodes as the lines of `rollouts/` and `evals/`.
+def step_files(folder: Path) -> dict[int, Path]:
+    """The files in `rollouts/` or `evals/`, by step and in order."""
+    return files.numbered(folder, "step", ".jsonl")
+
+
+def comparison_key(evaluation: Line) -> str:
+    """An evaluation's data and rewards as text. Only scores with the same key are comparable."""
+    rewards = ", ".join(sorted(evaluation.get("rewards", ())))
+    version = evaluation.get("reward_version")
+    return f"{evaluation.get('data')}: {rewards}" + (f" (version {version})" if version else "")
 
 
 def rollout_lines(groups: Sequence[Group]) -> Iterator[Line]:
+    """The lines of a step's file in `rollouts/`: one for each episode."""
     for index, group in enumerate(groups):
         # A prompt can be long, so only a group's first line has it.
         question = {"prompt": group.example.messages, "answer": group.example.answer}
@@ -117,16 +131,16 @@ def rollout_lines(groups: Sequence[Group]) -> Iterator[Line]:
                 "advantage": episode.advantage,
                 "version": episode.version,
                 "injected": episode.injected,
-                **_where_present(episode),
+                **_optional_fields(episode),
                 "tokens": episode.tokens,
                 "mask": episode.mask,
                 "logprobs": episode.logprobs,
-                **_by_token(episode),
+                **_per_token_fields(episode),
             }
 
 
 def save_completions(evaluation: Evaluation, file: Path) -> None:
-    """One line for each completion, in a form that `covey score` reads."""
+    """Write an evaluation's completions, one to a line, in a form that `covey score` reads."""
     lines = (
         {
             "id": group.example.id,
@@ -137,7 +151,7 @@ def save_completions(evaluation: Evaluation, file: Path) -> None:
             "finish": episode.finish,
             "reward": episode.reward,
             "rewards": episode.rewards,
-            **_where_present(episode),
+            **_optional_fields(episode),
         }
         for group in evaluation.groups
         for episode in group.episodes
@@ -158,8 +172,8 @@ def _reply_parts(episode: Episode) -> Line:
     }
 
 
-def _where_present(episode: Episode) -> Line:
-    """What an environment or a failure adds to a line."""
+def _optional_fields(episode: Episode) -> Line:
+    """The fields that only an environment or a failure adds to a line."""
     fields = {
         "turns": [schema.TURN.dump(turn) for turn in episode.turns],
         "messages": episode.messages,
@@ -170,7 +184,7 @@ def _where_present(episode: Episode) -> Line:
     return {name: value for name, value in fields.items() if value}
 
 
-def _by_token(episode: Episode) -> Line:
+def _per_token_fields(episode: Episode) -> Line:
     fields = {
         "token_advantages": episode.token_advantages,
         "teacher_logprobs": episode.teacher_logprobs,

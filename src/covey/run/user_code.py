@@ -28,7 +28,7 @@ from pydantic import BaseModel
 from covey.config.settings import Settings, StageSettings
 from covey.run import code_analysis
 from covey.run.code_analysis import MISSING, digest, is_users, slow_digest
-from covey.run.credentials import hidden, is_clear_credential, without_clear_credentials
+from covey.run.credentials import is_clear_credential, redact, without_clear_credentials
 from covey.runtime import plugins
 
 _MAX_ITEMS = 2_000
@@ -134,7 +134,7 @@ def _pieces(settings: Settings | StageSettings, prefix: str = "") -> Iterator[tu
             if not _is_json(value):
                 if callable(value) or not is_clear_credential(name):
                     yield f"{prefix}{key}.options.{name}", value
-            elif (compared := without_clear_credentials({name: value})) != hidden({name: value}):
+            elif (compared := without_clear_credentials({name: value})) != redact({name: value}):
                 # `config.json` hides a part of this option that may decide the reward.
                 yield f"{prefix}{key}.options.{name}", compared[name]
     for key, piece in named.items():

@@ -16,9 +16,9 @@ from covey.models.source import ModelSource
 from covey.monitor import watching
 from covey.rewards.model import reward_model
 from covey.rewards.registry import is_model
-from covey.run import RunFolder
-from covey.run.record import Record, describe
-from covey.run.result import Run
+from covey.run import RunFolder, resuming
+from covey.run.folder import Run
+from covey.run.record import RunRecord, build_record
 from covey.run.resuming import run_to_resume
 from covey.run.user_code import code_identity, tracking_state
 from covey.runtime import hub_commits, signals
@@ -120,7 +120,7 @@ class Setup:
     job: common.Job
     planned: Plan
     folder: RunFolder
-    record: Record
+    record: RunRecord
 
     @property
     def parts(self) -> dict[str, Stateful]:
@@ -164,7 +164,7 @@ def set_up(settings: Settings, progress: Progress) -> Iterator[Setup]:
             yield Setup(settings, job, planned, folder, record)
 
 
-def _origin_record(settings: Settings) -> Record:
+def _origin_record(settings: Settings) -> RunRecord:
     """The record of the run that `start_from` names, whose checkpoints fit only its commits."""
     found = stored.find_run(settings.start_from or "")
     return (found and stored.read_record(found[0])) or {}
@@ -180,7 +180,7 @@ def resumed(
 ) -> Iterator[Loop]:
     """Load the model and take the folder. `machines` names another back end than the run's."""
     settings, job, planned, folder = setup.settings, setup.job, setup.planned, setup.folder
-    earlier = folder.check(setup.record) or {}
+    earlier = resuming.check(folder, setup.record) or {}
     _refuse_fewer_steps(folder, planned.steps)
     progress.working("loading the model")
     memory = earlier.get("engine", {}).get("memory")
@@ -203,7 +203,10 @@ def resumed(
     )
     # Teachers need an event loop of their own, since the job's may be sampling ahead.
     waits = job.wait, job.resources.enter_context(closing(BlockingLoop()))
-    with signals.at_safe_points(), folder.open(setup.record | {"engine": backend.facts}):
+    with (
+        signals.at_safe_points(),
+        resuming.open_run(folder, setup.record | {"engine": backend.facts}),
+    ):
         journal.resume()
         progress.started(summary(settings, planned, backend), journal.done, planned.steps)
         yield Loop(stages, backend.sampler, backend.learner, settings.lora.merge, journal, *waits)
@@ -223,14 +226,14 @@ def start_backend(
     return backends.start(needs(settings, planned, memory), job.resources)
 
 
-def record_of(settings: Settings, planned: Plan) -> Record:
+def record_of(settings: Settings, planned: Plan) -> RunRecord:
     identity = model_identity(settings, planned.source) | _template_identity(planned)
     code = code_identity(settings)
     if not isinstance(settings.model, str):
         settings = settings.model_copy(update={"model": planned.source.name})
     algorithms = [each.stage.algorithm.model_dump(mode="json") for each in planned.stages]
     fingerprints = [data.fingerprint(each.examples) for each in planned.stages]
-    return describe(
+    return build_record(
         settings,
         algorithm=algorithms[0],
         steps=planned.steps,
@@ -250,14 +253,14 @@ def _template_identity(planned: Plan) -> dict[str, str]:
 
 
 def _refuse_fewer_steps(folder: RunFolder, steps: int) -> None:
-    if (point := folder.resume_point()) is None or point.step < steps:
+    if (point := folder.checkpoints.resume_point()) is None or point.step < steps:
         return
     if point.step > steps:
         raise InputError(
             f"steps: {folder.path} has done {point.step} already, more than {steps}. "
             "Raise it to go on, or set out to a new folder."
         )
-    if (whole := folder.newest_checkpoint()) is None or whole.step < steps:
+    if (whole := folder.checkpoints.newest()) is None or whole.step < steps:
         raise InputError(
             f"steps: {folder.path} is partway through step {steps + 1}, and has no checkpoint of "
             f"step {steps}. Set steps={steps + 1} to finish it."

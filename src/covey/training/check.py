@@ -15,11 +15,11 @@ from covey.config.settings import Settings
 from covey.contracts import Progress
 from covey.errors import InputError
 from covey.monitor import trackers
-from covey.monitor.symptoms import Finding, Setup
-from covey.monitor.trial import Checkup, Trial
-from covey.run import RunFolder, lock
-from covey.run.record import Record
-from covey.run.resuming import Origin
+from covey.monitor.symptoms import Finding, StageInfo
+from covey.monitor.trial import CheckResult, Trial
+from covey.run import RunFolder, lock, resuming
+from covey.run.record import RunRecord
+from covey.run.start_from import StartFrom
 from covey.training import common
 from covey.training.batch import Batch, Stopwatch
 from covey.training.build import set_up, start_backend, summary
@@ -31,11 +31,11 @@ _MOST_GROUPS_ON_CPU, _MOST_GROUPS = 8, 32
 _SECONDS_OF_SAMPLING = 25
 
 
-def check(settings: Settings, progress: Progress) -> Checkup:
+def check(settings: Settings, progress: Progress) -> CheckResult:
     trackers.require(settings.log.trackers)
     with set_up(settings, progress) as setup:
         planned, job, record = setup.planned, setup.job, setup.record
-        origin = Origin.find(record) if settings.start_from else None
+        origin = StartFrom.find(record) if settings.start_from else None
         refusal = _refusal(setup.folder, record)
         progress.working("loading the model")
         backend = start_backend(settings, planned, job)
@@ -46,7 +46,7 @@ def check(settings: Settings, progress: Progress) -> Checkup:
             trials.append(_try_stage(planned, each, done, backend, job, progress))
             done = each.stage.last_step
         lines = summary(settings, planned, backend)
-        return Checkup(lines, trials, _peak_memory(), backend.facts.get("memory"), refusal)
+        return CheckResult(lines, trials, _peak_memory(), backend.facts.get("memory"), refusal)
 
 
 def _try_stage(
@@ -84,7 +84,7 @@ def _try_stage(
     tried = own.settings.model_copy(update={"rollout": rollout})
     decode = partial(planned.source.tokenizer.decode, skip_special_tokens=False)
     return Trial(
-        Setup(done + 1, tried, stage.algorithm.model_dump(mode="json"), backend.facts),
+        StageInfo(done + 1, tried, stage.algorithm.model_dump(mode="json"), backend.facts),
         references,
         batch.sampled,
         metrics,
@@ -138,10 +138,10 @@ def _held_out_completions(own: PlannedStage, done: int) -> int:
     return evaluations * len(own.evaluator.examples) * settings.samples
 
 
-def _refusal(folder: RunFolder, record: Record) -> Finding | None:
+def _refusal(folder: RunFolder, record: RunRecord) -> Finding | None:
     try:
         lock.check_writable(folder.path)
-        folder.compare(record)
+        resuming.compare(folder, record)
     except InputError as error:
         why = str(error).removeprefix("out: ")
         return Finding("out", "Training would refuse its folder", why, "Set out to a new folder.")

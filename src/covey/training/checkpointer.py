@@ -161,9 +161,9 @@ class Journal:
 
     def resume(self) -> None:
         """Go back to the newest checkpoint. If it is within a step, `unfinished` does the rest."""
-        if point := self.folder.resume_point():
+        if point := self.folder.checkpoints.resume_point():
             restore(self.parts, point)
-            whole = self.folder.newest_checkpoint()
+            whole = self.folder.checkpoints.newest()
             self.done, self._learner_at_done = (
                 point.step,
                 point.step == (whole.step if whole else 0),

@@ -20,7 +20,7 @@ from covey.contracts import Progress, Sampler
 from covey.errors import InputError
 from covey.learning import DynamicSampling
 from covey.monitor import watching
-from covey.run import episode_files, lock
+from covey.run import episode_files, lock, resuming
 from covey.run.checkpoints import Checkpoint
 from covey.runtime import files, signals
 from covey.seeds import derive
@@ -148,8 +148,11 @@ class Phases:
     @classmethod
     def at(cls, setup: Setup, progress: Progress, step: int | None, begun: bool) -> "Phases":
         """By default the first step that is not merged; or the last that has `begun`."""
-        earlier = setup.folder.compare(setup.record)
-        point, steps = setup.folder.resume_point() if earlier else None, setup.planned.steps
+        earlier = resuming.compare(setup.folder, setup.record)
+        point, steps = (
+            setup.folder.checkpoints.resume_point() if earlier else None,
+            setup.planned.steps,
+        )
         done = point.step if point else 0
         untouched = point and not (point.within or setup.folder.work(done + 1).exists())
         step = step or min(done if begun and untouched and done else done + 1, steps)
@@ -169,9 +172,9 @@ class Phases:
         if said := self._past_sampling():
             return said
         folder = self.setup.folder
-        with signals.at_safe_points(), folder.open(self._record()):
+        with signals.at_safe_points(), resuming.open_run(folder, self._record()):
             # Opening may have brought in the checkpoint that `start_from` names.
-            assignment = replace(self, point=folder.resume_point())._assignment()
+            assignment = replace(self, point=folder.checkpoints.resume_point())._assignment()
             ids = [example.id for example in assignment.examples]
             assignment.work.mkdir(parents=True, exist_ok=True)
             text = json.dumps({"weights": assignment.weights, "ids": ids}) + "\n"
@@ -209,7 +212,7 @@ class Phases:
             return said
         stage, feed, folder = self._stage, self._stage.feed, self.setup.folder
         assignment = self._prepared()
-        with signals.at_safe_points(), folder.open(self._record()):
+        with signals.at_safe_points(), resuming.open_run(folder, self._record()):
             found = gather(assignment)
             lost = self._lost(found, allow_missing)
             groups = [group for _, sampled in found for group in sampled.groups]
@@ -297,7 +300,7 @@ class Phases:
 
     def _record(self) -> dict[str, object]:
         """A phase that loads no model keeps what the last one to do so wrote about it."""
-        earlier = self.setup.folder.compare(self.setup.record) or {}
+        earlier = resuming.compare(self.setup.folder, self.setup.record) or {}
         return self.setup.record | {"engine": earlier.get("engine", {})}
 
     def _assignment(self) -> Assignment:

@@ -21,7 +21,7 @@ from covey.rollout.evaluate import Evaluator, evaluate_with_teachers
 from covey.rollout.generate import EpisodeGenerator
 from covey.rollout.teachers import Teachers, teacher_prompts
 from covey.rollout.tokenization import ChatTokenizer
-from covey.run.opening import with_stored_parts
+from covey.run.load_settings import with_stored_parts
 from covey.training import common
 from covey.training.loop import Stage
 from covey.training.teachers import TeacherPool

@@ -13,7 +13,7 @@ from covey.errors import InputError
 from covey.models.source import ModelSource, inspect_model
 from covey.rollout.generate import EpisodeGenerator
 from covey.rollout.teachers import Teacher, TeacherModel, Teachers, teacher_prompts
-from covey.run.credentials import hidden
+from covey.run.credentials import redact
 from covey.training import common
 from covey.types import Example
 
@@ -84,7 +84,7 @@ class TeacherPool:
                 "starting model as the teacher's `model` instead."
             )
         if own.url:
-            name, start = ", ".join(hidden(own.urls)), partial(self._reach, key, own.urls)
+            name, start = ", ".join(redact(own.urls)), partial(self._reach, key, own.urls)
         elif own.model:
             with _about(key):
                 source = teacher_source(self._settings, own)

@@ -14,7 +14,7 @@ import tinker
 from tinker.lib.base_url import resolve_base_url
 
 from covey.errors import InputError, RunError
-from covey.run.credentials import hidden
+from covey.run.credentials import redact
 
 _BRIEF_SECONDS = 60
 """The most to wait to connect, and for anything after a time-out."""
@@ -90,7 +90,7 @@ def failure(what: str, error: BaseException) -> str:
     cause = cause.partition(" for self.request_id=")[0] or type(error).__name__
     if key := os.environ.get("TINKER_API_KEY"):
         cause = cause.replace(key, "the key")
-    return f"Tinker could not {what}: {hidden(cause)[:1000]}"
+    return f"Tinker could not {what}: {redact(cause)[:1000]}"
 
 
 def _is_news(line: logging.LogRecord) -> bool:

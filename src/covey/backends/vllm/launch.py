@@ -19,7 +19,7 @@ from covey.backends.vllm import guard
 from covey.backends.vllm.server import Server, address
 from covey.config.sections import SamplerSettings
 from covey.errors import InputError, RunError
-from covey.run.credentials import hidden
+from covey.run.credentials import redact
 
 _EAGER = "--enforce-eager"
 _OF_TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+")
@@ -152,7 +152,7 @@ class Process:
         # vLLM ends with a traceback of its own, whose last line says to look further up.
         cause = [line for line in lines[:-_TAIL] if _EXCEPTION.match(line)][:1]
         shown = [*cause, *["..."] * len(cause), *lines[-_TAIL:]]
-        tail = "".join(f"\n  {hidden(line)[:400]}" for line in shown)
+        tail = "".join(f"\n  {redact(line)[:400]}" for line in shown)
         return (
             f"sampler.launch: the server for {self._server.name} {what}, in eager mode too. "
             f"From {self._log}:{tail}"

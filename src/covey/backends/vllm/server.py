@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from covey.errors import InputError, RunError
-from covey.run.credentials import hidden
+from covey.run.credentials import redact
 
 OURS = "covey-"
 """Begins the name of every adapter and of all weights that covey gives a server."""
@@ -42,13 +42,13 @@ def address(url: str) -> httpx.URL:
             return parsed
     except httpx.InvalidURL:
         pass
-    raise InputError(f"{hidden(url)!r} is no server's address. Write it as in http://node1:8000.")
+    raise InputError(f"{redact(url)!r} is no server's address. Write it as in http://node1:8000.")
 
 
 class Server:
     def __init__(self, url: str, timeout: float) -> None:
         self.address = address(url)
-        self.name = hidden(str(self.address))
+        self.name = redact(str(self.address))
         self._timeout = timeout
         key = os.environ.get("VLLM_API_KEY")
         self._client = httpx.AsyncClient(
