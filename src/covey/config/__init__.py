@@ -1,4 +1,4 @@
-"""Typed settings, presets, and how they are read."""
+"""The settings of a run: their types and defaults, the algorithm presets, and how to load them."""
 
 from covey.config.loading import load
 

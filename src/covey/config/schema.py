@@ -1,9 +1,11 @@
-"""Settings from one source, and how a later source is laid over an earlier one."""
+"""Look up the settings' keys and types, and merge the layers that settings come from.
+
+A layer is one source of settings: a config, the command line or Python keywords. Layers are merged
+as plain dicts, before pydantic validates the result.
+"""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -11,183 +13,156 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from covey.config.sections import EnvSettings, RewardSettings, TeacherSettings
 from covey.config.settings import Settings
 from covey.errors import InputError
 
-# Questions about the settings' own types: which keys exist, and what each accepts.
-
-
 Key = tuple[str | int, ...]
-"""The way to a value, such as `("rewards", 0, "weight")`."""
+"""The path to a value, such as `("rewards", 0, "weight")`."""
+ABSENT: Any = object()
+"""What `lookup` returns for a key that is not there, since None is a value."""
+_BARE_KEYS: dict[Any, str] = {EnvSettings: "name", RewardSettings: "name", TeacherSettings: "model"}
+"""The key that a bare value stands for: `env = "guessing"` is `env.name = "guessing"`."""
 
 
-class Accepted:
-    """What a type annotation accepts, with its unions opened."""
+class SettingType:
+    """The type of one setting, as the list of its annotation's union members.
 
-    def __init__(self, annotation: Any = Settings) -> None:
-        self.types = list(_alternatives(annotation))
+    `str in setting_type` tells whether the setting takes text.
+    """
+
+    def __init__(self, annotation: Any) -> None:
+        self.types = list(_union_members(annotation))
 
     @classmethod
-    def at(cls, key: Key) -> "Accepted":
-        """An unknown key accepts `object`: it is read without guidance, and refused later."""
-        accepted = cls()
+    def at(cls, key: Key) -> "SettingType":
+        """The type of the setting at a key. An unknown key has the type `object`."""
+        expected = ROOT
         for part in key:
-            accepted = accepted.item if isinstance(part, int) else accepted.field(part)
-        return accepted
+            expected = expected.item if isinstance(part, int) else expected.field(part)
+        return expected
 
     def __contains__(self, kind: Any) -> bool:
         return any((get_origin(option) or option) is kind for option in self.types)
 
     @property
-    def nothing(self) -> bool:
+    def nullable(self) -> bool:
         return NoneType in self or Any in self
 
     @property
     def choices(self) -> list[Any]:
+        """The values of the setting's `Literal` members."""
         literals = [option for option in self.types if get_origin(option) is Literal]
         return [choice for literal in literals for choice in get_args(literal)]
 
     @property
+    def section(self) -> type[BaseModel] | None:
+        """The pydantic model, if the setting is a table of settings."""
+        classes = (option for option in self.types if isinstance(option, type))
+        return next((option for option in classes if issubclass(option, BaseModel)), None)
+
+    @property
     def fields(self) -> dict[str, FieldInfo]:
-        """Empty unless a table of settings is accepted."""
-        for option in self.types:
-            if isinstance(option, type) and issubclass(option, BaseModel):
-                return option.model_fields
-        return {}
+        return self.section.model_fields if self.section else {}
 
     @property
     def sequence(self) -> bool:
+        """Whether the setting takes a list."""
         return list in self or tuple in self
 
     @property
-    def item(self) -> "Accepted":
+    def item(self) -> "SettingType":
+        """The type of each item, if the setting takes a list."""
         for option in self.types:
             if get_origin(option) in (list, tuple):
-                return Accepted(get_args(option)[0])
-        return Accepted(Any if Any in self else object)
+                return SettingType(get_args(option)[0])
+        return SettingType(Any if Any in self else object)
 
-    def field(self, name: str) -> "Accepted":
+    def field(self, name: str) -> "SettingType":
+        """The type of one key, if the setting is a table of settings."""
         field = self.fields.get(name)
-        return Accepted(field.annotation if field else object)
+        return SettingType(field.annotation if field else object)
 
 
-def all_keys(accepted: Accepted | None = None, prefix: str = "") -> Iterator[str]:
-    """Every dotted key, tables included."""
-    accepted = accepted or Accepted()
-    for name in accepted.fields:
-        yield prefix + name
-        yield from all_keys(accepted.field(name), f"{prefix}{name}.")
-
-
-def dotted(key: Key) -> str:
-    text = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)
-    return text.removeprefix(".")
-
-
-def _alternatives(annotation: Any) -> Iterator[Any]:
+def _union_members(annotation: Any) -> Iterator[Any]:
     origin = get_origin(annotation)
     if origin is Annotated:
-        yield from _alternatives(get_args(annotation)[0])
+        yield from _union_members(get_args(annotation)[0])
     elif origin in (Union, UnionType):
         for option in get_args(annotation):
-            yield from _alternatives(option)
+            yield from _union_members(option)
     else:
         yield annotation
 
 
-# Unquoted words, on the command line and in YAML, take the type of the setting that they are for.
-#
-# So `007` is a name for `out` and a number for `seed`, and `1e-5` is a number although YAML 1.1
-# says otherwise.
+ROOT = SettingType(Settings)
+"""The type of a whole config."""
 
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
+def all_keys(expected: SettingType = ROOT, prefix: str = "") -> Iterator[str]:
+    """Yield every setting's dotted key, the tables' own keys included."""
+    for name in expected.fields:
+        yield prefix + name
+        yield from all_keys(expected.field(name), f"{prefix}{name}.")
 
 
-def interpret(word: str, accepted: Accepted) -> Any:
-    if word in accepted.choices:
-        return word
-    if accepted.sequence and not _is_null(word, accepted):
-        return interpret(word, accepted.item)
-    if _is_null(word, accepted):
-        return None
-    text = str in accepted or Any in accepted or bool(accepted.fields)
-    if word.lower() in _BOOLEANS and (bool in accepted or not text):
-        # In a row of data, which has no declared types, "yes" and "007" are answers.
-        untyped = object in accepted and word not in ("true", "false")
-        return word if untyped else _BOOLEANS[word.lower()]
-    if int in accepted or float in accepted or (not text and _JSON_NUMBER.fullmatch(word)):
-        for number in (int, float):
-            with suppress(ValueError):
-                return number(word)
-    return word
-
-
-def _is_null(word: str, accepted: Accepted) -> bool:
-    if word.lower() == "none":  # Where names are accepted, it may be one.
-        return accepted.nothing and str not in accepted
-    return word.lower() in ("null", "~", "")
-
-
-# Settings from one source, and how a later source is laid over an earlier one.
+def dotted(key: Key) -> str:
+    """A key as users write it, such as `rewards[0].weight`."""
+    text = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)
+    return text.removeprefix(".")
 
 
 @dataclass
 class Layer:
+    """The settings from one source, with short forms and dotted keys expanded into tables."""
+
     values: dict[str, Any]
     source: str
-    """For messages: a file's name, or "the command line"."""
+    """The source's name in messages: a file's name, or "the command line"."""
     places: dict[Key, str] = field(default_factory=dict)
-    """More exactly, where that is known: `run.toml, line 3`."""
+    """Where each key was set, if that is known: `run.toml, line 3`."""
 
     def __post_init__(self) -> None:
-        self.values = self._spell_out(self.values, Accepted(), ())
+        self.values = self._expand(self.values, ROOT, ())
 
     def place(self, key: Key) -> str:
-        """Where the key was set, or else the nearest table that holds it."""
+        """Where a key was set, or else where the nearest table that holds the key was."""
         prefixes = (key[:length] for length in range(len(key), 0, -1))
         return next((self.places[p] for p in prefixes if p in self.places), self.source)
 
     def has(self, key: Key) -> bool:
         return lookup(self.values, key) is not ABSENT
 
-    def _spell_out(self, value: Any, accepted: Accepted, key: Key) -> Any:
-        """Replace each short form by the long one that the settings' types describe."""
+    def _expand(self, value: Any, expected: SettingType, key: Key) -> Any:
+        """Replace each short form, such as `rewards = "number"`, by the long form."""
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
-        if key == ("env",) and (isinstance(value, str) or callable(value)):
-            value = {"name": value}
-        if accepted.fields and isinstance(value, Mapping):
-            return self._spell_out_table(value, accepted, key)
-        if accepted.item.fields and isinstance(value, Mapping) and (some := _by_index(value)):
-            return {i: self._spell_out(x, accepted.item, (*key, i)) for i, x in some.items()}
-        if accepted.sequence and value is not None:
-            if isinstance(value, str) and value in accepted.choices:
+        if expected.section in _BARE_KEYS and (isinstance(value, str) or callable(value)):
+            value = {_BARE_KEYS[expected.section]: value}
+        if expected.fields and isinstance(value, Mapping):
+            return self._expand_table(value, expected, key)
+        if expected.item.fields and isinstance(value, Mapping) and (edits := _by_index(value)):
+            return {i: self._expand(x, expected.item, (*key, i)) for i, x in edits.items()}
+        if expected.sequence and value is not None:
+            if isinstance(value, str) and value in expected.choices:
                 return value
             items = value if isinstance(value, list | tuple) else [value]
-            if key[-1] == "rewards":
-                items = [{"name": x} if isinstance(x, str) or callable(x) else x for x in items]
-            if key[-1] == "teachers":
-                items = [{"model": x} if isinstance(x, str) else x for x in items]
-            return [self._spell_out(x, accepted.item, (*key, i)) for i, x in enumerate(items)]
-        if value is None and accepted.fields and not accepted.nothing:
+            return [self._expand(x, expected.item, (*key, i)) for i, x in enumerate(items)]
+        if value is None and expected.fields and not expected.nullable:
             return {}  # A YAML section whose keys are all commented out.
         return value
 
-    def _spell_out_table(self, table: Mapping, accepted: Accepted, key: Key) -> dict[str, Any]:
+    def _expand_table(self, table: Mapping, expected: SettingType, key: Key) -> dict[str, Any]:
+        """Expand a table's dotted keys and values. Refuses a key that is set twice."""
         result: dict[str, Any] = {}
         for name, value in table.items():
             first, dot, rest = str(name).partition(".")
             value = {rest: value} if dot else value
-            entry = {first: self._spell_out(value, accepted.field(first), (*key, first))}
-            if twice := _overlap(result, entry, key):
+            entry = {first: self._expand(value, expected.field(first), (*key, first))}
+            if twice := _duplicate_key(result, entry, key):
                 raise InputError(f"{self.place(twice)}: {dotted(twice)} is set twice. Keep one.")
-            result = merge(result, entry, accepted)
+            result = merge(result, entry, expected)
         return result
-
-
-ABSENT: Any = object()
 
 
 def lookup(value: Any, key: Key) -> Any:
@@ -201,12 +176,11 @@ def lookup(value: Any, key: Key) -> Any:
     return value
 
 
-def leaves(values: Mapping[str, Any], accepted: Accepted | None = None) -> dict[str, Any]:
-    """The values by dotted key. Only sections are opened: a list or a free table is one value."""
-    accepted = accepted or Accepted()
+def leaves(values: Mapping[str, Any], expected: SettingType = ROOT) -> dict[str, Any]:
+    """Flatten settings by dotted key. A list, or a free-form table, stays one value."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        field = accepted.field(name)
+        field = expected.field(name)
         if field.fields and isinstance(value, Mapping):
             flat |= {f"{name}.{key}": item for key, item in leaves(value, field).items()}
         else:
@@ -214,21 +188,43 @@ def leaves(values: Mapping[str, Any], accepted: Accepted | None = None) -> dict[
     return flat
 
 
-def merge(earlier: Any, later: Any, accepted: Accepted | None = None) -> Any:
-    """Tables of settings merge key by key. Anything else, a list too, is replaced whole."""
-    accepted = accepted or Accepted()
-    if accepted.item.fields and isinstance(later, dict) and earlier is not None:
-        return _merge_items(earlier, later, accepted.item)
-    if isinstance(earlier, str) and "name" in accepted.fields:
-        earlier = {"name": earlier}  # So `weight.high = 2` adjusts `weight = "ppo"`.
-    if not (accepted.fields and isinstance(earlier, dict) and isinstance(later, dict)):
+def merge_layers(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Merge two whole configs. A data source's arguments and `data.balance` merge by key too."""
+    merged: dict[str, Any] = merge(earlier, later)
+    before, after = earlier.get("data"), later.get("data")
+    if not (isinstance(before, dict) and isinstance(after, dict)):
+        return merged
+    for key in ("train", "eval"):
+        source, arguments = before.get(key), after.get(key)
+        if isinstance(source, str | dict) and isinstance(arguments, dict):
+            table = source if isinstance(source, dict) else {"name": source}
+            replaced = "name" in table and "name" in arguments
+            merged["data"][key] = arguments if replaced else table | arguments
+    if "balance" in after:
+        merged["data"]["balance"] = _deep_merge(before.get("balance"), after["balance"])
+    return merged
+
+
+def _deep_merge(earlier: Any, later: Any) -> Any:
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
-    merged = {name: merge(earlier.get(name), later[name], accepted.field(name)) for name in later}
+    return earlier | {name: _deep_merge(earlier.get(name), value) for name, value in later.items()}
+
+
+def merge(earlier: Any, later: Any, expected: SettingType = ROOT) -> Any:
+    """Merge tables of settings key by key. Any other value, a list too, is replaced whole."""
+    if expected.item.fields and isinstance(later, dict) and earlier is not None:
+        return _merge_items(earlier, later, expected.item)
+    if isinstance(earlier, str) and "name" in expected.fields:
+        earlier = {"name": earlier}  # So `weight.high = 2` adjusts `weight = "ppo"`.
+    if not (expected.fields and isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    merged = {name: merge(earlier.get(name), later[name], expected.field(name)) for name in later}
     return earlier | merged
 
 
 def _by_index(table: Mapping) -> dict[int, Any]:
-    """`{"1.steps": 5}` changes item 1 of a list. Empty for any other table."""
+    """Group edits to list items, such as `{"1.steps": 5}`, by index. Empty for other tables."""
     items: dict[int, Any] = {}
     for name, value in table.items():
         index, dot, rest = str(name).partition(".")
@@ -238,7 +234,8 @@ def _by_index(table: Mapping) -> dict[int, Any]:
     return items
 
 
-def _merge_items(earlier: list | dict, changes: dict[int, Any], item: Accepted) -> list | dict:
+def _merge_items(earlier: list | dict, changes: dict[int, Any], item: SettingType) -> list | dict:
+    """Apply edits by index to a list of tables, or to earlier edits."""
     items = dict(enumerate(earlier)) if isinstance(earlier, list) else earlier
     items = items | {index: merge(items.get(index), new, item) for index, new in changes.items()}
     if isinstance(earlier, dict):
@@ -248,8 +245,11 @@ def _merge_items(earlier: list | dict, changes: dict[int, Any], item: Accepted) 
     return [items[index] for index in sorted(items)]
 
 
-def _overlap(first: Any, second: Any, key: Key) -> Key | None:
+def _duplicate_key(first: Any, second: Any, key: Key) -> Key | None:
+    """The first key that both values set, or None."""
     if not (isinstance(first, dict) and isinstance(second, dict)):
         return key
-    shared = (_overlap(first[name], second[name], (*key, name)) for name in first if name in second)
+    shared = (
+        _duplicate_key(first[name], second[name], (*key, name)) for name in first if name in second
+    )
     return next(filter(None, shared), None)

@@ -1,4 +1,7 @@
-"""The settings of one teacher."""
+"""The tables of settings for data, environments, rewards, teachers, back ends and output.
+
+The docstrings of the tables and of their fields are the text of docs/settings.md.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
@@ -16,41 +19,39 @@ from pydantic import (
     model_validator,
 )
 
-# The base of every table of settings.
-
 
 class Section(BaseModel):
-    """Unknown keys are refused, and the docstring under a field is its entry in the reference."""
+    """The base class of every table of settings. It is frozen, and refuses unknown keys."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
     )
 
 
-# The settings of the data, and of how its rows become prompts.
-
-
 Shares = Literal["keep", "equal"] | dict[str, NonNegativeFloat]
+"""How `data.balance` divides an epoch among one column's values."""
 
 
 class ColumnSettings(Section):
+    """Which column plays which role. Set these only for columns that lack the usual names."""
+
     prompt: str | None = None
-    """The column of the prompt. `a.b` is the key `b` inside the column `a`."""
+    """The column that holds the prompt. `a.b` means the key `b` inside the column `a`."""
     answer: str | None = None
-    """The column of the gold answer."""
+    """The column that holds the gold answer, which rewards compare replies with."""
     response: str | None = None
-    """The column of the reference response."""
+    """The column that holds the reference response, an example of a good reply."""
     id: str | None = None
-    """The column of the row's id."""
+    """The column that holds the row's id."""
     system: str | None = None
-    """The column of the row's system message."""
+    """The column that holds the row's system message."""
     tools: str | None = None
-    """The column of the row's tool schemas."""
+    """The column that holds the row's tool schemas."""
     context: list[str] = Field(default=[])
     """Columns whose text goes before the question, such as a passage."""
     choices: list[str] = Field(default=[])
-    """The column that lists the choices, or one column for each choice. The choices follow the
-    question under letters, and the gold answer becomes a letter."""
+    """The column that lists a question's choices, or one column for each choice. The choices are
+    shown after the question as A, B, C, and the gold answer becomes a letter."""
     ignore: list[str] = Field(default=[])
     """Columns that play no role, whatever their names. Rewards still receive them."""
 
@@ -60,7 +61,7 @@ class ColumnSettings(Section):
         return [names] if isinstance(names, str) else names
 
     def by_key(self) -> dict[str, str]:
-        """Each column that is named, by its key: `answer`, or `context[0]` in a list."""
+        """The named columns, by their key in this table: `answer`, or `context[0]` in a list."""
         named: dict[str, str] = {}
         for role, value in self.model_dump(exclude_none=True).items():
             if isinstance(value, list):
@@ -71,54 +72,61 @@ class ColumnSettings(Section):
 
 
 class DataSettings(Section):
+    """Where the examples come from, and how their rows become prompts."""
+
     train: Any = None
-    """A file, a folder, a glob, `owner/name:subset:split` on the hub, a built-in task, a function
-    that yields rows, or a list of these. From Python, also a list of dicts, a
+    """The training data: a file, a folder, a glob, `owner/name:subset:split` on the hub, a built-in
+    task, a function that yields rows, or a list of these. From Python, also a list of dicts, a
     DataFrame, a `datasets.Dataset` or a finite `IterableDataset`."""
     eval: Any = None
-    """Held-out data, in the same forms."""
+    """The held-out data for evaluation, in any form that `train` takes."""
     revision: str | None = None
-    """A branch, tag or commit of the hub data sets in `train` and `eval`. By default `main`. One
-    source names its own as `owner/name@revision:subset:split`."""
+    """A branch, tag or commit of the hub data sets in `train` and `eval`. By default `main`. To set
+    it for one source only, write `owner/name@revision:subset:split`."""
     choice_answer: Literal["label", "letter", "index", "index_from_1", "text"] | None = None
-    """How a gold answer names one of `data.columns.choices`. Unset, the rows decide."""
+    """How a gold answer names one of the choices in `data.columns.choices`. By default, the way
+    that fits every row."""
     columns: ColumnSettings = ColumnSettings()
     """Columns that do not go by their usual names."""
     system: str | None = None
-    """A system message for every prompt that has none. `{name}` is a column."""
+    """A system message for every prompt that has none. `{name}` stands for the row's column of that
+    name."""
     template: str | None = None
-    """Text to put the prompt in, at `{prompt}`. `{name}` is any other column. With no `{prompt}`,
-    rows need no prompt column."""
+    """A template for each prompt. `{prompt}` stands for the row's prompt, and `{name}` for any
+    other column. If the template has no `{prompt}`, rows need no prompt column."""
     limit: PositiveInt | None = None
     """Train on a seeded sample of this many rows, taken before balancing."""
     balance: dict[str, Shares] | None = None
-    """Each epoch's shares of columns' values, nested in order. For each column: a table of shares,
-    `equal`, or `keep` for the shares that the data has."""
+    """Resample each epoch so that a column's values have given shares of it. For each column, give
+    a table of shares by value, `equal`, or `keep` for the shares that the data has. Each later
+    column is balanced within the earlier ones."""
     shuffle: bool = True
     """Take the training rows in a new seeded order each epoch."""
     chat: Literal["auto"] | bool = "auto"
-    """Put prompts through the chat template. `auto`: if the tokenizer has one."""
+    """Whether to format prompts with the chat template. `auto` does so if the tokenizer has one."""
     chat_template: str | None = None
-    """A Jinja template, or a file that holds one, in place of the tokenizer's."""
+    """A Jinja chat template, or a file that holds one, to use in place of the tokenizer's."""
     thinking: Literal["auto"] | bool = "auto"
-    """The chat template's reasoning mode. `auto` leaves its default. If it has no such switch,
-    false adds `/no_think` to the prompt."""
+    """Turn the chat template's reasoning mode on or off. `auto` keeps the template's default. If
+    the template has no such switch, false adds `/no_think` to the prompt."""
     max_prompt_tokens: PositiveInt | None = None
-    """The longest prompt, chat template included. By default, what the model's context allows."""
+    """The most tokens in a prompt, chat template included. By default, as many as the model's
+    context allows."""
     overlong: Literal["error", "drop", "cut"] = "error"
-    """What becomes of a longer prompt. `cut` takes tokens off its left."""
+    """What to do with a longer prompt: stop with an `error`, `drop` the row, or `cut` tokens off
+    the prompt's start."""
 
     @field_validator("balance", mode="before")
     @classmethod
-    def _levels(cls, levels: Any) -> Any:
+    def _check_balance(cls, levels: Any) -> Any:
         if not isinstance(levels, Mapping):
             return levels
         kept = {column: shares for column, shares in levels.items() if shares is not None}
-        return {column: _checked(column, shares) for column, shares in kept.items()} or None
+        return {column: _checked_shares(column, shares) for column, shares in kept.items()} or None
 
 
-def _checked(column: str, shares: Any) -> Any:
-    """Values are compared as text, so that a label of 1 is the same in JSON and in CSV."""
+def _checked_shares(column: str, shares: Any) -> Any:
+    """Validate one column's shares. Values become text, so 1 in JSON matches "1" in CSV."""
     if shares in ("keep", "equal"):
         return shares
     if (
@@ -137,46 +145,41 @@ def _is_share(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and value >= 0
 
 
-# The settings of an environment.
-
-
 class EnvSettings(Section):
-    """A bare name or class stands for `{ name = ... }`."""
+    """The environment of a multi-turn task. `env = "x"` is short for `env = { name = "x" }`."""
 
     name: str | Callable[..., Any]
-    """`guessing`, `calculator`, `gymnasium`, or `file.py:name` of a class, of a function that
-    builds one, or of a turn scheduler. From Python, also the class or function itself."""
+    """The environment: `guessing`, `calculator`, `gymnasium`, or the `file.py:name` of a class, of
+    a function that builds one, or of a turn scheduler. From Python, also the class or function
+    itself."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keywords for its constructor."""
+    """Keyword arguments for the environment's constructor."""
     concurrency: PositiveInt = 512
-    """The most instances at once."""
-
-
-# What a run keeps on disk.
+    """The most instances of the environment that run at once."""
 
 
 class CheckpointSettings(Section):
+    """How often a run saves checkpoints, and what it keeps on disk."""
+
     every: NonNegativeInt = 0
-    """Steps between checkpoints. 0: by the clock, at least every five minutes."""
+    """Steps between checkpoints. With 0, checkpoints are saved by the clock, at least every five
+    minutes."""
     keep: PositiveInt = 2
-    """How many of the newest checkpoints to keep. The best by evaluation is kept as well."""
+    """How many of the newest checkpoints to keep. The one with the best evaluation score is kept as
+    well."""
     keep_rollouts: NonNegativeInt | None = None
     """How many of the newest steps keep their file in `rollouts/`. By default all."""
 
 
-# Where metrics go, besides the run folder.
-
-
 class LogSettings(Section):
+    """Experiment trackers that receive the metrics, in addition to the run folder."""
+
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
-    """Also send the metrics to these."""
+    """Trackers to send the metrics to: `tensorboard`, `wandb` or both."""
     project: str = "covey"
     """The project in Weights & Biases."""
     name: str | None = None
-    """The run's name in a tracker. By default its folder's."""
-
-
-# Where sampling and learning run. A run moves between machines by changing only these.
+    """The run's name in a tracker. By default the run folder's name."""
 
 
 HOSTED_BACKENDS = ("tinker",)
@@ -184,55 +187,59 @@ HOSTED_BACKENDS = ("tinker",)
 
 
 class SamplerSettings(Section):
+    """The sampler generates completions. These settings choose where and how it runs."""
+
     backend: Literal["builtin", "vllm", "ray", "tinker"] = "builtin"
-    """What samples."""
+    """What generates the completions: covey's own engine (`builtin`), vLLM servers, replicas under
+    Ray, or the Tinker service."""
     precision: Literal["auto", "same", "int8"] = "auto"
-    """The sampler's matrix products: the `same` as `dtype`, or `int8`. `auto` is `int8` for
-    LoRA in bfloat16 on a CPU where that is faster, and otherwise `same`."""
+    """The precision of the sampler's matrix products: the `same` as `dtype`, or `int8`. `auto` is
+    `int8` for LoRA in bfloat16 on a CPU where that is faster, and otherwise `same`."""
     workers: PositiveInt = 1
-    """Replicas under Ray, or servers that `launch` starts."""
+    """The number of sampler replicas under Ray, or of servers that `launch` starts."""
     urls: list[str] = Field(default_factory=list)
-    """vLLM servers, such as `http://node1:8000`."""
+    """The addresses of running vLLM servers, such as `http://node1:8000`."""
     launch: str | None = None
     """A command that starts a vLLM server. covey runs it, restarts it if need be, and stops it."""
     sync: Literal["adapter", "merged"] = "adapter"
-    """Under LoRA, what Ray's replicas or vLLM are sent: the `adapter`, or the whole model with it
-    `merged` in."""
+    """What weight sync sends to Ray replicas or vLLM under LoRA: the `adapter` alone, or the whole
+    model with the adapter `merged` in."""
     timeout: PositiveFloat = 600
     """Seconds to wait for one reply from a server, a service or a replica."""
 
 
 class LearnerSettings(Section):
+    """The learner computes gradients and updates the weights. These settings choose where."""
+
     backend: Literal["builtin", "ray", "tinker"] = "builtin"
-    """What learns."""
+    """What trains the model: covey's own engine (`builtin`), workers under Ray, or the Tinker
+    service."""
     workers: PositiveInt = 1
-    """Data-parallel ranks, which covey starts. Under `torchrun`, its own count holds."""
+    """The number of data-parallel ranks that covey starts. Under `torchrun`, the count given to
+    `torchrun` applies instead."""
     strategy: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
     """How several ranks share the work. `auto` is `ddp` under LoRA, and otherwise `fsdp`."""
     address: str | None = None
-    """A Ray cluster to join: `host:port`, or `auto`. By default `RAY_ADDRESS`, and without that
-    covey starts one on this machine."""
+    """A Ray cluster to join: `host:port`, or `auto`. By default `RAY_ADDRESS`. With neither, covey
+    starts a cluster on this machine."""
     timeout: PositiveFloat = 1800
     """Seconds to wait for one reply from a rank or a service."""
 
 
-# The settings of one reward.
-
-
 class RewardSettings(Section):
-    """One entry of `rewards`. A bare name or function stands for `{ name = ... }`."""
+    """One item of `rewards`. A bare name or function is short for `{ name = ... }`."""
 
     name: str | Callable[..., Any]
     """A built-in reward, `file.py:name`, `package.module:name`, a reward model's folder or hub id,
     or from Python a function."""
     weight: float = 1.0
-    """Its factor in an episode's reward. 0 only logs it."""
+    """This reward's weight in an episode's total reward. With 0, it is only logged."""
     label: str | None = Field(default=None, min_length=1)
-    """What the metrics call it. By default the function's name."""
+    """This reward's name in the metrics. By default the function's name."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keywords for the function, or for a class's constructor."""
+    """Keyword arguments for the function, or for a class's constructor."""
     timeout: PositiveFloat | None = None
-    """Seconds for one call. By default `reward_timeout`."""
+    """The time limit for one call, in seconds. By default `reward_timeout`."""
     on_error: FiniteFloat | Literal["skip"] | None = None
     """The score for a call that raises, crashes or runs out of time. By default the lowest of 0
     and the reward's scores in that step. "skip" leaves the episode out."""
@@ -241,26 +248,24 @@ class RewardSettings(Section):
     function; 1 for a class or a batch function. A call that hangs does not count against these
     defaults."""
     in_process: bool | None = None
-    """Run it in the training process, where only an async call can be stopped. By default only
-    reward models and the cheap built-in rewards run there."""
-
-
-# The settings of one teacher.
+    """Run the reward in the training process, not in a worker process. There, only an async call
+    can be stopped. By default only reward models and the cheap built-in rewards run there."""
 
 
 class TeacherSettings(Section):
-    """One entry of `teachers`, with exactly one of `model`, `base` and `url`."""
+    """One item of `teachers`. Set exactly one of `model`, `base` and `url`."""
 
     model: str | None = None
-    """A hub id or a folder. It must have the student's token ids."""
+    """The teacher's hub id or folder. It must have the same token ids as the model in training."""
     revision: str | None = None
     """A branch, tag or commit of a `model` on the hub."""
     base: bool = False
-    """The policy with its adapter off: the starting model."""
+    """Use the starting model as the teacher: the policy with its LoRA adapter turned off."""
     url: str | list[str] | None = None
-    """A vLLM server, or a list of servers of one model."""
+    """The address of a vLLM server that runs the teacher, or a list of servers of one model."""
     tags: list[str] = Field(default_factory=list)
-    """With several teachers, the values of the tag column whose rows this one scores."""
+    """With several teachers, this one scores the rows whose `tag_column` has one of these
+    values."""
     tag_column: str = "dataset"
     """The column that holds a row's tag."""
 

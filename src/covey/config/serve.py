@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
-from covey.config.parsing import parse
-from covey.config.schema import Accepted
+from covey.config.parsing import parse_value
+from covey.config.schema import SettingType
 from covey.config.sections import Section
 from covey.errors import InputError, suggest
 
@@ -63,7 +63,7 @@ def read(model: str, overrides: Sequence[str]) -> ServeSettings:
         if key not in known:
             raise InputError(f"{override}: covey serve has no such setting. {suggest(key, known)}")
         try:
-            value = parse(text, known[key])
+            value = parse_value(text, known[key])
         except ValueError as error:
             raise InputError(f"{override}: {error}.") from None
         section, _, name = key.rpartition(".")
@@ -77,9 +77,9 @@ def read(model: str, overrides: Sequence[str]) -> ServeSettings:
         raise InputError(f"{key}={first['input']}: {first['msg']}.") from None
 
 
-def _keys(section: type[Section]) -> Iterator[tuple[str, Accepted]]:
+def _keys(section: type[Section]) -> Iterator[tuple[str, SettingType]]:
     for name, field in section.model_fields.items():
         if isinstance(field.default, Section):
             yield from ((f"{name}.{key}", own) for key, own in _keys(type(field.default)))
         else:
-            yield name, Accepted(field.annotation)
+            yield name, SettingType(field.annotation)

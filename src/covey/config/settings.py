@@ -1,4 +1,7 @@
-"""A curriculum, as the settings that hold over each stretch of steps."""
+"""`Settings`, the root of a run's configuration, and the settings in force in each stage.
+
+The docstrings of the tables and of their fields are the text of docs/settings.md.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,35 +32,38 @@ from covey.config.sections import (
 from covey.errors import InputError
 from covey.types import Sampling
 
-# Every setting, with its type, default and description.
-
-
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class RolloutSettings(Section):
+    """How many completions each step samples, and how they are sampled."""
+
     prompts: PositiveInt | Literal["all"] = 8
-    """Prompts per step, in all; never per device. With `all`, a step is an epoch."""
+    """The number of prompts in a step, over all devices together. With `all`, each step is a whole
+    epoch."""
     group_size: PositiveInt = 8
-    """Completions per prompt."""
+    """The number of completions for each prompt. Together they are the prompt's group."""
     max_tokens: PositiveInt = 256
-    """The longest completion, or turn of an episode, end token included."""
+    """The most tokens in a completion, or in one turn of an episode, the end token included."""
     temperature: PositiveFloat = 1.0
-    """Divides the logits, in the sampler and in the learner."""
+    """The sampling temperature. It divides the logits in the learner too."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """Sample from the fewest tokens that hold this much probability."""
+    """Nucleus sampling: sample from the likeliest tokens that together have this much
+    probability."""
     top_k: NonNegativeInt = 0
-    """Sample from this many of the likeliest tokens. 0: from all."""
+    """Sample from only this many of the likeliest tokens. 0 turns the limit off."""
     repetition_penalty: PositiveFloat = 1.0
     """Above 1, makes tokens that are already in the prompt or the completion less likely."""
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """Strings that end a completion. The string stays in its text."""
     max_turns: PositiveInt = 1
-    """The most replies in an episode. With an `env` or `tools` the default is 10."""
+    """The most replies that the model gives in an episode. With an `env` or `tools` the default is
+    10."""
     max_episode_tokens: PositiveInt | None = None
-    """The most tokens that an episode may gain after its prompt, observations included."""
+    """The most tokens in an episode after its prompt, counting the model's replies and the
+    environment's."""
     max_staleness: NonNegativeInt = 0
-    """How many steps sampling may run ahead of learning. With 0 they take turns."""
+    """How many steps sampling may run ahead of learning. With 0, the two take turns."""
 
     @property
     def sampling(self) -> Sampling:
@@ -65,76 +71,88 @@ class RolloutSettings(Section):
 
 
 class LoraSettings(Section):
+    """The LoRA adapter, which is trained in place of the model's own weights."""
+
     rank: NonNegativeInt = 32
-    """The adapter's rank. 0 trains all weights."""
+    """The adapter's rank. 0 turns LoRA off, and trains all weights."""
     alpha: PositiveFloat | None = None
-    """The adapter is scaled by alpha / rank. By default it equals the rank."""
+    """The adapter's output is scaled by alpha / rank. By default alpha equals the rank."""
     targets: Literal["all-linear"] | list[str] = "all-linear"
-    """Names of the modules to adapt. `all-linear` is every linear layer but the output."""
+    """The names of the modules to adapt. `all-linear` is every linear layer except the output
+    layer."""
     merge: bool = False
-    """Merge the adapter after each step. The merged model is the next step's start and reference,
-    with a new adapter, optimizer and schedule."""
+    """Merge the adapter into the model after each step. The next step starts from the merged model,
+    uses it as the KL reference, and has a new adapter, optimizer and schedule."""
 
 
 class OptimizerSettings(Section):
+    """The optimizer and its learning rate schedule."""
+
     name: Literal["adamw", "sgd"] = "adamw"
-    """`sgd` is plain, with no momentum."""
+    """The optimizer. `sgd` has no momentum."""
     lr: NonNegativeFloat = 1e-5
     """The learning rate, at its peak if there is a schedule."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's decay rates."""
+    """AdamW's decay rates for its two moving averages."""
     eps: PositiveFloat = 1e-8
-    """AdamW's term in the denominator."""
+    """AdamW's epsilon, which is added to the denominator."""
     weight_decay: NonNegativeFloat = 0.0
-    """Each update shrinks the trained weights by lr times this."""
+    """Each update shrinks the trained weights by a share of `lr` times this."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls to 0 after the warm-up. A schedule counts optimizer updates."""
+    """How the learning rate changes after the warm-up. `linear` and `cosine` fall to 0. A schedule
+    counts optimizer updates, not steps."""
     warmup: NonNegativeFloat = 0
-    """Updates over which the rate rises. Below 1, a share of all updates."""
+    """The number of updates over which the learning rate rises. A value below 1 is a share of all
+    updates."""
 
 
 class EvalSettings(Section):
+    """Evaluation on the held-out data in `data.eval`."""
+
     every: NonNegativeInt = 0
-    """Evaluate on `data.eval` every so many steps. The last step always evaluates."""
+    """Steps between evaluations. The last step is always evaluated, also with 0."""
     at_start: bool = True
     """Evaluate before the first step."""
     limit: PositiveInt | None = None
-    """Use only this many rows, from the top."""
+    """Evaluate on only the first so many rows."""
     samples: PositiveInt = 1
-    """Completions per prompt."""
+    """The number of completions for each prompt."""
     temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""
+    """The sampling temperature in evaluation. 0 is greedy decoding."""
     by: str | None = None
-    """A column. The reward is also given for each of its values."""
+    """A column to break the results down by. The reward is also reported for each of its values."""
 
 
 class StageOptimizerSettings(Section):
+    """The optimizer settings that a stage can change."""
+
     lr: NonNegativeFloat | None = None
     """The stage's learning rate."""
 
 
 class StageSettings(Section):
-    """One part of a curriculum. What it does not set, it takes from the top level."""
+    """One stage of a curriculum. A key that the stage does not set keeps its top-level value."""
 
     steps: PositiveInt
-    """How long the stage lasts."""
+    """The number of steps in this stage."""
     data: DataSettings | None = None
-    """Any keys of `[data]`."""
+    """Any keys of the top-level `data` table."""
     rewards: list[RewardSettings] | None = None
-    """In place of the run's rewards."""
+    """Rewards that replace the top-level `rewards`, in the same form."""
     rollout: RolloutSettings | None = None
-    """Any keys of `[rollout]`."""
+    """Any keys of the top-level `rollout` table."""
     algorithm: AlgorithmSettings | None = None
-    """Any keys of `[algorithm]`. If it names a preset, it takes none from the top level."""
+    """Any keys of the top-level `algorithm` table. If `preset` is among them, no top-level
+    `algorithm` key applies."""
     optimizer: StageOptimizerSettings = StageOptimizerSettings()
     """Only `lr`."""
 
 
 @dataclass
 class Provenance:
-    """Where a run's settings came from. It plays no part in whether two are equal."""
+    """Where a run's settings came from. It is ignored when two `Settings` are compared."""
 
     given: set[str] = field(default_factory=set, compare=False)
     """The dotted keys that the user set, as opposed to a recipe or a default."""
@@ -142,51 +160,59 @@ class Provenance:
 
 
 class Settings(Section):
+    """The settings of a run. Only `model` has no default."""
+
     model: str | Callable[..., Any]
-    """A hub id, a folder, or `file.py:name` that returns a module and a tokenizer. From Python,
-    also a loaded model, which is left unchanged."""
+    """The model to train: a hub id, a folder, or the `file.py:name` of a function that returns a
+    module and a tokenizer. From Python, also a loaded model, which is left unchanged."""
     revision: str | None = None
-    """A branch, tag or commit of a hub model. By default `main`. The run stays on the commit that
-    it names at the start."""
+    """A branch, tag or commit of a hub model. By default `main`. A run keeps using the commit that
+    this named when the run began."""
     tokenizer: str | Callable[..., Any] | None = None
-    """By default the model's own. A loaded model needs it."""
+    """The tokenizer. By default the model's own. Required if `model` is a loaded model."""
     adapters: list[str] = Field(default_factory=list)
-    """PEFT adapters to merge into the model first, in order."""
+    """PEFT adapters to merge into the model before training, in order."""
     trust_remote_code: bool = False
-    """Run the code that comes with a model."""
+    """Allow running the Python code that comes with a model."""
     out: str | None = None
-    """The run folder. By default `runs/` and the config's name."""
+    """The run folder, which holds the checkpoints and metrics. By default `runs/NAME`, after the
+    config's name."""
     start_from: str | None = None
-    """`RUN@STEP` or `RUN@best`: begin this run from that checkpoint's weights, optimizer, place in
-    the data and reference. Its steps, stages and schedule count from 1."""
+    """Begin this run from another run's checkpoint, written `RUN@STEP` or `RUN@best`. It takes over
+    the weights, the optimizer state, the position in the data and the KL reference. The new run's
+    steps, stages and schedule count from 1."""
     accept_changes: bool = False
-    """Resume although the code or `options` of a reward, an environment or a tool have changed.
-    The run records the change. It holds for this one resume."""
+    """Resume although the code or `options` of a reward, an environment or a tool have changed. The
+    run records the change. This applies to one resume only."""
     steps: PositiveInt = 100
-    """Rounds of sampling and learning. Raising it extends a finished run."""
+    """The number of training steps. A step samples completions, scores them and updates the model.
+    Raising this extends a finished run."""
     epochs: PositiveFloat | None = None
-    """Passes over the training data, in place of `steps`."""
+    """The number of passes over the training data. Set this or `steps`."""
     seed: int = 0
-    """Decides the data's order, the adapter's start and every sampled token."""
+    """The random seed. It decides the data's order, the adapter's initial weights and every sampled
+    token."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """`auto` takes a GPU if there is one."""
+    """The device to run on. `auto` takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What the model computes in. `auto` is bfloat16 where the hardware has it. Trained weights
-    and optimizer state stay float32."""
+    """The precision that the model computes in. `auto` is bfloat16 where the hardware has it.
+    Trained weights and optimizer state stay float32."""
     quantize: Literal["nf4"] | None = None
-    """Hold the frozen weights in 4 bits, by bitsandbytes. Needs LoRA."""
+    """Keep the frozen weights in 4 bits with bitsandbytes (QLoRA). Needs LoRA."""
     rewards: list[RewardSettings] = Field(default_factory=list)
-    """Reward functions. An episode's reward is their weighted sum."""
+    """The reward functions. An episode is one completion, or one conversation with an environment,
+    and its reward is the weighted sum of their scores."""
     reward_timeout: PositiveFloat = 60
-    """Seconds for one call of a reward, a worker's start-up aside."""
+    """The time limit for one call of a reward, in seconds. A worker's start-up does not count."""
     env: EnvSettings | None = None
-    """What the policy talks to, over several turns."""
+    """The environment that answers the model's replies in a multi-turn task."""
     tools: list[str | Callable[..., Any]] = Field(default_factory=list)
-    """Functions that the policy may call: `calculator`, or `file.py:name`."""
+    """Functions that the model may call: `calculator`, or `file.py:name`."""
     env_timeout: PositiveFloat = 60
-    """Seconds for one call of an environment or a tool."""
+    """The time limit for one call of an environment or a tool, in seconds."""
     teachers: list[TeacherSettings] = Field(default_factory=list)
-    """Models to distil from, by their opinion of each sampled token."""
+    """Teacher models for on-policy distillation. A teacher scores each token that the model
+    samples."""
 
     data: DataSettings = DataSettings()
     rollout: RolloutSettings = RolloutSettings()
@@ -199,8 +225,8 @@ class Settings(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
     stages: list[StageSettings] = Field(default_factory=list)
-    """A curriculum. The run lasts for the sum of their steps, unless `steps` cuts it short or
-    lengthens the last."""
+    """A curriculum: stages that run in order, each with its own settings. The run lasts for the sum
+    of their steps, unless `steps` ends it sooner or lengthens the last stage."""
 
     _provenance: Provenance = PrivateAttr(default_factory=Provenance)
 
@@ -210,7 +236,8 @@ class Settings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _room_for_turns(cls, values: Any) -> Any:
+    def _default_max_turns(cls, values: Any) -> Any:
+        """Raise the default of `rollout.max_turns` to 10 in a run with an `env` or `tools`."""
         if not (isinstance(values, dict) and (values.get("env") or values.get("tools"))):
             return values
         rollout = values.get("rollout", {})
@@ -219,60 +246,62 @@ class Settings(Section):
         return values | {"rollout": {"max_turns": 10} | rollout}
 
 
-# A curriculum, as the settings that hold over each stretch of steps.
-
-
 S = TypeVar("S", bound=Section)
 
 
 class ResolvedStage(NamedTuple):
+    """A stage of the curriculum, with every setting filled in."""
+
     settings: Settings
-    """With the stage's own laid over the run's, and `steps` the stage's length."""
+    """The run's settings with the stage's overrides applied. `steps` is the stage's length."""
     same_data: bool
-    """It uses the run's own `[data]`, and so goes on where the last such stage stopped."""
+    """Whether the stage uses the top-level `data`, and so continues where the last such stage
+    stopped."""
 
 
 def resolve_stages(settings: Settings) -> list[ResolvedStage]:
-    """One for each stage that the run reaches. A run without stages is one stretch."""
+    """The settings of each stage that the run reaches. A run without `stages` has one stage."""
     if not settings.stages:
         return [ResolvedStage(settings, same_data=True)]
     if settings.epochs:
         raise InputError("epochs cannot be used with stages. Give each stage its steps.")
     planned = sum(stage.steps for stage in settings.stages)
     left = settings.steps if "steps" in settings.model_fields_set else planned
-    found = []
+    resolved = []
     for stage in settings.stages:
         if steps := left if stage is settings.stages[-1] else min(stage.steps, left):
-            found.append(ResolvedStage(_during(settings, stage, steps), stage.data is None))
+            resolved.append(
+                ResolvedStage(_stage_settings(settings, stage, steps), stage.data is None)
+            )
         left -= steps
-    return found
+    return resolved
 
 
 def at_step(settings: Settings, step: int | None) -> Settings:
-    """The settings under which that step ran. None is the last step."""
-    for stretch in resolve_stages(settings):
-        if step is not None and (step := step - stretch.settings.steps) <= 0:
+    """The settings in force at a step, counted from 1. None means the last step."""
+    for stage in resolve_stages(settings):
+        if step is not None and (step := step - stage.settings.steps) <= 0:
             break
-    return stretch.settings
+    return stage.settings
 
 
-def _during(settings: Settings, stage: StageSettings, steps: int) -> Settings:
-    names_preset = stage.algorithm is not None and "preset" in stage.algorithm.model_fields_set
+def _stage_settings(settings: Settings, stage: StageSettings, steps: int) -> Settings:
+    has_preset = stage.algorithm is not None and "preset" in stage.algorithm.model_fields_set
     lr = settings.optimizer.lr if stage.optimizer.lr is None else stage.optimizer.lr
+    algorithm = stage.algorithm if has_preset else _overridden(settings.algorithm, stage.algorithm)
     changes = {
         "steps": steps,
         "stages": [],
-        "data": _overlaid(settings.data, stage.data),
+        "data": _overridden(settings.data, stage.data),
         "rewards": settings.rewards if stage.rewards is None else stage.rewards,
-        "rollout": _overlaid(settings.rollout, stage.rollout),
-        "algorithm": stage.algorithm
-        if names_preset
-        else _overlaid(settings.algorithm, stage.algorithm),
+        "rollout": _overridden(settings.rollout, stage.rollout),
+        "algorithm": algorithm,
         "optimizer": settings.optimizer.model_copy(update={"lr": lr}),
     }
     return settings.model_copy(update=changes)
 
 
-def _overlaid(section: S, own: S | None) -> S:
-    given = own.model_fields_set if own else ()
-    return section.model_copy(update={name: getattr(own, name) for name in given})
+def _overridden(section: S, overrides: S | None) -> S:
+    """A copy of a section, with the keys that `overrides` sets explicitly."""
+    given = overrides.model_fields_set if overrides else ()
+    return section.model_copy(update={name: getattr(overrides, name) for name in given})

@@ -1,4 +1,4 @@
-"""Read the settings that a run folder keeps in its `config.json`."""
+"""Read the settings that a run folder stores in its `config.json`, which is called its record."""
 
 import glob
 import json
@@ -10,18 +10,34 @@ from typing import Any
 from covey.errors import InputError
 
 FORMAT = 1
+"""The newest run folder format that this version reads and writes."""
 RECORD = "config.json"
 NOT_SETTINGS = (
-    *("format", "versions", "directory", "engine"),
-    *("data_fingerprint", "algorithm_given", "later_stages", "model_fingerprint", "reward_code"),
-    *("env_code", "teacher_fingerprints", "origin"),
-    *("identity", "code", "commits", "given", "recipe", "changes"),
+    "format",
+    "versions",
+    "directory",
+    "engine",
+    "data_fingerprint",
+    "algorithm_given",
+    "later_stages",
+    "model_fingerprint",
+    "reward_code",
+    "env_code",
+    "teacher_fingerprints",
+    "origin",
+    "identity",
+    "code",
+    "commits",
+    "given",
+    "recipe",
+    "changes",
 )
-_PLACE = re.compile("path|file|folder|dir|root")
+"""The record's keys that hold facts about the run, and no settings."""
+_PATH_WORD = re.compile("path|file|folder|dir|root")
 
 
 def find_run(text: str) -> tuple[Path, str | None] | None:
-    """The folder that `RUN` or `RUN@300` names, and what follows the `@`."""
+    """Split `RUN` or `RUN@300` into the run folder and the checkpoint's label. None if no run."""
     name, _, label = text.rpartition("@")
     for candidate, checkpoint in ((text, None), (name, label)):
         folder = Path(candidate).expanduser()
@@ -31,7 +47,7 @@ def find_run(text: str) -> tuple[Path, str | None] | None:
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
-    """None if the folder is no run. A model's folder has a `config.json` too."""
+    """Read a run's `config.json`. None if the folder is no run, such as a model's folder."""
     path = folder / RECORD
     try:
         record = json.loads(path.read_bytes())
@@ -52,7 +68,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 
 def settings_of(record: dict[str, Any]) -> dict[str, Any]:
-    """The settings as they were given, so that an override does what it would have done then."""
+    """A record's settings as the user gave them, so that overrides act as on the first config."""
     values = {name: value for name, value in record.items() if name not in NOT_SETTINGS}
     values["algorithm"] = record.get("algorithm_given", {})
     sum_of_stages = sum(stage["steps"] for stage in values.get("stages", []))
@@ -62,17 +78,17 @@ def settings_of(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_placeholder(value: Any) -> bool:
-    """A run that was begun from Python stores its functions, rows and model only as `<a name>`."""
+    """Whether a value is `<a name>`, which stands for a Python function, model or data set."""
     return isinstance(value, str) and value.startswith("<") and value.endswith(">")
 
 
 def anchored(value: Any, directory: str | Path) -> Any:
-    """A `path`, `file.py:name` or `RUN@300` made absolute, if it exists in the directory."""
+    """Make a `path`, `file.py:name` or `RUN@300` absolute, if it exists in the directory."""
     if not (isinstance(value, str) and value):
         return value
     name = re.sub(r"(?<=\.py):[\w.]+$", "", value)
     run = re.sub(r"@(\d+|best)$", "", value)
-    if os.path.isfile(Path(directory, run, RECORD)):  # noqa: PTH113 - takes any text
+    if os.path.isfile(Path(directory, run, RECORD)):  # noqa: PTH113 - Path may raise
         name = run
     try:
         return f"{Path(directory, name).resolve(strict=True)}{value[len(name) :]}"
@@ -81,7 +97,7 @@ def anchored(value: Any, directory: str | Path) -> Any:
 
 
 def anchored_source(source: Any, directory: str | Path) -> Any:
-    """`anchored` for data: also a list, a glob, `folder:subset:split` and a function's table."""
+    """Make a data source's paths absolute: in a list, glob, `folder:subset:split` or table too."""
     if isinstance(source, list):
         return [anchored_source(item, directory) for item in source]
     if isinstance(source, dict):
@@ -100,5 +116,5 @@ def anchored_source(source: Any, directory: str | Path) -> Any:
 
 
 def _may_be_path(key: str, value: Any) -> bool:
-    """`split = "train"` is only a word, even beside a folder of that name."""
-    return key == "name" or bool(_PLACE.search(key) or re.search(r"[./\\]", str(value)))
+    """Whether a data function's argument may be a path. `split = "train"` is only a word."""
+    return key == "name" or bool(_PATH_WORD.search(key) or re.search(r"[./\\]", str(value)))

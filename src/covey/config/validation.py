@@ -1,4 +1,7 @@
-"""Turn merged values into `Settings`, or into one message with the place, cause and fix."""
+"""Validate merged settings, and explain a mistake in one message with its place, cause and fix.
+
+An unknown key from TRL or verl is answered with covey's name for it, from `COUNTERPARTS`.
+"""
 
 import reprlib
 from collections.abc import Iterator, Sequence
@@ -8,18 +11,155 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from covey.config.schema import ABSENT, Accepted, Key, Layer, all_keys, dotted, lookup
+from covey.config.schema import ABSENT, Key, Layer, SettingType, all_keys, dotted, lookup
 from covey.config.settings import Settings
 from covey.errors import InputError, suggest
 
-# What TRL's and verl's settings are called in covey, for the message about an unknown key.
+_WRONG_TYPE = ("_type", "_parsing", "literal_error", "int_from_float", "is_instance_of")
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def validate(values: dict[str, Any], layers: Sequence[Layer]) -> Settings:
+    """Build `Settings` from merged values. `layers` tell where a bad value was set."""
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as error:
+        key, cause = _explain(error.errors(), values)
+        raise _error_at(key, cause, layers) from None
+    if boolean := next(_booleans_taken_for_numbers(values, settings, ()), None):
+        raise _error_at(boolean, _wrong_type(boolean, lookup(values, boolean)), layers)
+    return settings
+
+
+def describe_type(expected: SettingType) -> str:
+    """A setting's type in words, such as "'all' or a whole number"."""
+    options = [repr(choice) for choice in expected.choices]
+    options += [words for kind, words in _KINDS.items() if kind in expected]
+    if expected.sequence:
+        options.append("a list")
+    if expected.fields or dict in expected:
+        options.append("a table")
+    return " or ".join(options)
+
+
+def _error_at(key: Key, cause: str, layers: Sequence[Layer]) -> InputError:
+    """An error that starts with the place where the key, or a table that holds it, was set."""
+    place = next((layer.place(key) for layer in reversed(layers) if layer.has(key)), None)
+    if place is None and len(key) > 1:
+        return _error_at(key[:-1], cause, layers)
+    return InputError(f"{place}: {cause}" if place and key else cause)
+
+
+def _booleans_taken_for_numbers(given: Any, checked: Any, key: Key) -> Iterator[Key]:
+    """Yield the keys where pydantic read `true` as 1. Strict mode would refuse NumPy numbers."""
+    if given is checked:
+        return
+    if isinstance(given, bool) and isinstance(checked, int | float):
+        yield key
+    elif isinstance(given, dict) and isinstance(checked, BaseModel):
+        for name, value in given.items():
+            yield from _booleans_taken_for_numbers(value, getattr(checked, name), (*key, name))
+    elif isinstance(given, list) and isinstance(checked, list | tuple):
+        for index, pair in enumerate(zip(given, checked, strict=False)):
+            yield from _booleans_taken_for_numbers(*pair, (*key, index))
+
+
+def _explain(errors: list[ErrorDetails], values: dict[str, Any]) -> tuple[Key, str]:
+    """Choose the most relevant of pydantic's errors. Returns its key and a message."""
+
+    # A misspelt key explains a missing one. A union fails once for each of its types, and the
+    # one that got furthest is the one that was meant.
+    def relevance(error: ErrorDetails) -> tuple[bool, bool, int, bool]:
+        kind = error["type"]
+        depth = len(_key_of(error, values))
+        return kind == "extra_forbidden", kind != "missing", depth, not kind.endswith(_WRONG_TYPE)
+
+    error = max(errors, key=relevance)
+    key, kind = _key_of(error, values), error["type"]
+    if kind == "extra_forbidden":
+        return _first_leaf(key, values), _unknown_key(key, values)
+    if kind == "missing":
+        return key, _missing_key(key, error["loc"][-1])
+    if kind.endswith(_WRONG_TYPE):
+        return key, _wrong_type(key, error["input"])
+    if kind in ("value_error", "assertion_error"):
+        return key, str(error["ctx"]["error"])
+    rule = error["msg"].partition(" ")[2].replace("should", "must", 1)
+    rule = rule.partition(" after validation")[0]
+    return key, f"{dotted(key)} {rule}, but is {_shown(error['input'])}."
+
+
+def _key_of(error: ErrorDetails, values: dict[str, Any]) -> Key:
+    """An error's key: pydantic's location, without the names of union members."""
+    key: Key = ()
+    for part in error["loc"]:
+        if lookup(values, (*key, part)) is not ABSENT:
+            key = (*key, part)
+    return key
+
+
+def _first_leaf(key: Key, values: dict[str, Any]) -> Key:
+    """Extend a table's key down to the first value inside that table."""
+    while isinstance(value := lookup(values, key), dict) and value:
+        key = (*key, next(iter(value)))
+    return key
+
+
+def _unknown_key(key: Key, values: dict[str, Any]) -> str:
+    """The message for an unknown key, with the setting that was most likely meant."""
+    whole = _first_leaf(key, values)
+    if hint := _counterpart_hint(whole):
+        return f"unknown setting {dotted(whole)!r}. {hint}"
+    name, table = str(key[-1]).lower(), key[:-1]
+    beside = {field: dotted((*table, field)) for field in SettingType.at(table).fields}
+    anywhere = {full.rpartition(".")[2]: full for full in reversed(list(all_keys()))}
+    leaf = str(whole[-1]).lower().rpartition(".")[2]
+    nearest = (
+        beside.get(name)
+        or _closest(name, beside, 0.8)
+        or anywhere.get(leaf)
+        or _closest(name, beside, 0.6)
+        or _closest(leaf, anywhere, 0.8)
+    )
+    hint = f"Did you mean {nearest!r}?" if nearest else suggest(name, beside)
+    return f"unknown setting {dotted(key)!r}. {hint}"
+
+
+def _closest(name: str, keys: dict[str, str], cutoff: float) -> str | None:
+    return next((keys[match] for match in get_close_matches(name, keys, 1, cutoff)), None)
+
+
+def _missing_key(key: Key, name: str | int) -> str:
+    if isinstance(name, int):
+        return f"{dotted(key)} has too few items."
+    if not key and name == "model":
+        return "No model is set. Name a config or a recipe, or set model to a hub id or a folder."
+    return f"{dotted(key)} needs a {name}."
+
+
+def _wrong_type(key: Key, value: Any) -> str:
+    expected = SettingType.at(key)
+    message = f"{dotted(key)} must be {describe_type(expected)}, not {_shown(value)}."
+    choices = [choice for choice in expected.choices if isinstance(choice, str)]
+    if isinstance(value, str) and (near := get_close_matches(value.lower(), choices, 1)):
+        return f"{message} Did you mean {near[0]!r}?"
+    if expected.fields:
+        return f"{message} Its keys are: {', '.join(expected.fields)}."
+    return message
+
+
+def _shown(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return reprlib.repr(value)
 
 
 class Counterpart(NamedTuple):
-    """covey's answer to some names from other trainers."""
+    """The covey setting that does the job of some settings of TRL or verl."""
 
     names: str
-    """Separated by spaces. A name also matches the end of a longer dotted key."""
+    """The other trainers' names, separated by spaces. A name also matches the end of a dotted
+    key."""
     setting: str | None
     """None where covey has no such setting."""
     note: str = ""
@@ -135,7 +275,7 @@ COUNTERPARTS = [
 _BY_NAME = {name: entry for entry in COUNTERPARTS for name in entry.names.split()}
 
 
-def counterpart_hint(key: Key) -> str | None:
+def _counterpart_hint(key: Key) -> str | None:
     """What to write in place of another trainer's key, or None if the key is no such name.
 
     The longest name that fits wins. Failing that, the name of a table that holds the key does.
@@ -148,137 +288,3 @@ def counterpart_hint(key: Key) -> str | None:
                     return f"covey needs no such setting, so remove it. {entry.note}"
                 return f"covey's setting is {entry.setting!r}. {entry.note}".rstrip()
     return None
-
-
-# Turn merged values into `Settings`, or into one message with the place, cause and fix.
-
-
-_WRONG_TYPE = ("_type", "_parsing", "literal_error", "int_from_float", "is_instance_of")
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-
-
-def validate(values: dict[str, Any], layers: Sequence[Layer]) -> Settings:
-    try:
-        settings = Settings.model_validate(values)
-    except ValidationError as error:
-        key, cause = _explain(error.errors(), values)
-        raise _placed(key, cause, layers) from None
-    for key in _booleans_taken_for_numbers(values, settings, ()):
-        raise _placed(key, _wrong_type(key, lookup(values, key)), layers)
-    return settings
-
-
-def describe_type(accepted: Accepted) -> str:
-    options = [repr(choice) for choice in accepted.choices]
-    options += [words for kind, words in _KINDS.items() if kind in accepted]
-    options += ["a list"] * accepted.sequence + ["a table"] * bool(
-        accepted.fields or dict in accepted
-    )
-    return " or ".join(options)
-
-
-def _placed(key: Key, cause: str, layers: Sequence[Layer]) -> InputError:
-    place = next((layer.place(key) for layer in reversed(layers) if layer.has(key)), None)
-    if place is None and len(key) > 1:
-        return _placed(key[:-1], cause, layers)
-    return InputError(f"{place}: {cause}" if place and key else cause)
-
-
-def _booleans_taken_for_numbers(given: Any, checked: Any, key: Key) -> Iterator[Key]:
-    """pydantic reads `true` as 1, and its strict mode would refuse numpy's numbers."""
-    if given is checked:
-        return
-    if isinstance(given, bool) and isinstance(checked, int | float):
-        yield key
-    elif isinstance(given, dict) and isinstance(checked, BaseModel):
-        for name, value in given.items():
-            yield from _booleans_taken_for_numbers(value, getattr(checked, name), (*key, name))
-    elif isinstance(given, list) and isinstance(checked, list | tuple):
-        for index, pair in enumerate(zip(given, checked, strict=False)):
-            yield from _booleans_taken_for_numbers(*pair, (*key, index))
-
-
-def _explain(errors: list[ErrorDetails], values: dict[str, Any]) -> tuple[Key, str]:
-    # A misspelt key explains a missing one. A union fails once for each of its types, and the
-    # one that got furthest is the one that was meant.
-    def telling(error: ErrorDetails) -> tuple[bool, bool, int, bool]:
-        kind = error["type"]
-        depth = len(_key_of(error, values))
-        return kind == "extra_forbidden", kind != "missing", depth, not kind.endswith(_WRONG_TYPE)
-
-    error = max(errors, key=telling)
-    key, kind = _key_of(error, values), error["type"]
-    if kind == "extra_forbidden":
-        return _first_leaf(key, values), _unknown(key, values)
-    if kind == "missing":
-        return key, _missing(key, error["loc"][-1])
-    if kind.endswith(_WRONG_TYPE):
-        return key, _wrong_type(key, error["input"])
-    if kind in ("value_error", "assertion_error"):
-        return key, str(error["ctx"]["error"])
-    rule = error["msg"].partition(" ")[2].replace("should", "must", 1)
-    rule = rule.partition(" after validation")[0]
-    return key, f"{dotted(key)} {rule}, but is {_shown(error['input'])}."
-
-
-def _key_of(error: ErrorDetails, values: dict[str, Any]) -> Key:
-    """pydantic's location, less the names that it adds for the branches of a union."""
-    key: Key = ()
-    for part in error["loc"]:
-        if lookup(values, (*key, part)) is not ABSENT:
-            key = (*key, part)
-    return key
-
-
-def _first_leaf(key: Key, values: dict[str, Any]) -> Key:
-    while isinstance(value := lookup(values, key), dict) and value:
-        key = (*key, next(iter(value)))
-    return key
-
-
-def _unknown(key: Key, values: dict[str, Any]) -> str:
-    whole = _first_leaf(key, values)
-    if hint := counterpart_hint(whole):
-        return f"unknown setting {dotted(whole)!r}. {hint}"
-    name, table = str(key[-1]).lower(), key[:-1]
-    beside = {field: dotted((*table, field)) for field in Accepted.at(table).fields}
-    anywhere = {full.rpartition(".")[2]: full for full in reversed(list(all_keys()))}
-    leaf = str(whole[-1]).lower().rpartition(".")[2]
-    nearest = (
-        beside.get(name)
-        or _closest(name, beside, 0.8)
-        or anywhere.get(leaf)
-        or _closest(name, beside, 0.6)
-        or _closest(leaf, anywhere, 0.8)
-    )
-    hint = f"Did you mean {nearest!r}?" if nearest else suggest(name, beside)
-    return f"unknown setting {dotted(key)!r}. {hint}"
-
-
-def _closest(name: str, keys: dict[str, str], cutoff: float) -> str | None:
-    return next((keys[match] for match in get_close_matches(name, keys, 1, cutoff)), None)
-
-
-def _missing(key: Key, name: str | int) -> str:
-    if isinstance(name, int):
-        return f"{dotted(key)} has too few items."
-    if not key and name == "model":
-        return "No model is set. Name a config or a recipe, or set model to a hub id or a folder."
-    return f"{dotted(key)} needs a {name}."
-
-
-def _wrong_type(key: Key, value: Any) -> str:
-    accepted = Accepted.at(key)
-    message = f"{dotted(key)} must be {describe_type(accepted)}, not {_shown(value)}."
-    choices = [choice for choice in accepted.choices if isinstance(choice, str)]
-    if isinstance(value, str) and (near := get_close_matches(value.lower(), choices, 1)):
-        return f"{message} Did you mean {near[0]!r}?"
-    if accepted.fields:
-        return f"{message} Its keys are: {', '.join(accepted.fields)}."
-    return message
-
-
-def _shown(value: Any) -> str:
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    return reprlib.repr(value)
