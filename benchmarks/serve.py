@@ -35,7 +35,7 @@ def direct(model: str) -> Side:
     sampler = Engine(inspect_model(model), LoraSettings(rank=_RANK), longest=256).exact_sampler()
 
     async def together(requests: list[Request]) -> list[list[int]]:
-        return [own.tokens for own in await asyncio.gather(*map(sampler.sample, requests))]
+        return [done.tokens for done in await asyncio.gather(*map(sampler.sample, requests))]
 
     return lambda requests: asyncio.run(together(requests))
 
@@ -95,7 +95,7 @@ def main() -> None:
                 asked, start = requests(tokens), perf_counter()
                 sampled = sum(map(len, side(asked)))
                 rates[name].append(sampled / (perf_counter() - start))
-    medians = {name: median(own[1:]) for name, own in rates.items()}
+    medians = {name: median(rounds[1:]) for name, rounds in rates.items()}
     rows = [[n, f"{r:.0f}", f"{r / medians['engine, directly']:.0%}"] for n, r in medians.items()]
     print(f"{arguments.requests} requests of {arguments.tokens} tokens. {hardware()}")
     print(table([["", "Tokens a second", "Share"], *rows]))

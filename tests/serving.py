@@ -18,13 +18,13 @@ WAIT = 120
 def server(folder, out, *overrides):
     """Yields its URL."""
     from covey.config.serve import read
-    from covey.serve import launch
+    from covey.serve.server import bind_socket, build_server, url_of
 
     settings = read(folder, [f"out={out}", "device=cpu", "dtype=float32", *overrides])
-    with launch.bound("127.0.0.1", 0) as listener, launch.assembled(settings, KEY) as running:
+    with bind_socket("127.0.0.1", 0) as listener, build_server(settings, KEY) as running:
         listener.listen()
         thread = threading.Thread(target=running.run, args=([listener],))
-        url = launch.url_of(listener)
+        url = url_of(listener)
         thread.start()
         try:
             yield url

@@ -32,10 +32,12 @@ TRAINING = {
     "sparse tensors are filled in": learn(datum(target_tokens=WIDE * 0, weights=WIDE * 0.0)),
     "has no 'stable_reinforce'": learn(loss="stable_reinforce"),
     "has no 'beta'": learn(config={"beta": 1.0}),
-    "lr: Input should be greater": lambda own: own.optim_step(tinker.AdamParams(learning_rate=-1)),
-    "only Adam": lambda own: own.optim_step(tinker.types.DimuonParams(learning_rate=0.1)),
-    "only .snapshot": lambda own: own.save_weights_and_get_sampling_client(kind="inflight"),
-    "does not encrypt": lambda own: own.save_weights_external("x", None, ["age1"]),
+    "lr: Input should be greater": lambda client: client.optim_step(
+        tinker.AdamParams(learning_rate=-1)
+    ),
+    "only Adam": lambda client: client.optim_step(tinker.types.DimuonParams(learning_rate=0.1)),
+    "only .snapshot": lambda client: client.save_weights_and_get_sampling_client(kind="inflight"),
+    "does not encrypt": lambda client: client.save_weights_external("x", None, ["age1"]),
 }
 SAMPLING = {
     "token id 99 is out of range": {"prompt": [0, 99]},
@@ -80,7 +82,7 @@ def test_bad_training_requests_change_nothing(served, watched):
 
 
 def test_a_client_goes_on_after_an_oversized_request(served, watched, monkeypatch):
-    monkeypatch.setattr("covey.serve.futures.GAP_SECONDS", 0.2)
+    monkeypatch.setattr("covey.serve.scheduling.GAP_SECONDS", 0.2)
     trainer = watched.create_lora_training_client(served.model, 4).result(WAIT)
     before = scores(trainer)
     huge = datum(target_tokens=WIDE.repeat(1, 5), weights=WIDE.repeat(1, 5).float())

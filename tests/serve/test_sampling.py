@@ -28,13 +28,13 @@ def test_prompt_logprobs_and_their_top_k_ignore_the_temperature(served, sampler)
     options = {"include_prompt_logprobs": True, "topk_prompt_logprobs": 3}
     reply = sample(sampler, options=options, temperature=0.3)
     assert reply.prompt_logprobs[0] is None and reply.topk_prompt_logprobs[0] is None
-    own = expected.gather(1, torch.tensor(TOKENS[1:])[:, None])[:, 0]
-    assert_close(reply.prompt_logprobs[1:], own)
+    chosen = expected.gather(1, torch.tensor(TOKENS[1:])[:, None])[:, 0]
+    assert_close(reply.prompt_logprobs[1:], chosen)
     assert_close(reply.topk_prompt_logprobs_np.logprobs[1:], expected.topk(3).values)
     assert reply.topk_prompt_logprobs_np.token_ids[1:].tolist() == expected.topk(3).indices.tolist()
     last = sampler.compute_logprobs(ids(TOKENS), prompt_logprobs_last_n=2).result(WAIT)
     assert last[:-2] == [None] * 5
-    assert_close(last[-2:], own[-2:])
+    assert_close(last[-2:], chosen[-2:])
     assert sample(sampler, [0], options=options).topk_prompt_logprobs == [None]
 
 
@@ -50,20 +50,20 @@ def test_truncation_leaves_the_rest_of_the_top_k_empty(sampler):
 def test_stops(sampler):
     def tokens(**parameters):
         reply = sample(sampler, count=24, max_tokens=40, temperature=2, **parameters)
-        return [(own.tokens, own.stop_reason) for own in reply.sequences]
+        return [(sequence.tokens, sequence.stop_reason) for sequence in reply.sequences]
 
-    def cut(own, ended):
-        ends = [n for n in range(1, 41) if ended(own[:n])]
-        return (own[: ends[0]], "stop") if ends else (own, "length")
+    def cut(row, ended):
+        ends = [n for n in range(1, 41) if ended(row[:n])]
+        return (row[: ends[0]], "stop") if ends else (row, "length")
 
-    endless = [own for own, _ in tokens(stop=[])]
-    assert {len(own) for own in endless} == {40} and len({tuple(own) for own in endless}) == 24
-    assert any(END in own[:-1] for own in endless)
-    assert tokens() == [cut(own, lambda so_far: so_far[-1] == END) for own in endless]
-    assert tokens(stop=[9]) == [cut(own, lambda so_far: so_far[-1] in (9, END)) for own in endless]
+    endless = [row for row, _ in tokens(stop=[])]
+    assert {len(row) for row in endless} == {40} and len({tuple(row) for row in endless}) == 24
+    assert any(END in row[:-1] for row in endless)
+    assert tokens() == [cut(row, lambda so_far: so_far[-1] == END) for row in endless]
+    assert tokens(stop=[9]) == [cut(row, lambda so_far: so_far[-1] in (9, END)) for row in endless]
     decode = tiny.tokenizer().decode
     assert tokens(stop="q") == [
-        cut(own, lambda so_far: so_far[-1] == END or "q" in decode(so_far)) for own in endless
+        cut(row, lambda so_far: so_far[-1] == END or "q" in decode(so_far)) for row in endless
     ]
 
 
@@ -108,8 +108,8 @@ def test_a_closed_session_leaves_no_sampling_for_others_to_wait_behind(served, m
 
     monkeypatch.setattr(FastDecoding, "advance", held)
     with tinker.ServiceClient(base_url=served.url, api_key=KEY) as leaving:
-        own = leaving.create_sampling_client(base_model=served.model).result(WAIT)
-        own.sample(ids(TOKENS), 1, tinker.SamplingParams(max_tokens=200, stop=[]))
+        client = leaving.create_sampling_client(base_model=served.model).result(WAIT)
+        client.sample(ids(TOKENS), 1, tinker.SamplingParams(max_tokens=200, stop=[]))
         assert begun.wait(WAIT)
     closed.set()
     scores(served.trainer())
@@ -118,14 +118,17 @@ def test_a_closed_session_leaves_no_sampling_for_others_to_wait_behind(served, m
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_in_lower_precision_it_samples_from_what_it_trained(connect, family):
-    settings = ["dtype=bfloat16", *["sampler.precision=int8"] * (family == "llama")]
+    settings = [
+        "dtype=bfloat16",
+        "sampler.precision=int8" if family == "llama" else "sampler.precision=same",
+    ]
     with connect(*settings, family=family) as served:
         before = scores(trainer := served.trainer(seed=0))
         nudge(trainer)
         moved = scores(trainer) - before
         sampler = trainer.save_weights_and_get_sampling_client().result(WAIT)
-        [own] = sample(sampler, TOKENS[:1], options={"topk_sample_logprobs": 56}).sequences
-        first = dict(own.topk_logprobs[0])[TOKENS[1]] - before[0]
+        [sequence] = sample(sampler, TOKENS[:1], options={"topk_sample_logprobs": 56}).sequences
+        first = dict(sequence.topk_logprobs[0])[TOKENS[1]] - before[0]
         assert abs(first - moved[0]) < moved[0] / 4
 
 

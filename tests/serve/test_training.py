@@ -60,9 +60,9 @@ def test_a_stock_loss_and_its_gradient(served, name):
     q = p.detach() - LOG_RATIOS
     (expected := written_out(p, q)).backward()
     mask = IN_RATIO if name == "gspo" else None
-    own = datum(weights=None, logprobs=q, advantages=ADVANTAGES, sequence_ratio_mask=mask)
+    given = datum(weights=None, logprobs=q, advantages=ADVANTAGES, sequence_ratio_mask=mask)
     for call in (trainer.forward, trainer.forward_backward):
-        output = call([own], name, config).result(WAIT)
+        output = call([given], name, config).result(WAIT)
         assert output.metrics["loss:sum"] == pytest.approx(expected.item(), abs=1e-3)
         assert_close(output.loss_fn_outputs[0]["logprobs"].to_torch(), p)
     assert_step(served, trainer, model)
@@ -75,7 +75,7 @@ def test_dense_and_sparse_targets_of_two_dimensions_with_a_scaled_adapter(connec
         (torch.tensor([2, 5, 5]), torch.tensor([0, 1, 8])), torch.tensor([7, 9, 30])
     )
     every = [TARGETS, dense, sparse]
-    data = [datum(target_tokens=own, weights=(own % 4).float() / 9) for own in every]
+    data = [datum(target_tokens=ids, weights=(ids % 4).float() / 9) for ids in every]
     assert data[2].loss_fn_inputs["target_tokens"].sparse_crow_indices
     with connect("lora.alpha=6", family=family) as served:
         nudge(trainer := served.trainer())
@@ -86,9 +86,9 @@ def test_dense_and_sparse_targets_of_two_dimensions_with_a_scaled_adapter(connec
             expected = plain(model, TOKENS).gather(1, targets.view(6, -1)).view(targets.shape)
             assert_close(output["logprobs"].to_torch(), expected)
             (-expected * (targets % 4) / 9).sum().backward()
-        [own] = sample(trainer.save_weights_and_get_sampling_client().result(WAIT)).sequences
-        rows = plain(model, TOKENS + own.tokens)[len(TOKENS) - 1 :]
-        assert_close(own.logprobs, rows.gather(1, torch.tensor(own.tokens)[:, None])[:, 0])
+        [drawn] = sample(trainer.save_weights_and_get_sampling_client().result(WAIT)).sequences
+        rows = plain(model, TOKENS + drawn.tokens)[len(TOKENS) - 1 :]
+        assert_close(drawn.logprobs, rows.gather(1, torch.tensor(drawn.tokens)[:, None])[:, 0])
         assert_step(served, trainer, model)
 
 
@@ -98,9 +98,9 @@ def test_a_group_gets_every_row_of_its_shared_prompt(served):
     model, prompt = served.downloaded(trainer), [0, 5, 6, 2]
     group = [([*prompt, 7, 8], 3), ([*prompt, 7, 9, 4], 4), ([*prompt, 7], 1), ([0, 9, 6, 2], 2)]
     weights = [(torch.arange(len(tokens) - 1) >= first) / 4 for tokens, first in group]
-    data = [datum(tokens, weights=own) for (tokens, _), own in zip(group, weights, strict=True)]
+    data = [datum(tokens, weights=w) for (tokens, _), w in zip(group, weights, strict=True)]
     expected = [plain(model, t).gather(1, torch.tensor(t[1:])[:, None])[:, 0] for t, _ in group]
-    sum(-(p * own).sum() for p, own in zip(expected, weights, strict=True)).backward()
+    sum(-(p * w).sum() for p, w in zip(expected, weights, strict=True)).backward()
     for call in (trainer.forward, trainer.forward_backward):
         outputs = call(data, "cross_entropy").result(WAIT).loss_fn_outputs
         for output, p in zip(outputs, expected, strict=True):

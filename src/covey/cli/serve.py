@@ -25,6 +25,6 @@ def serve(
         settings = read(model, overrides or [])
         if not all(map(find_spec, ("fastapi", "uvicorn", "tinker"))):
             raise missing_extra("covey serve", "serve")
-        from covey.serve import launch
+        from covey.serve import server
 
-        launch.serve(settings, host, port)
+        server.serve(settings, host, port)

@@ -11,7 +11,7 @@ from covey.config.sections import Section
 from covey.errors import InputError, suggest
 
 
-class Limits(Section):
+class ServeLimits(Section):
     clients: PositiveInt = 32
     """Training clients at once."""
     snapshots: PositiveInt = 8
@@ -48,7 +48,7 @@ class ServeSettings(Section):
     trust_remote_code: bool = False
     lora: ServeLora = ServeLora()
     sampler: ServeSampler = ServeSampler()
-    limits: Limits = Limits()
+    limits: ServeLimits = ServeLimits()
 
 
 def read(model: str, overrides: Sequence[str]) -> ServeSettings:

@@ -1,5 +1,5 @@
-"""The Tinker API, on the built-in engine.
+"""`covey serve`: the Tinker API, on the built-in learner and sampler.
 
-`app` has the routes and `service` their state, all on the HTTP server's event loop. Whatever
-touches the model goes through `worker`, to a thread of its own.
+`server` has the HTTP routes and `service` their state, all on the HTTP server's event loop.
+Whatever touches the model goes through `scheduling.EngineThread`, to a thread of its own.
 """

@@ -1,9 +1,10 @@
-"""`sample` on the wire: check a request, and write its reply."""
+"""The `sample` call: validate a request, run it on the built-in sampler, and encode the reply."""
 
+import asyncio
 import math
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,134 +15,202 @@ from tinker.types.topk_logprobs import MASK_LOGPROB
 from torch import Tensor
 from torch.nn import functional
 
+from covey.engine.memory import MemoryBudget
+from covey.engine.sampler import BuiltinSampler
 from covey.errors import InputError
+from covey.models.network import CacheCapacity
 from covey.seeds import derive
-from covey.serve.batches import Bounds
-from covey.types import Completion, Request, Sampling
+from covey.serve.limits import RequestLimits
+from covey.serve.model import ClientAdapter, ServedModel
+from covey.types import Completion, Request, Sampling, Weights
 
-_MOST_SAMPLES = 4096
-_MOST_TOP_K = 1024
-_MOST_STOPS = 64
-_LONGEST_STOP = 1024
-_GREEDY_BELOW = 1e-5  # Lower still, logits would overflow, and spoil everyone's batch.
-_BYTES_PER_ROW = 2048
+_MAX_SAMPLES = 4096
+_MAX_TOP_K = 1024
+_MAX_STOPS = 64
+_MAX_STOP_LENGTH = 1024
+_GREEDY_BELOW = 1e-5  # At a lower temperature logits would overflow, and spoil everyone's batch.
+_BYTES_PER_SAMPLE = 2048
 
 
 @dataclass(frozen=True)
-class Job:
+class Snapshot:
+    """A sampling client's weights, which never change."""
+
+    key: Hashable
+    """Requests for snapshots with the same key are batched."""
+    load: Callable[[], ClientAdapter | None]
+    path: str | None = None
+    """The checkpoint that holds the weights, if any."""
+    copy_of: str | None = None
+    """The training client whose weights were copied in memory, if any."""
+
+
+@dataclass(frozen=True)
+class SampleJob:
+    """A validated `sample` request."""
+
     requests: list[Request]
     """One for each sample."""
-    scored: int
+    scored_tokens: int
     """How many tokens to score at the prompt's end."""
     prompt_logprobs: bool
     prompt_top_k: int
-    size: int
-    """The most bytes that its reply can take."""
+    max_reply_bytes: int
 
 
-@dataclass(frozen=True)
-class PromptScores:
-    """Of the n tokens that were scored."""
+class SnapshotSampler:
+    """Samples from one snapshot at a time, on the engine's thread, and keeps the last loaded."""
 
-    logprobs: Tensor
-    top_ids: Tensor
-    """[n, k]."""
-    top_logprobs: Tensor
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self._key: Hashable = None
+        self._adapter: ClientAdapter | None = None
+        self._samplers: dict[bool, BuiltinSampler] = {}
+
+    async def sample(self, snapshot: Snapshot, job: SampleJob) -> bytes:
+        """Run a job, and return its serialized `SampleResponse`."""
+        if self._key != snapshot.key:
+            self._adapter = snapshot.load()
+            self._key, self._samplers = snapshot.key, {}
+        scores = torch.empty(0), torch.empty(0, 0).long(), torch.empty(0, 0)
+        if job.scored_tokens:
+            prompt, exact = job.requests[0].prompt, self._sampler(int8=False)
+            scores = exact.prompt_logprobs(prompt, job.scored_tokens, job.prompt_top_k)
+        sampler = self._sampler(int8=self._model.engine.int8)
+        completions = await asyncio.gather(*map(sampler.sample, job.requests))
+        return _encode_response(job, completions, *scores)
+
+    def _sampler(self, *, int8: bool) -> BuiltinSampler:
+        """The sampler for the loaded snapshot in this precision, built on first use."""
+        if int8 in self._samplers:
+            return self._samplers[int8]
+        model, engine, adapter = self._model, self._model.engine, self._adapter
+        # Only the plain kernels on a CPU are much slower for cache slots that stay empty.
+        costly = engine.device.type == "cpu" and engine.network.kernels.name == "PyTorch"
+        budget = _BudgetWithSpareSlots(**vars(engine.budget), min_slots=8 if costly else 64)
+        network = model.network(adapter.spec if adapter else None)
+        sampler = BuiltinSampler(network, model.source, budget, int8)
+        sampler.load(Weights(0, adapter.to(engine.device).parameters if adapter else {}))
+        self._samplers[int8] = sampler
+        return sampler
 
 
-def read_job(asked: types.SampleRequest, bounds: Bounds, end_tokens: frozenset[int]) -> Job:
+@dataclass(frozen=True, kw_only=True)
+class _BudgetWithSpareSlots(MemoryBudget):
+    """Sizes the KV cache for requests that have yet to arrive, which would else run one by one."""
+
+    min_slots: int
+
+    def capacity(self, requests: Sequence[Request]) -> CacheCapacity:
+        width = 1 << max(len(request.prompt) for request in requests).bit_length()
+        spare = range(max(1, self.min_slots - len(requests)))
+        placeholders = [replace(requests[0], prompt=(index,) * width) for index in spare]
+        return super().capacity([*requests, *placeholders])
+
+
+def parse_sample_request(
+    request: types.SampleRequest, limits: RequestLimits, end_tokens: frozenset[int]
+) -> SampleJob:
+    """Validate the SDK's request, and make a seeded `Request` for each of its samples."""
     for name in ("target_prompt_logprobs", "prompt_alt_tokens_k", "record_stability_info"):
-        if getattr(asked, name):
+        if getattr(request, name):
             raise InputError(f"{name}: this server does not have it.")
     try:
-        prompt = tuple(asked.prompt.to_ints())
+        prompt = tuple(request.prompt.to_ints())
     except ValueError:
         raise InputError("prompt: this server takes only token ids.") from None
-    bounds.check_sequence(prompt, "prompt")
-    given, room = asked.sampling_params, bounds.tokens - len(prompt) + 1
-    max_tokens = room if given.max_tokens is None else given.max_tokens
-    _require("max_tokens", max_tokens, 1, room, f" after a prompt of {len(prompt)} tokens")
-    _require("num_samples", asked.num_samples, 1, _MOST_SAMPLES)
-    _require("topk_sample_logprobs", asked.topk_sample_logprobs, 0, _MOST_TOP_K)
-    _require("topk_prompt_logprobs", asked.topk_prompt_logprobs, 0, _MOST_TOP_K)
-    scored = len(prompt) - 1 if asked.prompt_logprobs or asked.topk_prompt_logprobs else 0
-    if asked.prompt_logprobs_last_n is not None:
-        _require("prompt_logprobs_last_n", asked.prompt_logprobs_last_n, 1, scored)
-        scored = asked.prompt_logprobs_last_n
+    limits.check_sequence(prompt, "prompt")
+    params, room = request.sampling_params, limits.max_tokens - len(prompt) + 1
+    max_tokens = room if params.max_tokens is None else params.max_tokens
+    top_k, prompt_top_k = request.topk_sample_logprobs, request.topk_prompt_logprobs
+    _check_range("max_tokens", max_tokens, 1, room, f" after a prompt of {len(prompt)} tokens")
+    _check_range("num_samples", request.num_samples, 1, _MAX_SAMPLES)
+    _check_range("topk_sample_logprobs", top_k, 0, _MAX_TOP_K)
+    _check_range("topk_prompt_logprobs", prompt_top_k, 0, _MAX_TOP_K)
+    scored = len(prompt) - 1 if request.prompt_logprobs or prompt_top_k else 0
+    if request.prompt_logprobs_last_n is not None:
+        _check_range("prompt_logprobs_last_n", request.prompt_logprobs_last_n, 1, scored)
+        scored = request.prompt_logprobs_last_n
 
-    size = 8 * len(prompt) * (1 + asked.topk_prompt_logprobs)
-    size += asked.num_samples * (_BYTES_PER_ROW + 8 * max_tokens * (1 + asked.topk_sample_logprobs))
-    if size > bounds.size:
+    size = 8 * len(prompt) * (1 + prompt_top_k)
+    size += request.num_samples * (_BYTES_PER_SAMPLE + 8 * max_tokens * (1 + top_k))
+    if size > limits.max_bytes:
         raise InputError(
             f"The reply could take {size / 2**20:.1f} MB, which is too large. Lower num_samples, "
             "max_tokens or the top-k, or raise the server's limits.request_mb."
         )
-    sampling, (stop, ends) = _sampling(given, bounds), _stops(given.stop, bounds, end_tokens)
-    seed = secrets.randbits(63) if given.seed is None else given.seed % 2**64
-    seeds = [seed, *(derive(seed, index) for index in range(1, asked.num_samples))]
-    fields = (max_tokens, 0, sampling, stop, asked.topk_sample_logprobs)
-    requests = [Request(prompt, own, *fields, end_tokens=ends) for own in seeds]
-    return Job(requests, scored, bool(asked.prompt_logprobs), asked.topk_prompt_logprobs, size)
+    sampling = _parse_sampling(params, limits)
+    stop, end_tokens = _parse_stop(params.stop, limits, end_tokens)
+    seed = secrets.randbits(63) if params.seed is None else params.seed % 2**64
+    first = Request(prompt, seed, max_tokens, 0, sampling, stop, top_k, end_tokens=end_tokens)
+    others = [replace(first, seed=derive(seed, index)) for index in range(1, request.num_samples)]
+    return SampleJob([first, *others], scored, bool(request.prompt_logprobs), prompt_top_k, size)
 
 
-def write_response(job: Job, completions: Sequence[Completion], prompt: PromptScores) -> bytes:
-    response = pb.SampleResponse()
-    for completion in completions:
-        sequence = response.sequences.add(
-            stop_reason=pb.STOP_REASON_STOP
-            if completion.finish == "stop"
-            else pb.STOP_REASON_LENGTH,
-            tokens=np.array(completion.tokens, np.int32).tobytes(),
-            logprobs=completion.logprobs.numpy().tobytes(),
-        )
-        if head := completion.head:
-            _write_top_k(sequence.topk_sampled_logprobs, head.ids, head.logprobs)
-    unscored = len(job.requests[0].prompt) - job.scored
-    if job.prompt_logprobs:
-        logprobs = functional.pad(prompt.logprobs, (unscored, 0), value=math.nan)
-        response.prompt_logprobs = logprobs.numpy().tobytes()
-    if job.prompt_top_k:
-        empty = (0, job.prompt_top_k - prompt.top_ids.shape[1], unscored, 0)
-        ids = functional.pad(prompt.top_ids, empty)
-        logprobs = functional.pad(prompt.top_logprobs, empty, value=-math.inf)
-        _write_top_k(response.topk_prompt_logprobs, ids, logprobs)
-    return bytes(response.SerializeToString())
+def _parse_sampling(params: types.SamplingParams, limits: RequestLimits) -> Sampling:
+    _check_range("temperature", params.temperature, 0, 1e6)
+    _check_range("top_p", params.top_p, 1e-9, 1)
+    _check_range("top_k", params.top_k, -1, math.inf)
+    temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
+    top_k = params.top_k if 0 < params.top_k < limits.vocab_size else 0
+    return Sampling(temperature, top_k, params.top_p)
 
 
-def _write_top_k(message: Any, ids: Tensor, logprobs: Tensor) -> None:
-    empty = logprobs.isneginf()
-    message.length, message.k = ids.shape
-    message.token_ids = ids.masked_fill(empty, 0).to(torch.int32).numpy().tobytes()
-    message.logprobs = logprobs.masked_fill(empty, MASK_LOGPROB).numpy().tobytes()
-
-
-def _sampling(given: types.SamplingParams, bounds: Bounds) -> Sampling:
-    _require("temperature", given.temperature, 0, 1e6)
-    _require("top_p", given.top_p, 1e-9, 1)
-    _require("top_k", given.top_k, -1, math.inf)
-    temperature = given.temperature if given.temperature >= _GREEDY_BELOW else 0.0
-    return Sampling(temperature, given.top_k * (0 < given.top_k < bounds.vocabulary), given.top_p)
-
-
-def _stops(
-    stop: Any, bounds: Bounds, end_tokens: frozenset[int]
+def _parse_stop(
+    stop: Any, limits: RequestLimits, end_tokens: frozenset[int]
 ) -> tuple[tuple[str, ...], frozenset[int]]:
-    """Strings and tokens. An empty list turns off the model's own end tokens too."""
+    """Return the stop strings and stop tokens. An empty list turns off the model's end tokens."""
     if stop is None:
         return (), end_tokens
     stops: list[Any] = [stop] if isinstance(stop, str) else list(stop)
-    _require("The number of stops", len(stops), 0, _MOST_STOPS)
+    _check_range("The number of stops", len(stops), 0, _MAX_STOPS)
     if not stops:
         return (), frozenset()
     if isinstance(stops[0], int):
-        bounds.check_ids(min(stops), max(stops), "stop")
+        limits.check_ids(min(stops), max(stops), "stop")
         return (), end_tokens | set(stops)
     for text in stops:
-        _require("A stop string's length", len(text), 1, _LONGEST_STOP)
+        _check_range("A stop string's length", len(text), 1, _MAX_STOP_LENGTH)
     # A lone surrogate could not be encoded later, in the middle of everyone's batch.
     return tuple(text.encode(errors="replace").decode() for text in stops), end_tokens
 
 
-def _require(name: str, value: float, least: float, most: float, when: str = "") -> None:
-    if not least <= value <= most:
-        raise InputError(f"{name} is {value}, and must be from {least} to {most}{when}.")
+def _check_range(name: str, value: float, low: float, high: float, when: str = "") -> None:
+    if not low <= value <= high:
+        raise InputError(f"{name} is {value}, and must be from {low} to {high}{when}.")
+
+
+def _encode_response(
+    job: SampleJob,
+    completions: Sequence[Completion],
+    prompt_logprobs: Tensor,
+    top_ids: Tensor,
+    top_logprobs: Tensor,
+) -> bytes:
+    """Serialize a `SampleResponse`. The tensors, [n] and [n, k], score the prompt's last tokens."""
+    response = pb.SampleResponse()
+    for completion in completions:
+        stopped = completion.finish == "stop"
+        sequence = response.sequences.add(
+            stop_reason=pb.STOP_REASON_STOP if stopped else pb.STOP_REASON_LENGTH,
+            tokens=np.array(completion.tokens, np.int32).tobytes(),
+            logprobs=completion.logprobs.numpy().tobytes(),
+        )
+        if head := completion.head:
+            _encode_top_k(sequence.topk_sampled_logprobs, head.ids, head.logprobs)
+    unscored = len(job.requests[0].prompt) - job.scored_tokens
+    if job.prompt_logprobs:
+        logprobs = functional.pad(prompt_logprobs, (unscored, 0), value=math.nan)
+        response.prompt_logprobs = logprobs.numpy().tobytes()
+    if job.prompt_top_k:
+        padding = (0, job.prompt_top_k - top_ids.shape[1], unscored, 0)
+        logprobs = functional.pad(top_logprobs, padding, value=-math.inf)
+        _encode_top_k(response.topk_prompt_logprobs, functional.pad(top_ids, padding), logprobs)
+    return bytes(response.SerializeToString())
+
+
+def _encode_top_k(message: Any, ids: Tensor, logprobs: Tensor) -> None:
+    empty = logprobs.isneginf()
+    message.length, message.k = ids.shape
+    message.token_ids = ids.masked_fill(empty, 0).to(torch.int32).numpy().tobytes()
+    message.logprobs = logprobs.masked_fill(empty, MASK_LOGPROB).numpy().tobytes()

@@ -1,187 +1,293 @@
-"""What the training and sampling calls do. Those that return a promise do their work later."""
+"""The server's state, and the handlers of the Tinker API's training and sampling calls.
+
+Most handlers only queue their work and return its `request_id`, which the SDK then polls.
+"""
 
 import asyncio
 import secrets
 import time
+from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from fastapi import Request
 from tinker import types
-from tinker.proto import tinker_public_pb2 as pb
 
-from covey.config.serve import Limits
+from covey.config.serve import ServeLimits, ServeSettings
 from covey.errors import InputError
-from covey.serve.base import Base
-from covey.serve.batches import Bounds, read_batch
-from covey.serve.bodies import check_protobuf
-from covey.serve.futures import Futures, Result
-from covey.serve.sampler import SharedSampler, Snapshot
-from covey.serve.sampling import read_job
-from covey.serve.sessions import Client, Sessions
-from covey.serve.store import Record, Store, expiry
-from covey.serve.trainer import Trainer, adam_settings
-from covey.serve.worker import Worker
+from covey.serve.checkpoints import CheckpointInfo, CheckpointStore, expiry
+from covey.serve.limits import RequestLimits, StatusError
+from covey.serve.model import ClientAdapter, ServedModel, read_adapter
+from covey.serve.sampling import Snapshot, SnapshotSampler, parse_sample_request
+from covey.serve.scheduling import EngineThread, Futures, Json, Result, Work
+from covey.serve.training import TrainingClient, decode_request, parse_batch
 
-Promise = dict[str, Any]
+_MAX_SESSIONS = 1024
+_MAX_SAMPLING_CLIENTS = 1024
+# The SDK sends a heartbeat every ten seconds. Few scripts close their session.
+_IDLE_SECONDS = 3600
+_IDLE_SECONDS_WHEN_FULL = 60
 
 
-class Service:
-    def __init__(self, base: Base, store: Store, worker: Worker, limits: Limits) -> None:
-        self.base = base
-        self.store = store
-        self.sessions = Sessions(limits)
-        self.futures = Futures(int(limits.queue_mb * 2**20))
-        self._worker = worker
-        self._limits = limits
-        self.bounds = Bounds(base.vocabulary, base.longest, int(limits.request_mb * 2**20))
-        self._sampler = SharedSampler(base)
+class TinkerService:
+    """Holds the model, the sessions and the checkpoints. Each coroutine is a route's handler."""
+
+    def __init__(self, settings: ServeSettings) -> None:
+        self.store = CheckpointStore(Path(settings.out).expanduser())
+        self.model = model = ServedModel(settings)
+        self.sessions = Sessions(settings.limits)
+        self.futures = Futures(int(settings.limits.queue_mb * 2**20))
+        max_bytes = int(settings.limits.request_mb * 2**20)
+        self.limits = RequestLimits(model.vocab_size, model.max_tokens, max_bytes)
+        self._max_rank = settings.limits.rank
+        self._sampler = SnapshotSampler(model)
         self._creating = asyncio.Lock()
+        self._engine = EngineThread()
 
-    async def create_model(self, asked: types.CreateModelRequest) -> Promise:
-        self.base.require(asked.base_model)
-        _require_adam(asked.optimizer_config)
-        if (lora := asked.lora_config) is None or not 0 < lora.rank <= self._limits.rank:
-            raise InputError(
-                f"rank must be from 1 to {self._limits.rank}, the server's limits.rank."
-            )
+    def close(self) -> None:
+        self._engine.close()
+
+    async def create_model(self, request: types.CreateModelRequest) -> Json:
+        """Create a training client with a new LoRA adapter."""
+        if (lora := request.lora_config) is None or not 0 < lora.rank <= self._max_rank:
+            raise InputError(f"rank must be from 1 to {self._max_rank}, the server's limits.rank.")
         seed = secrets.randbits(63) if lora.seed is None else lora.seed
         parts = {"attn": lora.train_attn, "mlp": lora.train_mlp, "unembed": lora.train_unembed}
-        return self._create(
-            asked, lambda: Trainer(self.base, self.base.new_adapter(lora.rank, seed, **parts), {})
+        return self._create_client(
+            request, lambda: TrainingClient(self.model.new_adapter(lora.rank, seed, **parts))
         )
 
-    async def load_weights(self, asked: types.LoadWeightsRequest) -> Promise:
-        self.base.require(asked.base_model)
-        _require_adam(asked.optimizer_config)
-        record = self._record(asked.path)
+    async def load_weights(self, request: types.LoadWeightsRequest) -> Json:
+        """Create a training client from a checkpoint, with its optimizer state if asked."""
+        info = self._find_checkpoint(request.path)
 
-        def load() -> Trainer:
-            moments = self.store.moments(asked.path) if asked.optimizer else {}
-            return Trainer(self.base, self.store.adapter(record), moments)
+        def load() -> TrainingClient:
+            if request.optimizer and info.kind != "weights":
+                raise InputError(
+                    f"{info.path} has no optimizer state: only `save_state` keeps that."
+                )
+            client = TrainingClient(self._load_adapter(info))
+            if request.optimizer:
+                client.learner.load(self.store.folder(info.path))
+            return client
 
-        return self._create(asked, load)
+        return self._create_client(request, load)
 
-    async def forward_backward(self, body: bytes) -> Promise:
-        descriptor = pb.ForwardBackwardRequest.DESCRIPTOR
-        await asyncio.to_thread(check_protobuf, body, descriptor, self.bounds.tokens)
-        try:
-            asked = pb.ForwardBackwardRequest.FromString(body)
-        except DecodeError:
-            raise InputError("The body is not a ForwardBackwardRequest in protobuf.") from None
-        return self._in_order(
-            asked, lambda trainer: trainer.run(read_batch(asked, self.bounds)), len(body)
+    async def forward_backward(self, http: Request) -> Json:
+        """Serve both `forward` and `forward_backward`, whose bodies are protobuf."""
+        body = await http.body()
+        request = await asyncio.to_thread(decode_request, body, self.limits)
+        return self._run_in_order(
+            request,
+            lambda client: client.forward_backward(parse_batch(request, self.limits)),
+            len(body),
         )
 
-    async def optim_step(self, asked: types.OptimStepRequest) -> Promise:
-        return self._in_order(asked, lambda own: own.step(adam_settings(asked.optim_params)))
+    async def optim_step(self, request: types.OptimStepRequest) -> Json:
+        return self._run_in_order(request, lambda client: client.optim_step(request.optim_params))
 
-    async def save_weights(self, asked: types.SaveWeightsRequest) -> Promise:
-        return self._save(asked, "weights")
+    async def save_weights(self, request: types.SaveWeightsRequest) -> Json:
+        return self._save(request, "weights")
 
-    async def save_weights_external(self, asked: types.SaveWeightsExternalRequest) -> Promise:
-        return self._save(asked, "external_weights")
+    async def save_weights_external(self, request: types.SaveWeightsExternalRequest) -> Json:
+        return self._save(request, "external_weights")
 
-    async def save_weights_for_sampler(self, asked: types.SaveWeightsForSamplerRequest) -> Promise:
-        if asked.path is not None:
-            return self._save(asked, "sampler_weights")
-        client = self.sessions.client(asked.model_id)
-        sampler_id = _sampler_id(asked.model_id.partition(":")[0], asked.sampling_session_seq_id)
+    async def save_weights_for_sampler(self, request: types.SaveWeightsForSamplerRequest) -> Json:
+        """Save under a name or, given none, create a sampling client from a copy in memory."""
+        if request.path is not None:
+            return self._save(request, "sampler_weights")
+        client = self.sessions.client(request.model_id)
+        sampler_id = _sampler_id(request.model_id.partition(":")[0], request)
 
         async def copy() -> Result:
-            if asked.kind != "snapshot":
-                raise InputError(f'kind: this server has only "snapshot", not "{asked.kind}".')
-            adapter = await self._worker.alone(client.trainer.adapter.to, "cpu")
-            snapshot = Snapshot(object(), lambda: adapter)
-            self.sessions.add_sampler(sampler_id, snapshot, copy_of=asked.model_id)
+            if request.kind != "snapshot":
+                raise InputError(f'kind: this server has only "snapshot", not "{request.kind}".')
+            adapter = await self._engine.run_alone(client.copy_adapter)
+            snapshot = Snapshot(object(), lambda: adapter, copy_of=request.model_id)
+            self.sessions.add_snapshot(sampler_id, snapshot)
             return {"sampling_session_id": sampler_id}
 
-        return self._queue(asked, client, copy)
+        return self._enqueue(request, client, copy)
 
-    async def create_sampling_session(self, asked: types.CreateSamplingSessionRequest) -> Result:
-        self.base.require(asked.base_model)
+    async def create_sampling_session(self, request: types.CreateSamplingSessionRequest) -> Result:
+        """Create a sampling client for a checkpoint, or for the base model."""
+        self.model.check_name(request.base_model)
         snapshot = Snapshot("base", lambda: None)
-        if asked.model_path:
-            record = self._record(asked.model_path)
-            load = partial(self.store.adapter, record)
-            snapshot = Snapshot((record.path, record.time), load, record.path)
-        sampler_id = _sampler_id(asked.session_id, asked.sampling_session_seq_id)
-        self.sessions.add_sampler(sampler_id, snapshot)
+        if request.model_path:
+            info = self._find_checkpoint(request.model_path)
+            load = partial(self._load_adapter, info)
+            snapshot = Snapshot((info.path, info.time), load, info.path)
+        sampler_id = _sampler_id(request.session_id, request)
+        self.sessions.add_snapshot(sampler_id, snapshot)
         return {"sampling_session_id": sampler_id}
 
-    async def asample(self, asked: types.SampleRequest) -> Promise:
-        if asked.sampling_session_id is None or asked.seq_id is None:
+    async def asample(self, request: types.SampleRequest) -> Json:
+        """Queue a sampling request, which is batched with others for the same weights."""
+        if request.sampling_session_id is None or request.seq_id is None:
             raise InputError("A sampling request needs a sampling_session_id and a seq_id.")
-        snapshot = self.sessions.sampler(asked.sampling_session_id)
-        job = read_job(asked, self.bounds, self.base.source.end_tokens)
-        request_id = f"{asked.sampling_session_id}:{asked.seq_id}"
-        work = partial(
-            self._worker.together, snapshot.key, partial(self._sampler.run, snapshot, job)
-        )
-        sequence_ids = [f"{request_id}:{index}" for index in range(asked.num_samples)]
-        promise = self.futures.submit(request_id, job.size, work, expendable=True)
-        return promise | {"sample_sequence_ids": sequence_ids}
+        snapshot = self.sessions.snapshot(request.sampling_session_id)
+        job = parse_sample_request(request, self.limits, self.model.source.end_tokens)
+        request_id = f"{request.sampling_session_id}:{request.seq_id}"
+        sample = partial(self._sampler.sample, snapshot, job)
+        work = partial(self._engine.run_batched, snapshot.key, sample)
+        handle = self.futures.submit(request_id, job.max_reply_bytes, work, cancellable=True)
+        sequence_ids = [f"{request_id}:{index}" for index in range(request.num_samples)]
+        return handle | {"sample_sequence_ids": sequence_ids}
 
-    def _create(self, asked: Any, build: Callable[[], Trainer]) -> Promise:
-        if not 0 <= asked.model_seq_id < 2**63 or ":" in asked.session_id:
+    def _create_client(self, request: Any, build: Callable[[], TrainingClient]) -> Json:
+        """Queue the creation of a training client, which `build` makes on the engine's thread."""
+        self.model.check_name(request.base_model)
+        if (optimizer := request.optimizer_config) is not None and optimizer.type != "adamw":
+            raise InputError(f"optimizer: this server has only Adam, not {optimizer.type}.")
+        if not 0 <= request.model_seq_id < 2**63 or ":" in request.session_id:
             raise InputError("session_id and model_seq_id are not those of a session.")
-        clients = self.sessions.touch(asked.session_id).clients
-        model_id = f"{asked.session_id}:train:{asked.model_seq_id}"
+        clients = self.sessions.touch(request.session_id).clients
+        model_id = f"{request.session_id}:train:{request.model_seq_id}"
 
         async def create() -> Result:
             async with self._creating:
                 if model_id not in clients:
                     self.sessions.make_room_for_client()
-                    clients[model_id] = Client(await self._worker.alone(build))
+                    clients[model_id] = await self._engine.run_alone(build)
             return {"model_id": model_id}
 
         return self.futures.submit(f"{model_id}:new", 0, create)
 
-    def _save(self, asked: Any, kind: str) -> Promise:
-        def save(trainer: Trainer) -> Result:
-            if getattr(asked, "age_encryption_recipients", None):
+    def _save(self, request: Any, kind: str) -> Json:
+        """Queue the saving of a checkpoint. Only the kind "weights" has the optimizer's state."""
+
+        def save(client: TrainingClient) -> Result:
+            if getattr(request, "age_encryption_recipients", None):
                 raise InputError("age_encryption_recipients: this server does not encrypt.")
-            overwrite = getattr(asked, "overwrite", False)
-            record = Record(
-                path=self.store.new_path(asked.model_id, kind, asked.path, overwrite=overwrite),
-                base_model=self.base.name,
-                fingerprint=self.base.source.fingerprint,
-                shape=trainer.adapter.shape,
+            overwrite = getattr(request, "overwrite", False)
+            info = CheckpointInfo(
+                path=self.store.new_path(request.model_id, kind, request.path, overwrite=overwrite),
+                base_model=self.model.name,
+                fingerprint=self.model.source.fingerprint,
+                spec=client.spec,
                 time=time.time(),
-                expires=expiry(asked.ttl_seconds),
-                user_metadata=getattr(asked, "user_metadata", None),
+                expires=expiry(request.ttl_seconds),
+                user_metadata=getattr(request, "user_metadata", None),
             )
-            moments = trainer.optimizer.state() if kind == "weights" else None
-            self.store.save(record, trainer.adapter, moments)
-            return {"path": record.path}
+            learner = client.learner
+            self.store.save(info, learner.save if kind == "weights" else learner.export)
+            return {"path": info.path}
 
-        return self._in_order(asked, save, len(asked.model_dump_json()))
+        return self._run_in_order(request, save, len(request.model_dump_json()))
 
-    def _in_order(self, asked: Any, work: Callable[[Trainer], Result], size: int = 0) -> Promise:
-        """`work` checks the request too, so that one which is refused still takes its turn."""
-        client = self.sessions.client(asked.model_id)
-        return self._queue(asked, client, partial(self._worker.alone, work, client.trainer), size)
+    def _run_in_order(
+        self, request: Any, call: Callable[[TrainingClient], Result], size: int = 0
+    ) -> Json:
+        """Queue `call` for the engine's thread, after the training client's earlier requests.
 
-    def _queue(self, asked: Any, client: Client, work: Any, size: int = 0) -> Promise:
-        if not asked.seq_id:
+        `call` validates the request too, so that a refused request still uses up its `seq_id`.
+        """
+        client = self.sessions.client(request.model_id)
+        return self._enqueue(request, client, partial(self._engine.run_alone, call, client), size)
+
+    def _enqueue(self, request: Any, client: TrainingClient, work: Work, size: int = 0) -> Json:
+        if not request.seq_id:
             raise InputError("A training client's request needs a seq_id, counted from 1.")
-        start = partial(client.order.queue, asked.seq_id, work)
-        return self.futures.submit(f"{asked.model_id}:{asked.seq_id}", size, start)
+        start = partial(client.sequencer.enqueue, request.seq_id, work)
+        return self.futures.submit(f"{request.model_id}:{request.seq_id}", size, start)
 
-    def _record(self, path: str) -> Record:
-        record = self.store.record(path)
-        if record.fingerprint != self.base.source.fingerprint:
+    def _find_checkpoint(self, path: str) -> CheckpointInfo:
+        info = self.store.info(path)
+        if info.fingerprint != self.model.source.fingerprint:
             raise InputError(
-                f"{path} was trained on {record.base_model}, whose weights are not this server's."
+                f"{path} was trained on {info.base_model}, whose weights are not this server's."
             )
-        return record
+        return info
+
+    def _load_adapter(self, info: CheckpointInfo) -> ClientAdapter:
+        if self.store.info(info.path).time != info.time:
+            raise StatusError(404, f"{info.path} has been overwritten. Make a new client from it.")
+        return ClientAdapter(self.model, info.spec, read_adapter(self.store.folder(info.path)))
 
 
-def _sampler_id(session_id: str, number: int | None) -> str:
-    return f"{session_id}:sample:{number}"
+def _sampler_id(session_id: str, request: Any) -> str:
+    return f"{session_id}:sample:{request.sampling_session_seq_id}"
 
 
-def _require_adam(config: Any) -> None:
-    if config is not None and config.type != "adamw":
-        raise InputError(f"optimizer: this server has only Adam, not {config.type}.")
+@dataclass
+class _SdkSession:
+    """The training and sampling clients of one `ServiceClient`, by their ids."""
+
+    last_seen: float = field(default_factory=time.monotonic)
+    clients: dict[str, TrainingClient] = field(default_factory=dict)
+    snapshots: OrderedDict[str, Snapshot] = field(default_factory=OrderedDict)
+    """Each sampling client's weights, least recently used first."""
+
+
+class Sessions:
+    """The open sessions. The id of a training or sampling client starts with its session's id."""
+
+    def __init__(self, limits: ServeLimits) -> None:
+        self._limits = limits
+        self._sessions: dict[str, _SdkSession] = {}
+
+    def open(self) -> str:
+        self._drop_idle(full=len(self._sessions) >= _MAX_SESSIONS)
+        if len(self._sessions) >= _MAX_SESSIONS:
+            raise StatusError(429, f"The server has {_MAX_SESSIONS} sessions, and takes no more.")
+        self._sessions[session_id := secrets.token_hex(16)] = _SdkSession()
+        return session_id
+
+    def close(self, session_id: str) -> None:
+        self._sessions.pop(session_id, None)
+
+    def touch(self, any_id: str, status_if_ended: int = 404) -> _SdkSession:
+        """Find a session by its id or the id of one of its clients, and mark it as active."""
+        if (session := self._sessions.get(any_id.partition(":")[0])) is None:
+            raise StatusError(
+                status_if_ended,
+                "This session has ended, or the server has restarted. Make a new ServiceClient, "
+                "and go on from a saved state.",
+            )
+        session.last_seen = time.monotonic()
+        return session
+
+    def make_room_for_client(self) -> None:
+        """Drop idle sessions, and raise if `limits.clients` still allows no new training client."""
+        self._drop_idle(full=self._client_count() >= self._limits.clients)
+        if self._client_count() >= self._limits.clients:
+            raise InputError(
+                f"The server has {self._limits.clients} training clients already. Close a "
+                "ServiceClient, or raise the server's limits.clients."
+            )
+
+    def client(self, model_id: str) -> TrainingClient:
+        if (client := self.touch(model_id).clients.get(model_id)) is None:
+            raise StatusError(404, "This session has no such training client.")
+        return client
+
+    def add_snapshot(self, sampler_id: str, snapshot: Snapshot) -> None:
+        """Add a sampling client, and evict the least recently used ones of the same origin."""
+        snapshots = self.touch(sampler_id).snapshots
+        snapshots.setdefault(sampler_id, snapshot)
+        same_origin = [key for key, other in snapshots.items() if other.copy_of == snapshot.copy_of]
+        kept = self._limits.snapshots if snapshot.copy_of else _MAX_SAMPLING_CLIENTS
+        for key in same_origin[:-kept]:
+            del snapshots[key]
+
+    def snapshot(self, sampler_id: str) -> Snapshot:
+        snapshots = self.touch(sampler_id).snapshots
+        if sampler_id not in snapshots:
+            raise StatusError(
+                404,
+                "This sampling client's weights are gone: a training client keeps those of the "
+                f"{self._limits.snapshots} that were used last. Save them under a name with "
+                "save_weights_for_sampler, or raise the server's limits.snapshots.",
+            )
+        snapshots.move_to_end(sampler_id)
+        return snapshots[sampler_id]
+
+    def _client_count(self) -> int:
+        return sum(len(session.clients) for session in self._sessions.values())
+
+    def _drop_idle(self, *, full: bool) -> None:
+        cutoff = time.monotonic() - (_IDLE_SECONDS_WHEN_FULL if full else _IDLE_SECONDS)
+        self._sessions = {key: s for key, s in self._sessions.items() if s.last_seen > cutoff}

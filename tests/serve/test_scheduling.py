@@ -1,4 +1,4 @@
-"""Once, in order, and in bounded memory. These need no model."""
+"""Requests run once, in order, and in bounded memory. These tests need no model."""
 
 import asyncio
 import json
@@ -7,17 +7,20 @@ from functools import partial
 import pytest
 
 from covey.errors import InputError
-from covey.serve import futures as module
-from covey.serve.futures import Futures, Order
-from covey.serve.refusals import Busy, Gone
-from covey.serve.worker import Worker
+from covey.serve import scheduling
+from covey.serve.limits import StatusError
+from covey.serve.scheduling import EngineThread, Futures, Sequencer
 
 MB = 2**20
 
 
+def refused_with(status):
+    return pytest.raises(StatusError, check=lambda error: error.status == status)
+
+
 class Client:
-    def __init__(self, room=100 * MB):
-        self.futures, self.order, self.ran = Futures(room), Order(), []
+    def __init__(self, max_bytes=100 * MB):
+        self.futures, self.sequencer, self.ran = Futures(max_bytes), Sequencer(), []
 
     def send(self, number, size=0, reply=b""):
         async def work():
@@ -27,7 +30,7 @@ class Client:
                 raise reply
             return reply
 
-        self.futures.submit(str(number), size, partial(self.order.queue, number, work))
+        self.futures.submit(str(number), size, partial(self.sequencer.enqueue, number, work))
 
     async def result(self, number):
         return (await self.futures.retrieve(str(number), 60)).body
@@ -49,7 +52,7 @@ def test_requests_run_by_their_numbers_and_once():
 
 
 def test_a_number_that_never_comes_is_passed_over_for_good(monkeypatch):
-    monkeypatch.setattr(module, "GAP_SECONDS", 0.01)
+    monkeypatch.setattr(scheduling, "GAP_SECONDS", 0.01)
 
     async def scenario():
         client = Client()
@@ -64,14 +67,14 @@ def test_a_number_that_never_comes_is_passed_over_for_good(monkeypatch):
 
 def test_the_queue_and_the_replies_are_bounded_and_a_forgotten_request_never_runs_again():
     async def scenario():
-        client, large = Client(room=5 * MB), bytes(2 * MB)
+        client, large = Client(max_bytes=5 * MB), bytes(2 * MB)
         client.send(1, 2 * MB, large), client.send(2, 2 * MB, large)
-        with pytest.raises(Busy):
+        with refused_with(429):
             client.send(3, 2 * MB, large)
         await client.result(2)
         client.send(3, 2 * MB, large)
         assert await client.result(3) == await client.result(1) == large
-        with pytest.raises(Gone):  # It went first, having been fetched.
+        with refused_with(410):  # It went first, having been fetched.
             await client.result(2)
         with pytest.raises(InputError, match="will not run"):
             client.send(2)
@@ -80,7 +83,7 @@ def test_the_queue_and_the_replies_are_bounded_and_a_forgotten_request_never_run
     asyncio.run(scenario())
 
 
-def test_only_expendable_work_is_dropped_when_nobody_waits_for_it(monkeypatch):
+def test_only_cancellable_work_is_dropped_when_nobody_waits_for_it(monkeypatch):
     async def scenario():
         futures, release, ended = Futures(MB), asyncio.Event(), []
 
@@ -98,11 +101,15 @@ def test_only_expendable_work_is_dropped_when_nobody_waits_for_it(monkeypatch):
             while name not in ended:
                 await asyncio.sleep(0.001)
 
-        submit("a:learn"), submit("a:sample", expendable=True), submit("b:polled", expendable=True)
+        (
+            submit("a:learn"),
+            submit("a:sample", cancellable=True),
+            submit("b:polled", cancellable=True),
+        )
         polled = asyncio.create_task(futures.retrieve("b:polled", 60))
         await asyncio.sleep(0)
-        monkeypatch.setattr(module, "UNPOLLED_SECONDS", 0.01)
-        submit("b:silent", expendable=True)
+        monkeypatch.setattr(scheduling, "UNPOLLED_SECONDS", 0.01)
+        submit("b:silent", cancellable=True)
         await until("b:silent")
         futures.cancel("a:learn"), futures.abandon("a:")
         await until("a:sample")
@@ -111,14 +118,14 @@ def test_only_expendable_work_is_dropped_when_nobody_waits_for_it(monkeypatch):
         assert (await polled).body == (await futures.retrieve("a:learn", 60)).body == b"done"
         futures.abandon("a:")
         for name in ("a:learn", "a:sample", "b:silent"):
-            with pytest.raises(Gone):
+            with refused_with(410):
                 await futures.retrieve(name, 60)
 
     asyncio.run(asyncio.wait_for(scenario(), 60))
 
 
 def test_work_on_the_same_weights_shares_a_turn_but_keeps_nobody_waiting():
-    worker, events = Worker(), []
+    engine, events = EngineThread(), []
     released = []
 
     async def sample(name):
@@ -132,13 +139,16 @@ def test_work_on_the_same_weights_shares_a_turn_but_keeps_nobody_waiting():
 
     async def scenario():
         def start(key, name):
-            return asyncio.create_task(worker.together(key, partial(sample, name)))
+            return asyncio.create_task(engine.run_batched(key, partial(sample, name)))
 
         tasks = [start("a", "first")]
         await until(1)
         tasks += [start("a", "joins")]
         await until(2)
-        tasks += [asyncio.create_task(worker.alone(events.append, "learn")), start("c", "never")]
+        tasks += [
+            asyncio.create_task(engine.run_alone(events.append, "learn")),
+            start("c", "never"),
+        ]
         tasks += [start("a", "late"), start("b", "other"), start("a", "late too")]
         await asyncio.sleep(0.1)
         assert events == ["first", "joins"]
@@ -149,5 +159,5 @@ def test_work_on_the_same_weights_shares_a_turn_but_keeps_nobody_waiting():
     try:
         asyncio.run(asyncio.wait_for(scenario(), 60))
     finally:
-        worker.close()
+        engine.close()
     assert events == ["first", "joins", "learn", "late", "late too", "other"]
