@@ -35,11 +35,12 @@ class EventLoopThread:
         """Run the coroutine on the loop, and wait for its result."""
         return self.submit(coroutine).result()
 
-    def close(self) -> None:
-        """Cancel the remaining tasks, wait for them to end, and close the loop."""
+    def close(self, *, wait: bool = True) -> None:
+        """Cancel the remaining tasks, and close the loop once they have ended."""
         with suppress(RuntimeError):  # The loop is closed already.
             self.loop.call_soon_threadsafe(self.loop.stop)
-        self._thread.join()
+        if wait:
+            self._thread.join()
 
     def _serve(self) -> None:
         self.loop.run_forever()

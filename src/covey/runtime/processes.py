@@ -72,19 +72,24 @@ class ChildProcess:
     def is_running(self) -> bool:
         return self.process.poll() is None
 
+    def kill(self) -> None:
+        """Send SIGKILL to the child and its process group, without waiting."""
+        if self._watchdog.returncode is None:  # After `stop`, the group's id may be another's.
+            _kill_group(self._group)
+        self.process.kill()  # The child may have left the group.
+
     def stop(self) -> None:
         """End the child and its descendants, and wait until they are gone."""
         assert self._watchdog.stdin is not None
-        if self._watchdog.stdin.closed:
-            return
         self._watchdog.stdin.close()
-        if self._grace is not None:
+        if self._grace is not None and self._watchdog.returncode is None:
             with suppress(subprocess.TimeoutExpired):
                 self._watchdog.wait(self._grace + 2 * _SECONDS_TO_DIE)
-        _kill_group(self._group)  # In case the watchdog itself was killed.
-        for process in (self.process, self._watchdog):
-            process.kill()  # The child may have left the group.
-            process.wait()
+            _kill_group(self._group)  # In case the watchdog itself was killed.
+        self.kill()
+        self.process.wait()
+        self._watchdog.kill()
+        self._watchdog.wait()
 
 
 def python_command(module: str, function: str, *arguments: object) -> list[str]:
@@ -116,7 +121,7 @@ def _watch_server(pid: int, grace: float, scratch: str) -> None:
         while _is_alive(server):
             # Noted while they can still be found: one may leave the group, and then be orphaned.
             family |= {server, *server.children(recursive=True)}
-            if select.select([sys.stdin], [], [], 0.5)[0]:  # The pipe has closed.
+            if select.select([sys.stdin], [], [], 1)[0]:  # The pipe has closed.
                 family.update(server.children(recursive=True))
                 break
     for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, _SECONDS_TO_DIE)):

@@ -64,7 +64,7 @@ def started(word, by=None):
 
 
 def ranks(by=None):
-    found = started("covey.backends.distributed.processes", by)
+    found = started("covey.backends.distributed.workers", by)
     return sorted(found, key=lambda process: process.environ()["LOCAL_RANK"])
 
 

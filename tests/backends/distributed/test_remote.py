@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import pytest
 
-from covey.backends.distributed import team as teams
-from covey.backends.distributed import wire
+from covey.backends.distributed import workers as worker_groups
 from covey.backends.distributed.host import Host, Role
 from covey.backends.distributed.sampler import RemoteSampler
-from covey.backends.distributed.team import WorkerGroup
-from covey.backends.distributed.worker import Worker
+from covey.backends.distributed.workers import WorkerGroup
 from covey.errors import RunError
+from covey.runtime import rpc
+from covey.runtime.rpc import Worker
 from covey.types import Request
 from tests import engines
 from tests.backends.distributed.support import PATIENCE
@@ -167,12 +167,12 @@ def test_a_silent_rank_stops_the_team_for_good(workers):
     team = WorkerGroup(workers, timeout=0.05)
     for _ in range(2):
         with pytest.raises(RunError, match=r"0.05 s \(learner.timeout\) from worker 1"):
-            team.ask({1: wire.call("ping")})
+            team.ask({1: rpc.call("ping")})
     assert all(worker.ended.done() for worker in workers)
 
 
 def test_a_failure_is_reported_even_if_the_others_wait_for_ever(workers, monkeypatch):
-    monkeypatch.setattr(teams, "_SECONDS_OF_GRACE", 0)
+    monkeypatch.setattr(worker_groups, "_SECONDS_OF_GRACE", 0)
     workers[0].fault = lambda method: True
     with pytest.raises(AttributeError, match="absent"):
         WorkerGroup(workers, PATIENCE).ask_all("absent")
@@ -182,5 +182,5 @@ def test_a_failure_is_reported_even_if_the_others_wait_for_ever(workers, monkeyp
 def test_a_failure_outside_a_collective_leaves_the_team_working(workers):
     team = WorkerGroup(workers, PATIENCE)
     with pytest.raises(AttributeError, match="absent"):
-        team.ask({0: wire.call("ping"), 1: wire.call("absent")})
+        team.ask({0: rpc.call("ping"), 1: rpc.call("absent")})
     assert team.ask_all("ping") == [None, None]

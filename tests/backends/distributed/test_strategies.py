@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import distributed
 
-from covey.backends.distributed import network, processes, strategies
+from covey.backends.distributed import network, strategies
 from covey.config.settings import OptimizerSettings
+from covey.runtime.processes import python_command
 from tests.backends.distributed import support
 
 pytestmark = pytest.mark.backends
@@ -69,7 +70,9 @@ def main(rank, file):
 
 def test_a_weight_with_no_gradient_is_left_alone_as_in_one_process(tmp_path):
     module = "tests.backends.distributed.test_strategies"
-    ranks = [subprocess.Popen(processes.command(module, n, str(tmp_path / "store"))) for n in "01"]
+    ranks = [
+        subprocess.Popen(python_command(module, "main", n, str(tmp_path / "store"))) for n in "01"
+    ]
     try:
         assert [rank.wait(support.PATIENCE) for rank in ranks] == [0, 0]
     finally:

@@ -100,7 +100,7 @@ def test_ray_ignores_slurms_signals_and_ends_with_a_driver_that_is_killed(tiny_m
     with subprocess.Popen([sys.executable, "-m", "covey", "train", *settings]) as driver:
         try:
             support.wait_until(steps)
-            [head] = support.started("covey.backends.ray.head", driver.pid)
+            [head] = support.started("covey.backends.ray.cluster", driver.pid)
             [raylet] = support.started("raylet/raylet", driver.pid)
             home, before = Path(raylet.environ()["HOME"]), steps()
             for process in (head, *head.children(recursive=True)):

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 def start(needs: BackendSpec, resources: ExitStack) -> Backend:
     """Start `learner.workers` ranks on this machine, or take those that `torchrun` has started."""
     # Imported late: a worker must be watching its driver before it spends seconds on torch.
-    from covey.backends.distributed import assembly, processes, torchrun
+    from covey.backends.distributed import assembly, torchrun, workers
 
     assembly.check(needs)
     others = torchrun.take_ranks(resources)
     if others:
-        own = processes.spawn(1, resources, torchrun.address())
+        own = workers.spawn_ranks(1, resources, torchrun.address())
     else:
-        own = processes.spawn(needs.settings.learner.workers, resources)
+        own = workers.spawn_ranks(needs.settings.learner.workers, resources)
     return assembly.assemble(needs, [*own, *others], resources)

@@ -13,16 +13,17 @@ from typing import Any
 import cloudpickle
 
 from covey.backends import local
-from covey.backends.distributed import snapshots, strategies, wire
+from covey.backends.distributed import snapshots, strategies
 from covey.backends.distributed.host import Role
 from covey.backends.distributed.learner import RemoteLearner
 from covey.backends.distributed.sampler import RemoteSampler
-from covey.backends.distributed.team import WorkerGroup
-from covey.backends.distributed.worker import Worker
+from covey.backends.distributed.workers import WorkerGroup
 from covey.backends.spec import Backend, BackendSpec
 from covey.config.settings import LoraSettings, Settings
 from covey.errors import InputError, missing_extra
+from covey.runtime import rpc
 from covey.runtime.plugins import import_path
+from covey.runtime.rpc import Worker
 from covey.types import Weights
 
 _FOR_WORKERS = ("device", "dtype", "quantize", "seed", "lora", "optimizer", "learner")
@@ -122,8 +123,8 @@ def _start(
     opened = everyone.ask(calls)
     memories = [facts["memory"] for facts, _ in opened]
     memories[: len(ranks)] = [min(memories[: len(ranks)])] * len(ranks)
-    place = everyone.ask({0: wire.call("listen")})[0] if strategy else None
-    calls = {number: wire.call("join", place, own) for number, own in enumerate(memories)}
+    place = everyone.ask({0: rpc.call("listen")})[0] if strategy else None
+    calls = {number: rpc.call("join", place, own) for number, own in enumerate(memories)}
     everyone.ask(calls, collective=True)
     facts, lines = opened[0]
     precision = opened[-1][0]["sampler_precision"]
@@ -144,7 +145,7 @@ def _opening(needs: BackendSpec, role: Role) -> bytes:
     for name in [name for name in sys.modules if name.startswith("covey_plugin_")]:
         cloudpickle.register_pickle_by_value(sys.modules[name])
     try:
-        return wire.call("open", own, role)
+        return rpc.call("open", own, role)
     except Exception as error:
         raise InputError(
             f"model: it cannot be sent to a worker ({error}). Save it, and give its folder."

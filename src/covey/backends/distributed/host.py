@@ -20,12 +20,13 @@ from torch import distributed
 from transformers.utils import logging as transformers_logging
 
 from covey.backends import local
-from covey.backends.distributed import network, strategies, torchrun, wire
+from covey.backends.distributed import network, strategies, torchrun
 from covey.backends.distributed.lane import RequestQueue
 from covey.backends.distributed.rank import Rank
 from covey.backends.spec import BackendSpec
 from covey.errors import InputError
 from covey.kernels import hardware
+from covey.runtime import rpc
 from covey.types import Weights
 
 
@@ -53,11 +54,11 @@ class Host:
 
     async def answer(self, call: bytes) -> bytes:
         try:
-            method, arguments = wire.loads(call)
+            method, arguments = rpc.loads(call)
             result = attrgetter(method)(self)(*arguments)
-            return wire.dumps(await result if inspect.isawaitable(result) else result)
+            return rpc.dumps(await result if inspect.isawaitable(result) else result)
         except Exception as error:
-            return wire.dumps(wire.portable(error))
+            return rpc.dumps(rpc.picklable_error(error))
 
     def settle(self, path: list[str], folder: str) -> str:
         """Find the user's code and files as the driver does. Returns the machine's name."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from covey.backends.distributed import wire
 from covey.contracts import Sampler
+from covey.runtime import rpc
 
 # An empty reply tells the driver that this worker is only slow.
 _SECONDS_BETWEEN_REPLIES = 1
@@ -49,6 +49,6 @@ class RequestQueue:
         try:
             self._results[ticket] = await getattr(self.sampler, method)(*arguments)
         except Exception as error:
-            self._results[ticket] = wire.portable(error)
+            self._results[ticket] = rpc.picklable_error(error)
         self._running.pop(ticket, None)
         self._news.set()

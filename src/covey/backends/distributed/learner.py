@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from covey.backends.distributed import wire
 from covey.backends.distributed.shares import divide
-from covey.backends.distributed.team import WorkerGroup
+from covey.backends.distributed.workers import WorkerGroup
 from covey.contracts import Loss
 from covey.maths.loss import Objective
+from covey.runtime import rpc
 from covey.types import Logprobs, TrainSequence, Weights
 
 
@@ -29,10 +29,10 @@ class RemoteLearner:
     def logprobs(
         self, batch: Sequence[TrainSequence], *, reference: bool = False
     ) -> list[Logprobs]:
-        return self._score(batch, lambda own, _: wire.call("rank.logprobs", own, reference))
+        return self._score(batch, lambda own, _: rpc.call("rank.logprobs", own, reference))
 
     def backward(self, batch: Sequence[TrainSequence], loss: Loss) -> list[Logprobs]:
-        return self._score(batch, lambda own, at: wire.call("rank.backward", own, _part(loss, at)))
+        return self._score(batch, lambda own, at: rpc.call("rank.backward", own, _part(loss, at)))
 
     def step(self, lr: float) -> float:
         return float(self._team.ask_all("rank.learner.step", lr)[0])

@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -56,9 +55,3 @@ def connection(channel: socket.socket) -> Connection:
             if hasattr(socket, name):
                 channel.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return Connection(os.dup(channel.fileno()))
-
-
-def hang_up(peer: Connection) -> None:
-    """End a connection at both ends. Unlike `close`, this wakes a thread that is reading it."""
-    with suppress(OSError), socket.socket(fileno=os.dup(peer.fileno())) as channel:
-        channel.shutdown(socket.SHUT_RDWR)

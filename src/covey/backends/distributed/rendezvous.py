@@ -19,6 +19,7 @@ from typing import Any
 
 from covey.backends.distributed import handshake, network
 from covey.errors import RunError
+from covey.runtime import rpc
 
 _SECONDS_TO_JOIN = 600
 _SECONDS_TO_GREET = 10
@@ -79,7 +80,7 @@ def across_nodes(rank: int, size: int, host: str) -> dict[int, Connection]:
 def greet(channel: socket.socket, rank: int, secret: bytes | None) -> Connection:
     """Introduce a rank to the driver. Only a socket in a private folder may go with no `secret`."""
     driver = network.connection(channel)
-    timeout = Timer(_SECONDS_TO_GREET, network.hang_up, [driver])
+    timeout = Timer(_SECONDS_TO_GREET, rpc.hang_up, [driver])
     timeout.start()
     try:
         if secret is not None:
@@ -117,12 +118,12 @@ def admit(
                     "Refused a peer with a wrong secret. If it was a rank: %s", handshake.ADVICE
                 )
         if peer not in list(ranks.values()):
-            network.hang_up(peer)
+            rpc.hang_up(peer)
 
     def drop_strangers(keep: int) -> None:
         while len(unproven) > keep:
             if (peer := unproven.popleft()) not in list(ranks.values()):
-                network.hang_up(peer)
+                rpc.hang_up(peer)
 
     listener.settimeout(_SECONDS_BETWEEN_TRIES)
     deadline = time.monotonic() + _SECONDS_TO_JOIN

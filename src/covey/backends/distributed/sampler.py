@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import Tensor
 
-from covey.backends.distributed import wire
 from covey.backends.distributed.snapshots import RemoteTensors
-from covey.backends.distributed.worker import Lost, Worker
 from covey.errors import RunError
+from covey.runtime import rpc
+from covey.runtime.rpc import Worker, WorkerLost
 from covey.types import Completion, Request, Weights
 
 _Family = tuple[int, int]
@@ -72,13 +72,13 @@ class RemoteSampler:
 
     def load(self, weights: Weights) -> None:
         tensors = weights.tensors
-        call = tensors.loading if isinstance(tensors, RemoteTensors) else wire.call("load", weights)
+        call = tensors.loading if isinstance(tensors, RemoteTensors) else rpc.call("load", weights)
         self._homes.clear()
         self._begun.clear()
         for replica, reply in [(replica, replica.worker.send(call)) for replica in self._replicas]:
             try:
-                wire.loads(reply.result(self._timeout))
-            except (Lost, TimeoutError):
+                rpc.loads(reply.result(self._timeout))
+            except (WorkerLost, TimeoutError):
                 self._lose(replica)
         self._require_replicas()
 
@@ -150,16 +150,14 @@ class RemoteSampler:
                 await self._ask(replica, "add", calls)
                 if not replica.polled:
                     await self._poll(replica)
-            except (Lost, TimeoutError):
+            except (WorkerLost, TimeoutError):
                 self._lose(replica)
                 self._queue(list(replica.jobs.values()))
                 replica.jobs.clear()
         except Exception as error:
             _fail(list(replica.jobs.values()), error)
         except asyncio.CancelledError:
-            replica.worker.send(
-                wire.call(f"{self._lane}.forget", [*replica.settled, *replica.jobs])
-            )
+            replica.worker.send(rpc.call(f"{self._lane}.forget", [*replica.settled, *replica.jobs]))
             raise
 
     async def _poll(self, replica: _Replica) -> None:
@@ -177,9 +175,9 @@ class RemoteSampler:
             replica.polled = False
 
     async def _ask(self, replica: _Replica, method: str, argument: Any) -> Any:
-        reply = replica.worker.send(wire.call(f"{self._lane}.{method}", argument))
+        reply = replica.worker.send(rpc.call(f"{self._lane}.{method}", argument))
         async with asyncio.timeout(self._timeout):
-            return wire.loads(await asyncio.wrap_future(reply))
+            return rpc.loads(await asyncio.wrap_future(reply))
 
     def _lose(self, replica: _Replica) -> None:
         worker = replica.worker

@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from covey.backends.distributed import wire
-from covey.backends.distributed.team import WorkerGroup
+from covey.backends.distributed.workers import WorkerGroup
+from covey.runtime import rpc
 from covey.types import Weights
 
 
@@ -43,13 +43,13 @@ class OnRanks:
         key, team = next(self._keys), self._team
         team.ask_all("rank.hold", key, version, list(self._wanted))
         tensors = self._wanted[key] = RemoteTensors(
-            wire.call("load_held", key),
-            lambda: team.ask({0: wire.call("rank.held", key)})[0].tensors,
+            rpc.call("load_held", key),
+            lambda: team.ask({0: rpc.call("rank.held", key)})[0].tensors,
         )
         return Weights(version, tensors)
 
 
 def fetched(team: WorkerGroup, version: int) -> Weights:
     """For a sampler outside. Fetched at once: later, rank 0 may be deep in the next step."""
-    weights: Weights = team.ask({0: wire.call("rank.present", version)})[0]
+    weights: Weights = team.ask({0: rpc.call("rank.present", version)})[0]
     return weights

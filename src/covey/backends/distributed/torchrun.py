@@ -7,8 +7,9 @@ import os
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
-from covey.backends.distributed import handshake, network, processes, rendezvous
+from covey.backends.distributed import handshake, network, rendezvous, workers
 from covey.errors import InputError, RunError
+from covey.runtime import rpc
 
 ROLE = "COVEY_ROLE"
 """In the environment, so that the processes which a rank starts do not take themselves for it."""
@@ -47,7 +48,7 @@ def join() -> None:
         ) from None
     os.environ.pop(handshake.SECRET, None)  # Rewards and tools may run a model's code.
     if rank:
-        processes.serve(peers[0], address())
+        workers.serve_driver(address(), peers[0])
     _channels.update(peers)
 
 
@@ -56,12 +57,14 @@ def has_ranks() -> bool:
     return bool(_channels)
 
 
-def take_ranks(resources: ExitStack) -> list[processes.Link]:
+def take_ranks(resources: ExitStack) -> list[rpc.SocketWorker]:
     """The ranks from 1 on, if there are any."""
     join()
     if any(channel.closed for channel in _channels.values()):
         raise InputError("torchrun's ranks serve one run. Give each run a torchrun of its own.")
-    links = [processes.Link(f"learner rank {rank}", _channels[rank]) for rank in sorted(_channels)]
+    links = [
+        rpc.SocketWorker(f"learner rank {rank}", _channels[rank]) for rank in sorted(_channels)
+    ]
     for link in links:
         resources.callback(link.close)
     return links

@@ -11,13 +11,14 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from covey.backends.distributed import assembly, wire
+from covey.backends.distributed import assembly
 from covey.backends.distributed.host import Host
 from covey.backends.distributed.snapshots import RemoteTensors
-from covey.backends.distributed.team import WorkerGroup
-from covey.backends.distributed.worker import Worker
+from covey.backends.distributed.workers import WorkerGroup
 from covey.config.settings import Settings
 from covey.errors import InputError, RunError
+from covey.runtime import rpc
+from covey.runtime.rpc import Worker
 from covey.types import Weights
 
 _SECONDS_BEFORE_NOTICE = 15
@@ -65,7 +66,7 @@ class Actor(Worker):
         if (error := outcome.exception()) is None:
             self._replied(number, outcome.result())
         else:
-            self._mourn(f"died ({_cause(error)})")
+            self._mark_dead(f"died ({_cause(error)})")
 
 
 class Relay:
@@ -78,14 +79,14 @@ class Relay:
 
     def __call__(self, team: WorkerGroup, version: int) -> Weights:
         team.check()  # Once the run is over, any call to Ray would start a new cluster.
-        loading = self._first.handle.answer.remote(wire.call("rank.loading", version, self._merged))
+        loading = self._first.handle.answer.remote(rpc.call("rank.loading", version, self._merged))
         if not ray.wait([loading], timeout=self._timeout, fetch_local=False)[0]:
             self._first.end(f"sent no weights in {self._timeout:g} s (learner.timeout)")
-        team.ask({0: wire.call("ping")})  # Its death would have made the reference ready too.
+        team.ask({0: rpc.call("ping")})  # Its death would have made the reference ready too.
 
         def fetch() -> Any:
             team.check()
-            _, (weights,) = wire.loads(ray.get(loading))
+            _, (weights,) = rpc.loads(ray.get(loading))
             return weights.tensors
 
         return Weights(version, RemoteTensors(loading, fetch))
