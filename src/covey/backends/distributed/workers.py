@@ -63,7 +63,7 @@ class WorkerGroup:
     def ask_all(self, method: str, *arguments: Any) -> list[Any]:
         """Make one collective call on every worker, and return the replies in order."""
         everyone = range(len(self.workers))
-        return self.ask(dict.fromkeys(everyone, wire.call(method, *arguments)), collective=True)
+        return self.ask(dict.fromkeys(everyone, rpc.call(method, *arguments)), collective=True)
 
     def ask(self, calls: Mapping[int, bytes], *, collective: bool = False) -> list[Any]:
         """Send each call to the worker whose number is its key, and return the replies."""
@@ -102,7 +102,7 @@ class WorkerGroup:
             for reply in done:
                 number = pending.pop(reply)
                 try:
-                    replies[number] = wire.loads(reply.result())
+                    replies[number] = rpc.loads(reply.result())
                 except Exception as error:
                     errors[number] = error
                     if collective:
