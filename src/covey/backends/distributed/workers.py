@@ -33,7 +33,7 @@ def spawn_ranks(
 
 def worker_environment(workers: int) -> dict[str, str]:
     """The environment of one of `workers` processes, which by default divide the CPU cores."""
-    from covey.kernels.hardware import fit_to_cpus  # It imports torch.
+    from covey.engine.threads import fit_to_cpus  # It imports torch.
 
     return {"OMP_NUM_THREADS": str(max(1, fit_to_cpus() // workers)), **os.environ}
 
