@@ -13,7 +13,7 @@ from covey.config.algorithm import Algorithm, ResolvedRule
 from covey.errors import InputError, suggest
 from covey.maths.importance import Rule
 from covey.maths.loss import PolicyLoss
-from covey.rewards import pickling
+from covey.rewards.worker import UnsendableError, pack_function
 from covey.runtime import plugins
 
 # The user's own advantage function, weight rule or loss: what each is offered, and must return.
@@ -47,8 +47,8 @@ class UserFunction:
 
     def __getstate__(self) -> dict[str, Any]:
         try:
-            return vars(self) | {"_function": pickling.pack_function(self._function, None)}
-        except pickling.UnsendableError as error:
+            return vars(self) | {"_function": pack_function(self._function, None)}
+        except UnsendableError as error:
             raise InputError(f"{self.place} cannot be sent to a worker: {error}") from None
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -16,8 +16,8 @@ from covey.errors import InputError, suggest
 from covey.rewards import builtin
 from covey.rewards.arguments import with_swift_args
 from covey.rewards.builtin import accepted, gold_quantities, gold_texts
-from covey.rewards.pool import usual_workers
 from covey.rewards.symbolic import Math
+from covey.rewards.worker import usual_workers
 from covey.runtime import plugins
 from covey.types import Example
 

@@ -1,35 +1,51 @@
-"""The inside of a worker process, and the messages that it exchanges.
+"""The reward worker process, and the pickling that takes a reward function to it.
 
-The first message in is a `Setup`, and each later one is a number and a pickled `RewardCall`. Each reply
-has its message's number: 0 for the setup.
+A worker's first message is a `WorkerSetup`, and each later one is a `RewardCall`. The other side is
+`runner.WorkerProcess`. A worker imports no torch, unless the user's function does.
 """
 
 import asyncio
+import functools
 import inspect
-import os
+import io
+import marshal
 import pickle
-import socket
-import struct
 import sys
+import sysconfig
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any
+
+import cloudpickle
 
 from covey.errors import InputError
 from covey.rewards.function import Failure, Result, RewardFunction, failure
-from covey.rewards.pickling import UnsendableError
+from covey.runtime import plugins, rpc
+from covey.runtime.machine import usable_cpus
 
-Reply = Result | Failure | InputError | UnsendableError
-
-_LENGTH = struct.Struct("<Q")
+_LIBRARIES = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+_LIBRARIES.append(Path(__file__).parents[1])
+_CACHED_FUNCTION = type(functools.cache(len))
 
 loading = False
 """Whether this process is a worker that is importing its function."""
 
 
+class UnsendableError(Exception):
+    """A value cannot be pickled here, or unpickled in a worker. The message says why."""
+
+
+Reply = Result | Failure | InputError | UnsendableError
+
+
 @dataclass(frozen=True)
-class Setup:
+class WorkerSetup:
+    """What a worker needs to build its `RewardFunction`. `function` and `options` are pickled."""
+
     name: str
     function: bytes
     options: bytes
@@ -37,33 +53,28 @@ class Setup:
     argv: list[str]
 
 
-def send(writer: asyncio.StreamWriter, message: Any) -> None:
-    """Never blocks, even if the other side has stopped reading."""
-    writer.write(_framed(message))
+def usual_workers() -> int:
+    """The default number of workers for one reward."""
+    return min(max(usable_cpus(), 2), 8)
 
 
-async def receive(reader: asyncio.StreamReader) -> Any:
-    (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
-    return pickle.loads(await reader.readexactly(length))
-
-
-def main(descriptor: int) -> None:
-    """Returns when the other end of the socket closes."""
-    os.set_inheritable(descriptor, False)
-    # The descriptor itself stays open until the process ends, which is how that end is noticed.
-    with socket.socket(fileno=os.dup(descriptor)) as channel, suppress(EOFError, ConnectionError):
-        function = _load(_read(channel))
+def main() -> None:
+    """In a worker: load the reward function, and answer calls until the parent hangs up."""
+    channel = rpc.connect_to_parent()
+    with suppress(EOFError, ConnectionError):
+        number, setup = rpc.read(channel)
+        function = _load(pickle.loads(setup))
         if isinstance(function, Exception):
-            channel.sendall(_framed((0, function)))
+            rpc.write(channel, number, pickle.dumps(function))
             return
-        channel.sendall(_framed((0, Result([]))))
+        rpc.write(channel, number, pickle.dumps(Result([])))
         if function.signature.is_async:
-            asyncio.run(_serve_together(function, channel))
+            asyncio.run(rpc.serve(channel, functools.partial(_answer, function)))
         else:
             _serve_in_turn(function, channel)
 
 
-def _load(setup: Setup) -> RewardFunction | InputError | UnsendableError:
+def _load(setup: WorkerSetup) -> RewardFunction | InputError | UnsendableError:
     global loading
     sys.argv, loading = setup.argv, True
     try:
@@ -78,28 +89,19 @@ def _load(setup: Setup) -> RewardFunction | InputError | UnsendableError:
         return error
 
 
-def _serve_in_turn(function: RewardFunction, channel: socket.socket) -> None:
-    """On the main thread and outside any event loop, so signals and `asyncio.run` work."""
+def _serve_in_turn(function: RewardFunction, channel: Connection) -> None:
+    """Call a plain function on the main thread with no loop, so signals and `asyncio.run` work."""
     with asyncio.Runner() as runner:
         while True:
-            number, call = _read(channel)
+            number, call = rpc.read(channel)
             reply = _begin(function, call)
             if inspect.isawaitable(reply):
                 reply = runner.run(_finish(reply))
-            channel.sendall(_framed((number, reply)))
+            rpc.write(channel, number, pickle.dumps(reply))
 
 
-async def _serve_together(function: RewardFunction, channel: socket.socket) -> None:
-    reader, writer = await asyncio.open_connection(sock=channel)
-
-    async def answer(number: int, call: bytes) -> None:
-        send(writer, (number, await _finish(_begin(function, call))))
-
-    running: set[asyncio.Task[None]] = set()
-    while True:
-        task = asyncio.create_task(answer(*await receive(reader)))
-        running.add(task)
-        task.add_done_callback(running.discard)
+async def _answer(function: RewardFunction, call: bytes) -> bytes:
+    return pickle.dumps(await _finish(_begin(function, call)))
 
 
 def _begin(function: RewardFunction, call: bytes) -> Reply | Awaitable[Reply]:
@@ -118,20 +120,76 @@ async def _finish(begun: Reply | Awaitable[Reply]) -> Reply:
         return error
 
 
-def _framed(message: Any) -> bytes:
-    body = pickle.dumps(message)
-    return _LENGTH.pack(len(body)) + body
+def pack(value: Any) -> bytes:
+    """Pickle a value for a worker, or raise `UnsendableError`."""
+    file = io.BytesIO()
+    try:
+        _RewardPickler(file).dump(value)
+    except Exception as error:
+        raise UnsendableError(str(error)) from None
+    return file.getvalue()
 
 
-def _read(channel: socket.socket) -> Any:
-    (length,) = _LENGTH.unpack(_read_exactly(channel, _LENGTH.size))
-    return pickle.loads(_read_exactly(channel, length))
+def pack_function(function: Any, spec: str | None) -> bytes:
+    """Pickle a user's function for a worker, or raise `UnsendableError`.
+
+    `spec` is the `file.py:name` or `package.module:name` that the function was loaded by, if any.
+    The worker then loads it in the same way.
+    """
+    if spec is not None and not _names_running_script(spec):
+        return pack(_LoadBySpec(spec))
+    if (module := _users_module(function)) is not None:
+        # By value, the worker sees the module's globals as they are now, and never runs its file.
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            with suppress(UnsendableError):
+                return pack(function)
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+    return pack(function)
 
 
-def _read_exactly(channel: socket.socket, length: int) -> bytearray:
-    data = bytearray()
-    while len(data) < length:
-        if not (chunk := channel.recv(min(length - len(data), 1 << 20))):
-            raise EOFError
-        data += chunk
-    return data
+class _LoadBySpec:
+    """Unpickles as the object that a `file.py:name` spec names."""
+
+    def __init__(self, spec: str) -> None:
+        self._spec = spec
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return plugins.load, (self._spec, "rewards")
+
+
+class _RewardPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(value, torch.nn.Module):
+            raise TypeError("it holds a torch model, and each worker would need a copy")
+        # pickle sends only the name of a cached function, and a worker has no `__main__` of ours.
+        if isinstance(value, _CACHED_FUNCTION) and value.__module__ == "__main__":
+            return _rebuild_cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _rebuild_cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _names_running_script(spec: str) -> bool:
+    place = spec.rpartition(":")[0]
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return place == "__main__" or (
+        script is not None and Path(script).resolve() == Path(place).expanduser().resolve()
+    )
+
+
+def _users_module(function: Any) -> ModuleType | None:
+    """The function's module, unless that is a library or is pickled by value already."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    file = getattr(module, "__file__", None)
+    if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        return None
+    return None if file and any(map(Path(file).is_relative_to, _LIBRARIES)) else module

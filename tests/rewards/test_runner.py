@@ -83,7 +83,7 @@ def test_a_batch_that_hangs_loses_only_the_episode_at_fault():
 
 
 def test_calls_that_hang_make_way_for_others_unless_the_concurrency_is_set(tmp_path, monkeypatch):
-    monkeypatch.setattr("covey.rewards.pool._NEVER_SLOW", 0.05)
+    monkeypatch.setattr("covey.rewards.runner._NEVER_SLOW", 0.05)
     monkeypatch.setattr("covey.rewards.runner.usual_workers", lambda: 1)
 
     def judge(completion):
