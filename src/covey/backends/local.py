@@ -1,4 +1,4 @@
-"""The built-in sampler and learner, in this process."""
+"""The built-in back end: covey's engine samples and learns in this process."""
 
 from typing import Any
 
@@ -7,48 +7,53 @@ from covey.config.settings import Settings
 from covey.engine.assembly import Engine
 
 
-def start(needs: BackendSpec) -> Backend:
-    built = engine(needs)
-    learner = built.learner(needs.settings.optimizer, reference=needs.reference)
-    lines = summary(needs.settings, built)
-    return Backend(built.sampler(), learner, built.exact_sampler, built.describe(), lines)
+def start(spec: BackendSpec) -> Backend:
+    """Load the model once, for both the sampler and the learner."""
+    loaded = engine(spec)
+    learner = loaded.learner(spec.settings.optimizer, reference=spec.reference)
+    lines = summary(spec.settings, loaded)
+    return Backend(loaded.sampler(), learner, loaded.exact_sampler, loaded.describe(), lines)
 
 
-def engine(needs: BackendSpec, **options: Any) -> Engine:
-    settings = needs.settings
+def engine(spec: BackendSpec, **options: Any) -> Engine:
+    """Load the model into an `Engine`. A distributed worker adds `options` for its role."""
+    settings = spec.settings
     options.setdefault("overlaps", overlaps(settings))
     return Engine(
-        needs.source,
+        spec.source,
         settings.lora,
-        longest=needs.longest,
+        longest=spec.longest,
         device=settings.device,
         dtype=settings.dtype,
-        precision=needs.precision,
+        precision=spec.precision,
         quantize=settings.quantize,
         seed=settings.seed,
-        memory=needs.memory,
-        routes=needs.routes,
+        memory=spec.memory,
+        routes=spec.routes,
         **options,
     )
 
 
 def overlaps(settings: Settings) -> bool:
-    """Whether the built-in sampler will work beside the learner, so that they divide the memory."""
+    """Whether the built-in sampler will run while the learner does, so that both need memory."""
     rollouts = [settings.rollout, *(stage.rollout for stage in settings.stages if stage.rollout)]
     return settings.sampler.backend == "builtin" and any(each.max_staleness for each in rollouts)
 
 
-def summary(settings: Settings, built: Engine) -> dict[str, str]:
-    facts = built.describe()
+def summary(settings: Settings, loaded: Engine) -> dict[str, str]:
+    """The start-up summary's lines about the device, the model path and the trained weights."""
+    facts = loaded.describe()
     device = [facts["device"], facts["dtype"]]
     if facts["device"] == "cpu":
-        device += [f"{facts['threads']} thread{'s' * (facts['threads'] > 1)}"]
-    device += [f"{settings.quantize} base"] if settings.quantize else []
-    device += ["int8 sampler"] if built.int8 else []
+        device.append(f"{facts['threads']} threads" if facts["threads"] > 1 else "1 thread")
+    if settings.quantize:
+        device.append(f"{settings.quantize} base")
+    if loaded.int8:
+        device.append("int8 sampler")
     why = f"since {facts['reason']}" if facts["reason"] else f"{facts['kernels']} kernels"
     how = f"LoRA of rank {settings.lora.rank}" if settings.lora.rank else "all weights"
     return {
         "device": ", ".join(device),
         "path": f"{facts['path']}, {why}",
-        "trainable": f"{built.trained_weights:,} of {built.all_weights:,} weights ({how})",
+        "trainable": f"{loaded.trained_weights:,} of {loaded.all_weights:,} weights ({how})",
     }

@@ -1,4 +1,4 @@
-"""What every back end is given, and what it gives."""
+"""`BackendSpec`, from which every back end starts, and the `Backend` that it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,36 +12,39 @@ from covey.types import Sampling
 
 @dataclass(frozen=True)
 class BackendSpec:
-    """What a run will ask of its back end. One that cannot give it says so as it starts."""
+    """What a run will ask of its back end. A back end refuses at start-up what it cannot do."""
 
     settings: Settings
     source: ModelSource
     longest: int
     """The most tokens that an episode can have."""
     samplings: Sequence[Sampling]
-    """Of each stage's rollouts."""
+    """The sampling parameters of each stage's rollouts."""
     head_size: int = 0
-    """The largest that a request will ask for."""
+    """The largest k for which a request will ask for top-k log-probabilities."""
     reference: bool = False
-    """Whether the starting model will be asked to score."""
+    """Whether the learner must also score with the frozen reference model."""
     routes: bool = False
+    """Whether the sampler must record the experts that it chose, for router replay."""
     precision: str = "same"
     """`sampler.precision`, narrowed for this hardware."""
     memory: int | None = None
-    """The working budget that a resumed run had before."""
+    """The engine's memory budget in bytes, if the run is resumed and must keep its earlier one."""
     episodes: int = 64
-    """How many a step samples at once, in the stage that has the fewest."""
+    """The episodes that one step samples, in the stage that has the fewest."""
 
 
 @dataclass(frozen=True)
 class Backend:
+    """A started sampler and learner, with what the run reports about them."""
+
     sampler: Sampler
     learner: Learner
     exact_sampler: Callable[[int], Sampler]
-    """For evaluation: samples from the learner's present weights, under the version given."""
+    """Makes a sampler for evaluation, from the learner's current weights and a version number."""
     facts: Mapping[str, Any]
-    """Kept in `config.json`, as `engine`."""
+    """The device, precision and so on that were chosen. `config.json` stores them as `engine`."""
     summary: Mapping[str, str]
     """Lines of the start-up summary."""
     metrics: Callable[[], Mapping[str, Any]] = dict
-    """Its own figures since the last call, laid over each step's metrics."""
+    """Returns the back end's metrics since the last call, which override the step's metrics."""

@@ -8,26 +8,32 @@ from typing import Any
 
 import tinker
 import torch
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 from tinker.types.topk_logprobs import MASK_LOGPROB
 from torch import Tensor
 from torch.nn import functional
 
-from covey.backends.tinker.connection import failure, is_refusal
+from covey.backends.tinker.connection import failure_message, is_refusal
 from covey.errors import RunError
 from covey.types import NO_TOKEN, Completion, Finish, Metrics, Request, TopK, Weights
 
-_PAUSES = (1, 4, 16)
-"""Seconds before each new try of a request that the service took, and then failed at."""
+
+def _is_transient(error: BaseException) -> bool:
+    """Whether the service accepted a request and then failed at it, so that a retry may work."""
+    ended_here = isinstance(error, TimeoutError) or not isinstance(error, Exception)
+    return not ended_here and not is_refusal(error)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceWeights(Weights):
-    """They stay on the service, so `tensors` is empty."""
+    """Weights that stay on the service. `client` samples from them, and `tensors` is empty."""
 
     client: Any
 
 
 class TinkerSampler:
+    """A `Sampler` that sends each request to the SDK's sampling client for the loaded weights."""
+
     def __init__(self, end_tokens: frozenset[int], timeout: float) -> None:
         self._end_tokens = end_tokens
         self._timeout = timeout
@@ -54,7 +60,7 @@ class TinkerSampler:
             top_p=sampling.top_p,
         )
         prompt, size = tinker.ModelInput.from_ints(list(request.prompt)), request.head_size
-        reply = await self._ask(
+        reply = await self._request(
             lambda: client.sample(prompt, 1, parameters, topk_sample_logprobs=size)
         )
         [sequence] = reply.sequences
@@ -66,9 +72,9 @@ class TinkerSampler:
         finish: Finish = "stop" if tokens[-1] in self._end_tokens else sequence.stop_reason
         logprobs, head = torch.tensor(sequence.logprobs[: len(tokens)]), None
         if size and sequence.topk_logprobs_np is not None:
-            head = _head(sequence.topk_logprobs_np, slice(len(tokens)), size)
+            head = _top_k(sequence.topk_logprobs_np, slice(len(tokens)), size)
         elif size:
-            head = await self._head_by_second_pass(client, request, tokens, logprobs)
+            head = await self._top_k_by_second_pass(client, request, tokens, logprobs)
         return Completion(tokens, logprobs, None, head, finish, request.version)
 
     async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
@@ -80,49 +86,55 @@ class TinkerSampler:
         return torch.from_numpy(reply.prompt_logprobs_np)[torch.tensor(mask, dtype=torch.bool)]
 
     def metrics(self) -> Metrics:
-        """How far the second passes since the last call were from the sampled tokens' figures."""
+        """The gap between sampled and second-pass log-probabilities, since the last call."""
         gaps, self._head_gaps = self._head_gaps, []
         if not gaps:
             return {}
         size = torch.cat(gaps).abs()
         return {"head_gap/abs_mean": float(size.mean()), "head_gap/abs_max": float(size.max())}
 
-    async def _head_by_second_pass(
+    async def _top_k_by_second_pass(
         self, client: Any, request: Request, tokens: list[int], logprobs: Tensor
     ) -> TopK:
+        """Get the top-k by scoring the completion, from a service that gave none in sampling."""
         reply = await self._score(client, [*request.prompt, *tokens], request.head_size)
         if reply.topk_prompt_logprobs_np is None:
             raise RunError(
                 "This Tinker service gives no top-k log-probabilities, which score centering "
                 "needs. Set algorithm.centering=0 and algorithm.log_centering=0."
             )
-        own = slice(len(request.prompt), None)
-        self._head_gaps.append(torch.from_numpy(reply.prompt_logprobs_np[own]) - logprobs)
-        return _head(reply.topk_prompt_logprobs_np, own, request.head_size)
+        completion = slice(len(request.prompt), None)
+        self._head_gaps.append(torch.from_numpy(reply.prompt_logprobs_np[completion]) - logprobs)
+        return _top_k(reply.topk_prompt_logprobs_np, completion, request.head_size)
 
     async def _score(self, client: Any, tokens: Sequence[int], top_k: int) -> Any:
+        """Ask for the log-probabilities of `tokens`, as a prompt with a one-token completion."""
         prompt, one = tinker.ModelInput.from_ints(list(tokens)), tinker.SamplingParams(max_tokens=1)
-        return await self._ask(lambda: client.sample(prompt, 1, one, True, top_k))
+        return await self._request(lambda: client.sample(prompt, 1, one, True, top_k))
 
-    async def _ask(self, send: Callable[[], Any]) -> Any:
-        """Sampling changes nothing on the service, so it is safe to repeat."""
-        pauses = iter(_PAUSES)
-        while True:
-            try:
-                return await self._reply(send())
-            except TimeoutError:
-                raise RunError(
-                    f"Tinker sent no sample for {self._timeout:g} s. Check the service or raise "
-                    "sampler.timeout, then run the same command to resume."
-                ) from None
-            except Exception as error:
-                if is_refusal(error) or (pause := next(pauses, None)) is None:
-                    raise RunError(failure("sample", error)) from None
-            await asyncio.sleep(pause)
+    async def _request(self, send: Callable[[], Any]) -> Any:
+        """Send a request, with retries, and turn its final failure into a `RunError`."""
+        try:
+            return await self._send_and_wait(send)
+        except TimeoutError:
+            raise RunError(
+                f"Tinker sent no sample for {self._timeout:g} s. Check the service or raise "
+                "sampler.timeout, then run the same command to resume."
+            ) from None
+        except Exception as error:
+            raise RunError(failure_message("sample", error)) from None
 
-    async def _reply(self, future: Any) -> Any:
-        """A request may wait its turn for as long as others are being answered."""
-        sent, reply = monotonic(), asyncio.wrap_future(future.future())
+    # Sampling changes nothing on the service, so it is safe to repeat: after 1, 4 and 16 seconds.
+    @retry(
+        retry=retry_if_exception(_is_transient),
+        stop=stop_after_attempt(4),
+        wait=wait_exponential(exp_base=4),
+        reraise=True,
+    )
+    async def _send_and_wait(self, send: Callable[[], Any]) -> Any:
+        """Await one reply. Any other reply restarts the time-out, since this one may be queued."""
+        reply = asyncio.wrap_future(send().future())
+        sent = monotonic()
         try:
             while not reply.done():
                 if (left := max(sent, self._last_reply) + self._timeout - monotonic()) <= 0:
@@ -134,17 +146,16 @@ class TinkerSampler:
             reply.cancel()
 
 
-def _head(top: Any, rows: slice, size: int) -> TopK:
-    """A service may give fewer than `size`, in any order."""
-    logprobs = torch.from_numpy(top.logprobs[rows])
-    logprobs, order = logprobs.sort(descending=True, stable=True)
-    ids, empty = (
-        torch.from_numpy(top.token_ids[rows]).long().gather(1, order),
-        logprobs <= MASK_LOGPROB,
-    )
-    more = (0, size - ids.shape[1])
+def _top_k(reply: Any, rows: slice, k: int) -> TopK:
+    """Convert `rows` of the SDK's top-k arrays into a sorted `TopK` of shape [tokens, k].
+
+    A service may give fewer than `k` entries, in any order.
+    """
+    logprobs, order = torch.from_numpy(reply.logprobs[rows]).sort(descending=True, stable=True)
+    ids = torch.from_numpy(reply.token_ids[rows]).long().gather(1, order)
+    masked, padding = logprobs <= MASK_LOGPROB, (0, k - ids.shape[1])
     return TopK(
-        functional.pad(ids.masked_fill(empty, NO_TOKEN), more, value=NO_TOKEN),
-        functional.pad(logprobs.masked_fill(empty, -torch.inf), more, value=-torch.inf),
+        functional.pad(ids.masked_fill(masked, NO_TOKEN), padding, value=NO_TOKEN),
+        functional.pad(logprobs.masked_fill(masked, -torch.inf), padding, value=-torch.inf),
         torch.zeros(len(ids), dtype=torch.bool),
     )
