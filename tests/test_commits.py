@@ -7,8 +7,8 @@ import torch
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
-from covey.backends.vllm.flags import with_revision
-from covey.backends.vllm.weight_sync import Publisher
+from covey.backends.vllm.launch import with_revision
+from covey.backends.vllm.weight_sync import WeightPublisher
 from covey.config.settings import Settings
 from covey.errors import InputError
 from covey.models.source import inspect_model
@@ -98,7 +98,10 @@ def test_vllm_counts_as_the_start_only_on_the_runs_commit(main, tmp_path):
 
     def is_start(root, launch=None):
         settings = Settings(model=source.name, sampler={"launch": launch})
-        return Publisher(source, settings, tmp_path).is_start(str(root))
+        publisher = WeightPublisher(
+            source, settings.lora, settings.sampler, tmp_path, dtype=None, nf4=False
+        )
+        return publisher.is_base_model(str(root))
 
     assert with_revision("vllm serve {model} -q", source).endswith(f"}} --revision {NEW} -q")
     assert is_start("owner/tiny", "vllm serve {model}")

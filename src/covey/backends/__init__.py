@@ -40,6 +40,6 @@ def start(spec: BackendSpec, resources: ExitStack) -> Backend:
 
 def start_sampler(spec: BackendSpec, resources: ExitStack) -> Sampler:
     """Start only the sampler, of a back end whose capabilities include `standalone_sampler`."""
-    from covey.backends import vllm
+    from covey.backends.vllm.sampler import VllmSampler
 
-    return vllm.VllmSampler(spec, resources)
+    return VllmSampler(spec, resources)

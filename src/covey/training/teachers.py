@@ -114,7 +114,7 @@ class TeacherPool:
         return TeacherModel(engine.exact_sampler(), source.vocabulary, source.context)
 
     def _reach(self, key: str, urls: list[str], resources: ExitStack) -> TeacherModel:
-        from covey.backends.vllm.teacher import VllmTeacher
+        from covey.backends.vllm.sampler import VllmTeacher
 
         with _about(f"{key}.url"):
             teacher = VllmTeacher(urls, self._student, self._settings.sampler.timeout, resources)

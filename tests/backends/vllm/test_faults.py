@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from covey.backends import replicas
 from covey.backends.vllm import pool
 from covey.errors import InputError, RunError
 from tests import runs, tiny
@@ -117,7 +118,7 @@ def test_retries_are_bounded_and_back_off(server, tmp_path, monkeypatch):
 
 
 def test_a_dead_servers_work_is_done_elsewhere(server, undisturbed, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(pool, "_LOYALTY", 0)
+    monkeypatch.setattr(replicas, "AFFINITY_SLACK", 0)
     with StandIn(server.folder) as doomed:
         doomed.tamper = lambda body, reply: is_rollout(body) and doomed.stop()
         run = train(server.folder, tmp_path, server, doomed)

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from covey.backends.vllm import guard, launch, pool
-from covey.backends.vllm.server import Server
+from covey.backends.vllm import launch, pool
+from covey.backends.vllm.client import VllmClient
 from covey.config.sections import SamplerSettings
 from covey.errors import InputError
 from tests import runs
@@ -105,24 +105,28 @@ def test_no_process_outlives_a_parent_that_is_killed(tmp_path):
     notes = tmp_path / "notes"
     command = relay(9, notes, "--stubborn", "--host", "127.0.0.1", "--port", 0)
     script = (
-        "import os, subprocess, sys, time;"
-        "subprocess.Popen([sys.executable, '-P', sys.argv[1], str(os.getpid()), sys.argv[2]],"
-        " start_new_session=True); time.sleep(600)"
+        "import pathlib, sys, time; from covey.backends.vllm import client, launch;"
+        "server, logs = client.VllmClient('http://127.0.0.1:9', 1), pathlib.Path(sys.argv[2]);"
+        "process = launch.ServerProcess(sys.argv[1], server, {}, logs, 1);"
+        "process._start(); time.sleep(600)"
     )
-    with subprocess.Popen([sys.executable, "-c", script, guard.__file__, command]) as parent:
+    with subprocess.Popen([sys.executable, "-c", script, command, tmp_path]) as parent:
         until(lambda: notes.exists() and len(alive(notes)) == 2)
         parent.kill()
     until(lambda: not alive(notes))
 
 
-def test_slurms_warning_to_the_guard_ends_its_server(tmp_path):
+def test_slurms_warning_to_the_launching_shell_ends_its_server(tmp_path):
     notes = tmp_path / "notes"
     command = relay(9, notes, "--host", "127.0.0.1", "--port", 0)
-    arguments = [sys.executable, "-P", guard.__file__, str(os.getpid()), command]
-    with subprocess.Popen(arguments, start_new_session=True) as guarding:
+    process = launch.ServerProcess(command, VllmClient("http://127.0.0.1:9", 1), {}, tmp_path, 1)
+    process._start()
+    try:
         until(lambda: notes.exists() and len(alive(notes)) == 2)
-        guarding.send_signal(signal.SIGUSR1)
-    until(lambda: not alive(notes))
+        process._child.process.send_signal(signal.SIGUSR1)
+        until(lambda: not alive(notes))
+    finally:
+        process.stop()
 
 
 def test_only_covey_fields_are_filled_in_and_a_model_stays_one_word():
@@ -156,8 +160,8 @@ def test_a_server_on_one_machine_is_told_to_keep_its_workers_on_loopback(
 ):
     monkeypatch.delenv("VLLM_HOST_IP", raising=False)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "en0")
-    server = Server("http://127.0.0.1:9", 1)
-    environment = launch.Process(f"serve {flags}", server, {}, tmp_path, 1)._environment
+    server = VllmClient("http://127.0.0.1:9", 1)
+    environment = launch.ServerProcess(f"serve {flags}", server, {}, tmp_path, 1)._environment
     assert (environment.get("VLLM_HOST_IP"), environment["NCCL_SOCKET_IFNAME"][:2]) == expected
 
 

@@ -8,16 +8,16 @@ from contextlib import closing
 
 import pytest
 
-from covey.backends.vllm.pool import Member, Pool
-from covey.backends.vllm.server import Fault, Server, Timeout
+from covey.backends.vllm.client import ServerError, ServerTimeout, VllmClient
+from covey.backends.vllm.pool import ServerPool, ServerReplica
 from covey.errors import InputError, RunError
 from covey.runtime import signals
 
 PATIENCE = 120
 
 
-def member(process=None, port=9):
-    return Member(Server(f"http://127.0.0.1:{port}", PATIENCE), process)
+def replica(process=None, port=9):
+    return ServerReplica(VllmClient(f"http://127.0.0.1:{port}", PATIENCE), process)
 
 
 async def nothing(server):
@@ -27,20 +27,20 @@ async def nothing(server):
 class Restarts:
     count = 0
 
-    async def ensure(self, *, stuck):
-        self.count += stuck
+    async def ensure_running(self, *, restart):
+        self.count += restart
 
 
-@pytest.mark.parametrize(("fault", "tries"), [(Fault, 4), (Timeout, 1)])
-def test_a_launched_server_that_runs_but_does_not_work_is_restarted(fault, tries):
+@pytest.mark.parametrize(("error", "tries"), [(ServerError, 4), (ServerTimeout, 1)])
+def test_a_launched_server_that_runs_but_does_not_work_is_restarted(error, tries):
     process, failed = Restarts(), []
 
     async def fails_until_restarted(server):
         if not process.count:
             failed.append(server)
-            raise fault("stuck")
+            raise error("stuck")
 
-    with closing(Pool([member(process)])) as pool:
+    with closing(ServerPool([replica(process)])) as pool:
         pool.prepare(fails_until_restarted)
     assert (len(failed), process.count) == (tries, 1)
 
@@ -52,16 +52,16 @@ def test_a_server_that_hangs_is_given_up_after_two_time_outs():
         tries.append(server)
         if len(tries) > 2:
             await asyncio.Event().wait()
-        raise Timeout("no reply")
+        raise ServerTimeout("no reply")
 
-    with closing(Pool([member()])) as pool:
+    with closing(ServerPool([replica()])) as pool:
         pool.prepare(nothing)
         with pytest.raises(RunError, match=r"(?s)works any more.*no reply"):
             pool.prepare(hangs)
 
 
 def test_a_server_that_comes_back_during_a_sync_gets_the_newer_weights():
-    sound, late, calls = member(), member(port=10), []
+    sound, late, calls = replica(), replica(port=10), []
     withdrawn, has_newer = threading.Event(), threading.Event()
     is_back = threading.Event()
 
@@ -69,7 +69,7 @@ def test_a_server_that_comes_back_during_a_sync_gets_the_newer_weights():
         if server is late.server:
             calls.append(server)
             if len(calls) == 1:
-                raise Fault("down")
+                raise ServerError("down")
             is_back.set()
             await asyncio.to_thread(withdrawn.wait, PATIENCE)
             raise InputError("its files are gone")
@@ -78,7 +78,7 @@ def test_a_server_that_comes_back_during_a_sync_gets_the_newer_weights():
         if server is late.server:
             has_newer.set()
 
-    with closing(Pool([sound, late])) as pool:
+    with closing(ServerPool([sound, late])) as pool:
         pool.prepare(older)
         assert is_back.wait(PATIENCE)
         pool.prepare(newer)
@@ -95,7 +95,7 @@ def test_a_stop_reaches_a_sync_on_another_thread():
 
     with (
         ThreadPoolExecutor(1) as thread,
-        closing(Pool([member()])) as pool,
+        closing(ServerPool([replica()])) as pool,
         pytest.raises(signals.Terminated),
         signals.on_signals(),
         signals.at_safe_points(),

@@ -1,12 +1,16 @@
-"""The sampler whose replicas are workers."""
+"""The `Sampler` whose replicas are worker processes: Ray actors, or the learner's ranks.
+
+Requests travel in bulk. Those that arrive together go to a worker's `RequestQueue` in one call,
+each under a ticket, and one task for each worker polls for the results.
+"""
 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from math import ceil
 from typing import Any
@@ -14,195 +18,180 @@ from typing import Any
 from torch import Tensor
 
 from covey.backends.distributed.snapshots import RemoteTensors
+from covey.backends.replicas import BalancedPlacement, Replica, ReplicaRouter, prefix_key
 from covey.errors import RunError
 from covey.runtime import rpc
 from covey.runtime.rpc import Worker, WorkerLost
 from covey.types import Completion, Request, Weights
 
-_Family = tuple[int, int]
-"""Jobs that go to one replica, which has their cache: their first prompt's hash, and a part."""
+_Call = tuple[Any, ...]
+"""The name of a method of the built-in sampler, and its arguments."""
 
 _tickets = count()
-_part: ContextVar[int] = ContextVar("part", default=0)
-"""An episode is one task, so its later turns see the part that its first turn was given."""
+_shard: ContextVar[int] = ContextVar("shard", default=0)
+"""Which share of the episodes with one first prompt this episode is in. An episode is one task,
+so its later turns see the value that its first turn set."""
 
 
 @dataclass(eq=False)
-class _Job:
-    call: tuple[Any, ...]
-    """A method of the built-in sampler, and its arguments."""
-    family: _Family
-    tokens: int
-    promise: asyncio.Future[Any]
-    ticket: int = field(default_factory=lambda: next(_tickets))
-    replica: "_Replica | None" = None
-
-
-@dataclass(eq=False)
-class _Replica:
+class _WorkerReplica(Replica):
     worker: Worker
-    jobs: dict[int, _Job] = field(default_factory=dict)
+    unsent: dict[int, _Call] = field(default_factory=dict)
+    pending: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
+    """By ticket, the results that are still awaited."""
     settled: list[int] = field(default_factory=list)
-    """Tickets that it may forget, and has not yet been told of."""
-    polled: bool = False
+    """Tickets that the worker may forget, and has not yet been told of."""
+    polling: bool = False
 
 
-class RemoteSampler:
+class RemoteSampler(ReplicaRouter[_WorkerReplica]):
+    """Samples on workers. A worker that dies or times out is dropped, and others redo its work.
+
+    Args:
+        queue: The attribute path of the `RequestQueue` in each worker.
+        check: Raises if the run cannot go on, as when a learner rank has died.
+        episodes: How many a step samples. Episodes with one first prompt stay together, up to one
+            worker's share of these. Otherwise a game with one opening would use a single worker.
+    """
+
+    failure_type = WorkerLost
+
     def __init__(
         self,
         workers: Sequence[Worker],
-        lane: str,
+        queue: str,
         timeout: float,
         check: Callable[[], None],
         episodes: int,
     ) -> None:
-        """`lane` is the path of each `RequestQueue`. `check` raises if the run cannot go on.
-
-        Episodes with the same first prompt stay together, up to one worker's share of a step's
-        `episodes`. Else a game with one opening would keep a single worker busy.
-        """
-        self._replicas = [_Replica(worker) for worker in workers]
-        self._lane, self._timeout, self._check = lane, timeout, check
-        self._arrived: list[_Job] = []
-        self._share = ceil(episodes / len(workers))
-        self._begun: Counter[int] = Counter()
-        self._homes: dict[_Family, _Replica] = {}
-        self._dealer: asyncio.Task[None] | None = None
+        self._replicas = [_WorkerReplica(worker) for worker in workers]
+        self._queue, self._timeout, self._check = queue, timeout, check
+        self._shard_size = ceil(episodes / len(workers))
+        self._episodes_begun: Counter[int] = Counter()
+        self._placement: BalancedPlacement[_WorkerReplica] = BalancedPlacement()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def load(self, weights: Weights) -> None:
         tensors = weights.tensors
         call = tensors.loading if isinstance(tensors, RemoteTensors) else rpc.call("load", weights)
-        self._homes.clear()
-        self._begun.clear()
+        self._placement = BalancedPlacement()  # New weights empty the workers' caches.
+        self._episodes_begun.clear()
         for replica, reply in [(replica, replica.worker.send(call)) for replica in self._replicas]:
             try:
                 rpc.loads(reply.result(self._timeout))
             except (WorkerLost, TimeoutError):
-                self._lose(replica)
+                self._drop(replica)
         self._require_replicas()
 
     async def sample(self, request: Request) -> Completion:
-        opening = hash(request.prompt[: request.shared_prefix_len or None])
-        if not request.shared_prefix_len:
-            _part.set(self._begun[opening] // self._share)
-            self._begun[opening] += 1
-        family = opening, _part.get()
-        completion: Completion = await self._run(("sample", request), family, request.max_tokens)
-        count = len(completion.tokens)
-        if completion.version != request.version or not 0 < count == len(completion.logprobs):
+        prefix = prefix_key(request)
+        if not request.shared_prefix_len:  # The first turn of an episode.
+            _shard.set(self._episodes_begun[prefix] // self._shard_size)
+            self._episodes_begun[prefix] += 1
+        call = partial(self._submit, ("sample", request))
+        completion: Completion = await self.route(call, (prefix, _shard.get()), request.max_tokens)
+        length = len(completion.tokens)
+        if completion.version != request.version or not 0 < length == len(completion.logprobs):
             raise RunError(
                 "A replica's reply does not fit its request. Is covey the same on all nodes?"
             )
         return completion
 
     async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
-        call = ("score", tokens, mask, temperature)
-        logprobs: Tensor = await self._run(call, (hash(tuple(tokens)), 0), len(tokens))
+        call = partial(self._submit, ("score", tokens, mask, temperature))
+        logprobs: Tensor = await self.route(call, (hash(tuple(tokens)), 0), len(tokens))
         return logprobs
 
-    async def _run(self, call: tuple[Any, ...], family: _Family, tokens: int) -> Any:
-        job = _Job(call, family, tokens, asyncio.get_running_loop().create_future())
-        self._queue([job])
+    async def _healthy(self) -> Sequence[_WorkerReplica]:
+        self._require_replicas()
+        return self._replicas
+
+    async def _place(
+        self, replicas: Sequence[_WorkerReplica], affinity: Hashable, cost: int
+    ) -> _WorkerReplica:
+        # A worker's batch decides the rounding of its results, so it must not depend on timing.
+        return await self._placement.place(replicas, affinity, cost)
+
+    def _on_failure(self, replica: _WorkerReplica, error: Exception, attempts: int) -> None:
+        self._drop(replica)
+
+    async def _submit(self, call: _Call, replica: _WorkerReplica) -> Any:
+        """Add a call to the worker's next batch, and wait for its result."""
+        if not replica.unsent:  # The task starts after every request that is ready has been added.
+            self._tasks.add(task := asyncio.create_task(self._send_batch(replica)))
+            task.add_done_callback(self._tasks.discard)
+        ticket, result = next(_tickets), asyncio.get_running_loop().create_future()
+        replica.unsent[ticket], replica.pending[ticket] = call, result
         try:
-            return await job.promise
+            return await result
         finally:
-            if job.replica and job.replica.jobs.pop(job.ticket, None):
-                job.replica.settled.append(job.ticket)
+            replica.unsent.pop(ticket, None)
+            if replica.pending.pop(ticket, None):
+                replica.settled.append(ticket)
 
-    def _queue(self, jobs: Sequence[_Job]) -> None:
-        self._arrived += jobs
-        if self._dealer is None or self._dealer.done():
-            self._dealer = self._begin(self._deal())
-
-    async def _deal(self) -> None:
-        """Runs once all who were about to ask have asked, so no share depends on timing."""
-        jobs, self._arrived = [job for job in self._arrived if not job.promise.done()], []
+    async def _send_batch(self, replica: _WorkerReplica) -> None:
+        """Send the unsent calls, then poll for results unless another task does so already."""
+        calls, replica.unsent = replica.unsent, {}
         try:
-            self._require_replicas()
-        except RunError as error:
-            return _fail(jobs, error)
-        self._house(jobs)
-        shares: dict[_Replica, dict[int, Any]] = {}
-        for job in jobs:
-            job.replica = self._homes[job.family]
-            job.replica.jobs[job.ticket] = job
-            shares.setdefault(job.replica, {})[job.ticket] = job.call
-        for replica, calls in shares.items():
-            self._begin(self._serve(replica, calls))
-
-    def _house(self, jobs: Sequence[_Job]) -> None:
-        """Each new family goes to the replica with the fewest tokens to come, the largest first."""
-        sizes: dict[_Family, int] = {}
-        for job in jobs:
-            if job.family not in self._homes:
-                sizes[job.family] = sizes.get(job.family, 0) + job.tokens
-        if not sizes:
-            return
-        loads = {each: sum(job.tokens for job in each.jobs.values()) for each in self._replicas}
-        for family in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            home = self._homes[family] = min(loads, key=loads.__getitem__)
-            loads[home] += sizes[family]
-
-    async def _serve(self, replica: _Replica, calls: dict[int, Any]) -> None:
-        try:
-            try:
-                await self._ask(replica, "add", calls)
-                if not replica.polled:
-                    await self._poll(replica)
-            except (WorkerLost, TimeoutError):
-                self._lose(replica)
-                self._queue(list(replica.jobs.values()))
-                replica.jobs.clear()
+            await self._call_queue(replica, "add", calls)
+            if not replica.polling:
+                await self._poll(replica)
         except Exception as error:
-            _fail(list(replica.jobs.values()), error)
+            for result in replica.pending.values():
+                _resolve(result, error)
         except asyncio.CancelledError:
-            replica.worker.send(rpc.call(f"{self._lane}.forget", [*replica.settled, *replica.jobs]))
+            abandoned = [*replica.settled, *replica.pending]
+            replica.worker.send(rpc.call(f"{self._queue}.forget", abandoned))
             raise
 
-    async def _poll(self, replica: _Replica) -> None:
-        replica.polled = True
+    async def _poll(self, replica: _WorkerReplica) -> None:
+        replica.polling = True
         try:
-            while replica.jobs:
+            while replica.pending:
                 settled, replica.settled = replica.settled, []
-                for ticket, result in (await self._ask(replica, "collect", settled)).items():
+                outcomes = await self._call_queue(replica, "collect", settled)
+                for ticket, outcome in outcomes.items():
                     replica.settled.append(ticket)
-                    if (job := replica.jobs.pop(ticket, None)) and not job.promise.done():
-                        failed = isinstance(result, Exception)
-                        (job.promise.set_exception if failed else job.promise.set_result)(result)
+                    if result := replica.pending.pop(ticket, None):
+                        _resolve(result, outcome)
                 self._check()
         finally:
-            replica.polled = False
+            replica.polling = False
 
-    async def _ask(self, replica: _Replica, method: str, argument: Any) -> Any:
-        reply = replica.worker.send(rpc.call(f"{self._lane}.{method}", argument))
-        async with asyncio.timeout(self._timeout):
-            return rpc.loads(await asyncio.wrap_future(reply))
+    async def _call_queue(self, replica: _WorkerReplica, method: str, argument: Any) -> Any:
+        """Call a method of the worker's `RequestQueue`. A worker that times out counts as lost."""
+        reply = replica.worker.send(rpc.call(f"{self._queue}.{method}", argument))
+        try:
+            async with asyncio.timeout(self._timeout):
+                return rpc.loads(await asyncio.wrap_future(reply))
+        except TimeoutError:
+            self._drop(replica)
+            raise WorkerLost from None
 
-    def _lose(self, replica: _Replica) -> None:
+    def _drop(self, replica: _WorkerReplica) -> None:
+        """Take a worker out of service for good, and kill it if it has only stopped replying."""
         worker = replica.worker
         worker.end(f"did not reply in {self._timeout:g} s")
         self._check()
-        with suppress(ValueError):
+        if replica in self._replicas:
             self._replicas.remove(replica)
-            self._homes = {key: home for key, home in self._homes.items() if home is not replica}
             logging.getLogger("covey").warning(
                 "%s %s. Replicas left to do its work: %d.",
-                *(worker.name.capitalize(), worker.ended.result(), len(self._replicas)),
+                worker.name.capitalize(),
+                worker.ended.result(),
+                len(self._replicas),
             )
 
     def _require_replicas(self) -> None:
         if not self._replicas:
             raise RunError("Every sampler replica has died. The same command resumes the run.")
 
-    def _begin(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
-
-def _fail(jobs: Sequence[_Job], error: Exception) -> None:
-    for job in jobs:
-        if not job.promise.done():
-            job.promise.set_exception(error)
+def _resolve(result: asyncio.Future[Any], outcome: Any) -> None:
+    """Complete a future with a value or an exception, unless it has been cancelled."""
+    if result.done():
+        return
+    if isinstance(outcome, Exception):
+        result.set_exception(outcome)
+    else:
+        result.set_result(outcome)

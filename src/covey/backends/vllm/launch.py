@@ -1,38 +1,248 @@
-"""`sampler.launch`: start servers, wait for them, restart them after a crash, and stop them."""
+"""A vLLM server's command line: the flags that a run needs, and `sampler.launch`.
+
+`ServerRequirements` finds out from a server's replies which flags it was started without.
+`ServerProcess` starts a server, waits for it, restarts it after a crash, and stops it.
+"""
 
 import asyncio
 import logging
+import math
 import os
 import re
 import shlex
-import signal
 import socket
-import subprocess
-import sys
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from covey.backends.distributed import network
-from covey.backends.vllm import guard
-from covey.backends.vllm.server import Server, address
+from covey.backends.vllm import client
+from covey.backends.vllm.client import MASKED, BadRequest, VllmClient, parse_url
 from covey.config.sections import SamplerSettings
 from covey.errors import InputError, RunError
+from covey.models.source import ModelSource
 from covey.run.credentials import redact
+from covey.runtime.processes import ChildProcess
+from covey.types import Sampling
+
+DEV_MODE = "VLLM_SERVER_DEV_MODE"
+LORA_UPDATING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+
+_STOP_STRINGS, _DEFAULT_STOP_STRINGS = "VLLM_MAX_STOP_STRINGS", 4
+_LOGPROBS_MODE = "--logprobs-mode processed_logprobs"
+_GENERATION_CONFIG = "--generation-config vllm"
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+"""The values that `--max-lora-rank` takes."""
+_PROBE_TOP_K = 5
+_PROBE_TOLERANCE = 0.25
+"""Two bfloat16 passes over one prompt differ by less, whatever they are batched with."""
 
 _EAGER = "--enforce-eager"
-_OF_TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+")
-"""With these set, a server would try to join the learner's ranks."""
+_TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+")
+"""torchrun's variables, with which a server would try to join the learner's ranks."""
 _HOST_FLAG = re.compile(r"--host\b")
 _PORT_FLAG = re.compile(r"--port\b")
-_SEVERAL_NODES = re.compile(r"--nnodes|--data.parallel.address|backend[= ]+ray\b")
+_MULTI_NODE = re.compile(r"--nnodes|--data.parallel.address|backend[= ]+ray\b")
 _EXCEPTION = re.compile(r"(?!.*WARNING).*\wError: ")
-_TAIL = 12
+_LOG_TAIL_LINES = 12
+_SHUTDOWN_GRACE = 10
+"""Seconds between SIGTERM and SIGKILL."""
+_REPORT_STATUS = '/bin/sh -c "$0"; echo "The command ended with status $?."'
+
+
+@dataclass(frozen=True)
+class ServerRequirements:
+    """What one run needs of each of its vLLM servers."""
+
+    source: ModelSource
+    max_model_len: int
+    top_k: int
+    """The most top log-probabilities that a request asks for."""
+    stop: Sequence[str]
+    """The longest list of stop strings among the run's stages."""
+    lora_rank: int
+
+    @property
+    def rank_flag(self) -> str:
+        rank = next((size for size in _RANKS if size >= self.lora_rank), self.lora_rank)
+        return f"--max-lora-rank {rank}"
+
+    def variables(self, *, adapter: bool, full_model: bool) -> dict[str, str]:
+        """The environment variables for weight sync by adapter, by full model, or by both."""
+        # Each opens routes that anyone who reaches the port can use, so only what is needed is set.
+        switches = {LORA_UPDATING: adapter, DEV_MODE: full_model}
+        return {name: "1" for name, needed in switches.items() if needed} | self._stop_variable()
+
+    def command(self, *, adapter: bool, full_model: bool) -> str:
+        """A command that starts a suitable server, to show in an error message."""
+        variables = self.variables(adapter=adapter, full_model=full_model)
+        words = [f"{name}={value}" for name, value in variables.items()]
+        words += ["vllm serve", self.source.name, _LOGPROBS_MODE, _GENERATION_CONFIG]
+        words.append(f"--max-logprobs {max(self.top_k, 20)}")
+        if adapter:
+            words += ["--enable-lora", self.rank_flag]
+        return with_revision(" ".join(words), self.source)
+
+    async def missing_flags(self, server: VllmClient) -> list[str]:
+        """Probe a server, and return each flag for sampling that it lacks, with the reason."""
+
+        async def top_logprobs(count: int, **given: Any) -> list[float]:
+            body = {"model": server.model, "prompt": probe_tokens(self.source), "max_tokens": 1}
+            body |= {"logprobs": count, "return_tokens_as_token_ids": True, "seed": 0}
+            reply = await server.post("/v1/completions", body | given)
+            with client.parsing_reply():
+                [row] = reply["choices"][0]["logprobs"]["top_logprobs"]
+                return sorted(map(float, row.values()), reverse=True)[:count]
+
+        found = []
+        if server.context < self.max_model_len:
+            found.append(
+                f"--max-model-len {self.max_model_len}: it takes {server.context} tokens. Or "
+                "shorten episodes by data.max_prompt_tokens, and rollout.max_tokens or "
+                ".max_episode_tokens"
+            )
+        try:
+            await top_logprobs(min(self.top_k, self.source.vocabulary))
+        except BadRequest as error:
+            if "logprobs" not in str(error):
+                raise
+            found.append(f"--max-logprobs {self.top_k}: the algorithm records that many tokens")
+        for name, count in self._stop_variable().items():
+            try:
+                await top_logprobs(1, stop=self.stop)
+            except BadRequest:
+                found.append(f"{name}={count}: rollout.stop has that many")
+
+        greedy = await top_logprobs(_PROBE_TOP_K, **client.sampling_parameters(Sampling(top_k=1)))
+        if greedy[-1] > MASKED or abs(sum(math.exp(min(value, 1)) for value in greedy) - 1) > 0.01:
+            reason = "its log-probabilities ignore temperature and truncation"
+            return [*found, f"{_LOGPROBS_MODE}: {reason}"]
+        neutral = await top_logprobs(_PROBE_TOP_K, **client.sampling_parameters(Sampling()))
+        default = await top_logprobs(_PROBE_TOP_K)
+        if any(abs(a - b) > _PROBE_TOLERANCE for a, b in zip(neutral, default, strict=False)):
+            found.append(f"{_GENERATION_CONFIG}: it applies the model's own sampling defaults")
+        return found
+
+    def _stop_variable(self) -> dict[str, str]:
+        """The variable that allows more stop strings than vLLM's default, if the run has more."""
+        count = len(self.stop)
+        return {_STOP_STRINGS: str(count)} if count > _DEFAULT_STOP_STRINGS else {}
+
+
+class ServerProcess:
+    """A server that covey launches, with `variables` in its environment and a log in `logs`."""
+
+    def __init__(
+        self,
+        command: str,
+        server: VllmClient,
+        variables: Mapping[str, str],
+        logs: Path,
+        timeout: float,
+    ) -> None:
+        self._command = command
+        self._server = server
+        inherited = {key: os.environ[key] for key in os.environ if not _TORCHRUN.fullmatch(key)}
+        self._environment = {"VLLM_NO_USAGE_STATS": "1", **variables, **inherited}
+        # vLLM's workers talk on the machine's public address unless told otherwise.
+        chosen = "VLLM_HOST_IP" in inherited or "VLLM_HOST_IP" in command
+        one_machine = network.is_loopback(server.address.host) and not _MULTI_NODE.search(command)
+        if one_machine and not chosen:
+            self._environment |= {"VLLM_HOST_IP": network.LOOPBACK, **network.LOOPBACK_COLLECTIVES}
+        self._log = logs / f"{socket.gethostname()}-{server.address.port}.log"
+        self._log_start = 0
+        self._timeout = timeout
+        self._child: ChildProcess | None = None
+        self._starts = 0
+        self._was_up = False
+        self._failure: Exception | None = None
+
+    async def ensure_running(self, *, restart: bool) -> None:
+        """Start the server if it is not running, or if `restart` is set. Wait until it answers."""
+        if self._failure:
+            raise self._failure
+        if self._is_running() and not restart:
+            return
+        if not self._starts and await self._server.healthy():
+            raise InputError(
+                f"sampler.launch: a server answers at {self._server.name} already. Stop it, "
+                "choose another port, or name it in sampler.urls and drop sampler.launch."
+            )
+        while True:
+            await asyncio.to_thread(self.stop)
+            self._start()
+            if await self._wait_until_healthy():
+                self._was_up = True
+                return
+            if self._starts > 1:
+                error_type = RunError if self._was_up else InputError
+                self._failure = error_type(self._crash_message())
+                raise self._failure
+
+    def stop(self) -> None:
+        if self._child:
+            self._child.stop()
+        self._child = None
+
+    def _is_running(self) -> bool:
+        return self._child is not None and self._child.is_running()
+
+    def _start(self) -> None:
+        command = self._command
+        if self._starts:
+            # Most crashes that a second try can avoid come from compiled or captured graphs.
+            if _EAGER not in command:
+                command += f" {_EAGER}"
+            logging.getLogger("covey").warning(
+                "Restarting %s in eager mode. Its log is %s.", self._server.name, self._log
+            )
+        self._starts += 1
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        with self._log.open("ab") as log:
+            self._log_start = log.tell()
+            shell = ["/bin/sh", "-c", _REPORT_STATUS, command]
+            self._child = ChildProcess(
+                shell, _SHUTDOWN_GRACE, stdout=log, stderr=log, env=self._environment
+            )
+
+    async def _wait_until_healthy(self) -> bool:
+        deadline = time.monotonic() + self._timeout
+        while self._is_running() and time.monotonic() < deadline:
+            if await self._server.healthy():
+                return True
+            await asyncio.sleep(0.2)
+        return False
+
+    def _crash_message(self) -> str:
+        """Say that the server did not start, with the cause and the last lines from its log."""
+        what = "ended before it answered"
+        if self._is_running():
+            what = f"did not answer within sampler.timeout, {self._timeout:g} seconds"
+        with self._log.open("rb") as log:
+            log.seek(self._log_start)
+            lines = log.read().decode(errors="replace").splitlines()
+        # vLLM ends with a second traceback, whose last line says to look further up.
+        shown = lines[-_LOG_TAIL_LINES:]
+        if cause := next(filter(_EXCEPTION.match, lines[:-_LOG_TAIL_LINES]), None):
+            shown = [cause, "...", *shown]
+        tail = "".join(f"\n  {redact(line)[:400]}" for line in shown)
+        return (
+            f"sampler.launch: the server for {self._server.name} {what}, in eager mode too. "
+            f"From {self._log}:{tail}"
+        )
+
+
+def probe_tokens(source: ModelSource) -> list[int]:
+    """A short prompt with which servers are checked."""
+    text = "one plus one is two. two plus one is three. three plus one is"
+    return list(source.tokenizer(text)["input_ids"])[:16]
 
 
 def commands(settings: SamplerSettings, model: str) -> dict[str, str]:
-    """By the address where it will answer, each server's command."""
+    """Expand `sampler.launch` into one command for each server, by the server's URL."""
     command, urls = str(settings.launch).strip(), settings.urls
     if os.name != "posix":
         raise InputError("sampler.launch needs Linux or macOS. Start a server; set sampler.urls.")
@@ -46,122 +256,25 @@ def commands(settings: SamplerSettings, model: str) -> dict[str, str]:
             command += " --port {port}"
     urls = urls or [f"http://127.0.0.1:{port}" for port in _free_ports(settings.workers)]
     return {
-        url: _filled(
-            _with_host(command, url), index=index, port=address(url).port or 80, model=model
+        url: _fill_fields(
+            _with_host(command, url), index=index, port=parse_url(url).port or 80, model=model
         )
         for index, url in enumerate(urls)
     }
 
 
-class Process:
-    """One launched server."""
-
-    def __init__(
-        self, command: str, server: Server, switches: Mapping[str, str], logs: Path, timeout: float
-    ) -> None:
-        self._command = command
-        self._server = server
-        inherited = {key: v for key, v in os.environ.items() if not _OF_TORCHRUN.fullmatch(key)}
-        self._environment = {"VLLM_NO_USAGE_STATS": "1", **switches, **inherited}
-        # vLLM's own processes talk on the machine's public address unless told otherwise.
-        chosen = "VLLM_HOST_IP" in inherited or "VLLM_HOST_IP" in command
-        if network.is_loopback(server.address.host) and not (
-            chosen or _SEVERAL_NODES.search(command)
-        ):
-            self._environment |= {"VLLM_HOST_IP": network.LOOPBACK, **network.LOOPBACK_COLLECTIVES}
-        self._log = logs / f"{socket.gethostname()}-{server.address.port}.log"
-        self._log_start = 0
-        self._timeout = timeout
-        self._guard: subprocess.Popen[bytes] | None = None
-        self._starts = 0
-        self._was_up = False
-        self._failure: Exception | None = None
-
-    async def ensure(self, *, stuck: bool) -> None:
-        """Returns once it has come up. With `stuck`, it is restarted even if it is running."""
-        if self._failure:
-            raise self._failure
-        if self._is_running() and not stuck:
-            return
-        if not self._starts and await self._server.healthy():
-            raise InputError(
-                f"sampler.launch: a server answers at {self._server.name} already. Stop it, "
-                "choose another port, or name it in sampler.urls and drop sampler.launch."
-            )
-        while True:
-            await asyncio.to_thread(self.stop)
-            self._start()
-            if await self._comes_up():
-                self._was_up = True
-                return
-            if self._starts > 1:
-                self._failure = (RunError if self._was_up else InputError)(self._obituary())
-                raise self._failure
-
-    def stop(self) -> None:
-        if (process := self._guard) is None:
-            return
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(2 * guard.GRACE)
-        with suppress(ProcessLookupError, PermissionError):  # In case the guard itself was killed.
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        self._guard = None
-
-    def _is_running(self) -> bool:
-        return self._guard is not None and self._guard.poll() is None
-
-    def _start(self) -> None:
-        command = self._command
-        if self._starts:
-            # Most crashes that a second try can avoid come from compiled or captured graphs.
-            command += f" {_EAGER}" * (_EAGER not in command)
-            logging.getLogger("covey").warning(
-                "Restarting %s in eager mode. Its log is %s.", self._server.name, self._log
-            )
-        self._starts += 1
-        self._log.parent.mkdir(parents=True, exist_ok=True)
-        with self._log.open("ab") as log:
-            self._log_start = log.tell()
-            self._guard = subprocess.Popen(
-                # -P keeps this package's modules from shadowing others.
-                [sys.executable, "-P", guard.__file__, str(os.getpid()), command],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=self._environment,
-                start_new_session=True,
-            )
-
-    async def _comes_up(self) -> bool:
-        deadline = time.monotonic() + self._timeout
-        while self._is_running() and time.monotonic() < deadline:
-            if await self._server.healthy():
-                return True
-            await asyncio.sleep(0.2)
-        return False
-
-    def _obituary(self) -> str:
-        what = "ended before it answered"
-        if self._is_running():
-            what = f"did not answer within sampler.timeout, {self._timeout:g} seconds"
-        with self._log.open("rb") as log:
-            log.seek(self._log_start)
-            lines = log.read().decode(errors="replace").splitlines()
-        # vLLM ends with a traceback of its own, whose last line says to look further up.
-        cause = [line for line in lines[:-_TAIL] if _EXCEPTION.match(line)][:1]
-        shown = [*cause, *["..."] * len(cause), *lines[-_TAIL:]]
-        tail = "".join(f"\n  {redact(line)[:400]}" for line in shown)
-        return (
-            f"sampler.launch: the server for {self._server.name} {what}, in eager mode too. "
-            f"From {self._log}:{tail}"
-        )
+def with_revision(command: str, source: ModelSource) -> str:
+    """Add the model's hub commit to a command that gives vLLM the model and no revision."""
+    if not source.commit or "--revision" in command:
+        return command
+    model = rf"(\bserve +|--model[= ]+)(['\"]?)(\{{model\}}|{re.escape(source.name)})\2(?!\S)"
+    flag = f" --revision {shlex.quote(source.commit)}"
+    return re.sub(model, lambda found: found[0] + flag, command, count=1)
 
 
 def _with_host(command: str, url: str) -> str:
     """Add `--host` for a server on loopback, since vLLM's default is every interface."""
-    host = address(url).host
+    host = parse_url(url).host
     if _HOST_FLAG.search(command) or not network.is_loopback(host):
         return command
     flag = f"--host {network.LOOPBACK if host == 'localhost' else shlex.quote(host)}"
@@ -171,8 +284,8 @@ def _with_host(command: str, url: str) -> str:
     return command if "{port}" in command else f"{command} {flag}"
 
 
-def _filled(command: str, **values: object) -> str:
-    """Not `str.format`: a command may hold JSON, or the shell's own braces."""
+def _fill_fields(command: str, **values: object) -> str:
+    """Fill in `{name}` fields. `str.format` would fail on JSON, and on the shell's braces."""
     field = re.compile(rf"(?<!\$)\{{({'|'.join(values)})\}}")
     return field.sub(lambda found: shlex.quote(str(values[found[1]])), command)
 
@@ -180,4 +293,4 @@ def _filled(command: str, **values: object) -> str:
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as held:  # All at once, so that they differ.
         sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [own.getsockname()[1] for own in sockets]
+        return [each.getsockname()[1] for each in sockets]

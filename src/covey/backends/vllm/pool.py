@@ -1,217 +1,207 @@
-"""Share work among servers, do it again when one fails, and bring that one back."""
+"""A pool of vLLM servers: it routes requests, and brings a failed server back in the background."""
 
 import asyncio
 import logging
 import sys
-import threading
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from covey.backends.vllm.launch import Process
-from covey.backends.vllm.server import Fault, Server, Timeout
+from covey.backends.replicas import Replica, ReplicaRouter
+from covey.backends.vllm.client import ServerError, ServerTimeout, VllmClient
+from covey.backends.vllm.launch import ServerProcess
 from covey.errors import InputError, RunError
 from covey.runtime import signals
-from covey.runtime.event_loop import POLL_SECONDS
+from covey.runtime.event_loop import POLL_SECONDS, EventLoopThread, cancel_other_tasks
 
 T = TypeVar("T")
-Work = Callable[[Server], Awaitable[T]]
+ServerCall = Callable[[VllmClient], Awaitable[T]]
 
 FIRST_DELAY = 0.25
-"""Seconds before a server that failed is tried again. It doubles with each further failure."""
-_DOUBLINGS = 7
-_ATTEMPTS = 6
-"""At one piece of work."""
-_MISSES, _MISSES_AT_START, _MISSES_BEFORE_RESTART = 8, 5, 4
-"""Tries in a row at bringing a server back, before nobody waits for it any more."""
-_MISSES_PER_SILENCE = 4
-"""A try that hangs has cost a whole time-out, and what hangs seldom recovers by itself."""
+"""Seconds before a failed server is tried again. The delay doubles with each further failure."""
+_MAX_DOUBLINGS = 7
+_MAX_REQUEST_ATTEMPTS = 6
+_MAX_RECOVERIES, _MAX_RECOVERIES_AT_START = 8, 5
+"""Failed recoveries in a row, after which requests no longer wait for the server."""
+_RECOVERIES_BEFORE_RESTART = 4
+_RECOVERIES_PER_TIMEOUT = 4
+"""A recovery that hangs counts as several: it cost a whole time-out, and hangs seldom clear."""
 _IN_FLIGHT = 256
-"""For each server. vLLM batches about as many, and the rest would only use up their time-out."""
-_LOYALTY = 8
-"""How many more requests the server that has a prompt in its cache may be given than another."""
+"""Requests for each server. vLLM batches about as many, and more would use up their time-out."""
 
 
 @dataclass(eq=False)
-class Member:
-    server: Server
-    process: Process | None = None
+class ServerReplica(Replica):
+    """One server of a pool, with its health. `process` is set if covey launched the server."""
+
+    server: VllmClient
+    process: ServerProcess | None = None
     ready: bool = False
-    load: int = 0
-    problem: Exception | None = None
+    """The pool's latest preparation has succeeded here, and no request has failed since."""
+    error: Exception | None = None
     failures: int = 0
     """Since its last good reply."""
-    hopeless: bool = False
-    has_worked: bool = False
-    mending: asyncio.Task[None] | None = None
+    given_up: bool = False
+    was_ready: bool = False
+    recovery: asyncio.Task[None] | None = None
 
 
-class Pool:
-    """It has a thread and an event loop of its own, so any thread and any loop may call it."""
+class ServerPool(ReplicaRouter[ServerReplica]):
+    """Runs calls on vLLM servers, from a private event loop, so that any thread may use it."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self.members = members
+    failure_type = ServerError
+
+    def __init__(self, replicas: Sequence[ServerReplica]) -> None:
+        self.replicas = replicas
         self.retries = 0
-        self._preparation: Work[None] | None = None
-        self._changed = asyncio.Event()
-        self._slots = asyncio.Semaphore(_IN_FLIGHT * len(members))
-        _allow_connections(_IN_FLIGHT * len(members))
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True)
-        self._thread.start()
+        self._preparation: ServerCall[None] | None = None
+        self._health_changed = asyncio.Event()
+        self._slots = asyncio.Semaphore(_IN_FLIGHT * len(replicas))
+        _raise_open_file_limit(_IN_FLIGHT * len(replicas))
+        self._loop = EventLoopThread("vllm")
 
-    def prepare(self, preparation: Work[None]) -> None:
-        """No server works again until this has been done to it, now and after each failure."""
-        done = asyncio.run_coroutine_threadsafe(self._prepare(preparation), self._loop)
+    def prepare(self, preparation: ServerCall[None]) -> None:
+        """Run a call, such as a weight sync, that must succeed on a server before it gets requests.
+
+        The call is repeated after each failure of a server, which may have restarted.
+        """
+        done = self._loop.submit(self._prepare(preparation))
         # It may take minutes, and no signal interrupts the thread that samples ahead.
         while not futures.wait([done], POLL_SECONDS).done:
             signals.check()
         done.result()
 
-    async def run(self, work: Work[T], affinity: int = 0) -> T:
-        """Work of equal `affinity` goes to one server, while that is not much the busiest."""
-        done = asyncio.run_coroutine_threadsafe(self._run(work, affinity), self._loop)
-        return await asyncio.wrap_future(done)
+    async def run(self, call: ServerCall[T], affinity: int = 0) -> T:
+        """Run a call on one server, with failover. Calls of equal `affinity` prefer one server."""
 
-    def everywhere(self, work: Work[T], seconds: float | None = None) -> dict[str, T]:
-        """Once on each server that is ready. The results of those where it succeeds, by name."""
+        async def attempt(replica: ServerReplica) -> T:
+            result = await call(replica.server)
+            replica.failures = 0
+            return result
 
-        async def attempt(server: Server) -> dict[str, T]:
-            with suppress(Fault, TimeoutError):
-                return {server.name: await asyncio.wait_for(work(server), seconds)}
-            return {}
+        async def in_slot() -> T:
+            async with self._slots:
+                return await self.route(attempt, affinity)
 
-        async def on_each() -> list[dict[str, T]]:
-            return await asyncio.gather(*(attempt(m.server) for m in self.members if m.ready))
+        return await asyncio.wrap_future(self._loop.submit(in_slot()))
 
-        return {name: result for own in self._wait(on_each()) for name, result in own.items()}
+    def broadcast(self, call: ServerCall[T], timeout: float | None = None) -> dict[str, T]:
+        """Run a call once on each ready server. Return the successful results, by server name."""
+        results: dict[str, T] = {}
+
+        async def attempt(server: VllmClient) -> None:
+            with suppress(ServerError, TimeoutError):
+                results[server.name] = await asyncio.wait_for(call(server), timeout)
+
+        async def on_each() -> None:
+            await asyncio.gather(*(attempt(each.server) for each in self.replicas if each.ready))
+
+        self._loop.run(on_each())
+        return results
 
     def close(self) -> None:
-        self._wait(self._wind_up())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self._loop.run(self._disconnect())
         self._loop.close()
 
-    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+    async def _disconnect(self) -> None:
+        await cancel_other_tasks()
+        await asyncio.gather(*(replica.server.close() for replica in self.replicas))
 
-    async def _prepare(self, preparation: Work[None]) -> None:
-        first, self._preparation = self._preparation is None, preparation
-        for member in self.members:
-            self._take_out(member)
-        while not all(member.ready or member.problem for member in self.members):
-            await self._changed.wait()
-        for member in self.members if first else ():
-            if member.problem and not isinstance(member.problem, Fault):
-                raise member.problem
-        await self._ready()
+    async def _prepare(self, preparation: ServerCall[None]) -> None:
+        is_first, self._preparation = self._preparation is None, preparation
+        for replica in self.replicas:
+            self._start_recovery(replica)
+        while not all(replica.ready or replica.error for replica in self.replicas):
+            await self._health_changed.wait()
+        for replica in self.replicas:
+            # At start-up, one misconfigured server ends the run even if the others work.
+            if is_first and replica.error and not isinstance(replica.error, ServerError):
+                raise replica.error
+        await self._healthy()
 
-    async def _run(self, work: Work[T], affinity: int) -> T:
-        failed: list[Member] = []
-        async with self._slots:
-            while True:
-                ready = await self._ready()
-                choices = [member for member in ready if member not in failed] or ready
-                home = choices[affinity % len(choices)]
-                member = min(choices, key=lambda each: each.load - _LOYALTY * (each is home))
-                member.load += 1
-                try:
-                    result = await work(member.server)
-                except Fault as fault:
-                    failed.append(member)
-                    if member.ready:
-                        self._note(member, fault)
-                        self._take_out(member)
-                    if len(failed) == _ATTEMPTS:
-                        raise RunError(
-                            f"A request to vLLM failed {_ATTEMPTS} times, last at "
-                            f"{member.server.name}: {fault}. See that server's log, then resume."
-                        ) from None
-                    self.retries += 1
-                else:
-                    member.failures = 0
-                    return result
-                finally:
-                    member.load -= 1
-
-    async def _ready(self) -> list[Member]:
-        while not (ready := [member for member in self.members if member.ready]):
-            if all(member.hopeless for member in self.members):
-                causes = "".join(f"\n  {m.server.name}: {m.problem}" for m in self.members)
-                if any(member.has_worked for member in self.members):
+    async def _healthy(self) -> list[ServerReplica]:
+        while not (ready := [replica for replica in self.replicas if replica.ready]):
+            if all(replica.given_up for replica in self.replicas):
+                causes = "".join(f"\n  {each.server.name}: {each.error}" for each in self.replicas)
+                if any(replica.was_ready for replica in self.replicas):
                     raise RunError(f"No vLLM server works any more. Restart, and resume.{causes}")
                 raise InputError(f"No vLLM server answers. Check that it is up, and where.{causes}")
-            await self._changed.wait()
+            await self._health_changed.wait()
         return ready
 
-    def _take_out(self, member: Member) -> None:
-        member.ready = False
-        if member.mending is None or member.mending.done():
-            member.mending = asyncio.create_task(self._mend(member))
+    def _on_failure(self, replica: ServerReplica, error: Exception, attempts: int) -> None:
+        if replica.ready:
+            self._record_failure(replica, error)
+            self._start_recovery(replica)
+        if attempts == _MAX_REQUEST_ATTEMPTS:
+            raise RunError(
+                f"A request to vLLM failed {attempts} times, last at {replica.server.name}: "
+                f"{error}. See that server's log, then resume."
+            ) from None
+        self.retries += 1
 
-    async def _mend(self, member: Member) -> None:
-        """Goes on in the background for as long as another try could help."""
-        misses, restarted = 0, False
-        while not member.ready:
-            if member.problem:
-                await asyncio.sleep(FIRST_DELAY * 2 ** min(member.failures - 1, _DOUBLINGS))
+    def _start_recovery(self, replica: ServerReplica) -> None:
+        replica.ready = False
+        if replica.recovery is None or replica.recovery.done():
+            replica.recovery = asyncio.create_task(self._recover(replica))
+
+    async def _recover(self, replica: ServerReplica) -> None:
+        """Start and prepare a server, with back-off, for as long as another try could help."""
+        failed, restarted = 0, False
+        while not replica.ready:
+            if replica.error:
+                await asyncio.sleep(FIRST_DELAY * 2 ** min(replica.failures - 1, _MAX_DOUBLINGS))
             preparation = None
             try:
-                if member.process:
-                    stuck = misses >= _MISSES_BEFORE_RESTART and not restarted
-                    restarted |= stuck
-                    await member.process.ensure(stuck=stuck)
+                if replica.process:
+                    restart = failed >= _RECOVERIES_BEFORE_RESTART and not restarted
+                    restarted |= restart
+                    await replica.process.ensure_running(restart=restart)
                 preparation = self._preparation
                 assert preparation is not None
-                await preparation(member.server)
-            except Fault as fault:
-                misses += _MISSES_PER_SILENCE if isinstance(fault, Timeout) else 1
-                self._note(member, fault)
-                member.hopeless = misses >= (_MISSES if member.has_worked else _MISSES_AT_START)
+                await preparation(replica.server)
+            except ServerError as error:
+                failed += _RECOVERIES_PER_TIMEOUT if isinstance(error, ServerTimeout) else 1
+                self._record_failure(replica, error)
+                limit = _MAX_RECOVERIES if replica.was_ready else _MAX_RECOVERIES_AT_START
+                replica.given_up = failed >= limit
             except Exception as error:
                 if preparation and preparation is not self._preparation:
-                    continue  # It was overtaken, and its files may be gone.
-                self._note(member, error)
-                member.hopeless = True
+                    continue  # A newer sync has begun, and this one's files may be gone.
+                self._record_failure(replica, error)
+                replica.given_up = True
                 return
             else:
-                member.ready = preparation is self._preparation
-                member.problem, member.hopeless, member.has_worked = None, False, True
+                replica.ready = preparation is self._preparation
+                replica.error, replica.given_up, replica.was_ready = None, False, True
             finally:
-                self._changed.set()
-                self._changed.clear()
+                self._health_changed.set()
+                self._health_changed.clear()
 
-    def _note(self, member: Member, problem: Exception) -> None:
-        others = any(each is not member for each in self.members)
-        passing = isinstance(problem, Fault)
-        is_news = not member.failures if passing else str(problem) != str(member.problem)
-        if is_news and (member.has_worked or (others and passing)):
+    def _record_failure(self, replica: ServerReplica, error: Exception) -> None:
+        """Count a failure, and warn of it unless it is a repeat or a start-up error will say it."""
+        transient = isinstance(error, ServerError)
+        is_new = not replica.failures if transient else str(error) != str(replica.error)
+        if is_new and (replica.was_ready or (transient and len(self.replicas) > 1)):
             logging.getLogger("covey").warning(
                 "The vLLM server %s has failed, and gets no work until it is back: %s",
-                *(member.server.name, problem),
+                replica.server.name,
+                error,
             )
-        member.problem, member.server.checked = problem, False
-        member.failures += 1
-
-    async def _wind_up(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        await asyncio.gather(*(member.server.close() for member in self.members))
-        await self._loop.shutdown_default_executor()
+        replica.error, replica.server.flags_checked = error, False
+        replica.failures += 1
 
 
-def _allow_connections(count: int) -> None:
-    """Each is an open file, and the usual limit of 1,024 is less than four servers need."""
+def _raise_open_file_limit(connections: int) -> None:
+    """Allow this many connections. The usual limit of 1,024 files is too low for four servers."""
     if sys.platform == "win32":
         return
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = count + 1024 if hard == resource.RLIM_INFINITY else min(count + 1024, hard)
+    wanted = connections + 1024 if hard == resource.RLIM_INFINITY else min(connections + 1024, hard)
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

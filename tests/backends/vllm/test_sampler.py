@@ -21,9 +21,9 @@ from transformers import AutoModelForCausalLM
 
 from covey import backends
 from covey.backends.spec import BackendSpec
-from covey.backends.vllm import flags, launch
-from covey.backends.vllm.server import Server
-from covey.backends.vllm.teacher import VllmTeacher
+from covey.backends.vllm import launch
+from covey.backends.vllm.client import VllmClient
+from covey.backends.vllm.sampler import VllmTeacher
 from covey.config.sections import SamplerSettings
 from covey.config.settings import Settings
 from covey.errors import InputError
@@ -53,9 +53,9 @@ def launched(folder, logs, options, **switches):
     )
     [(url, command)] = launch.commands(SamplerSettings(launch=command), folder).items()
     switches |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_KVCACHE_SPACE": "1", "HF_HUB_OFFLINE": "1"}
-    process = launch.Process(command, Server(url, 60), switches, logs, timeout=1200)
+    process = launch.ServerProcess(command, VllmClient(url, 60), switches, logs, timeout=1200)
     try:
-        asyncio.run(process.ensure(stuck=False))
+        asyncio.run(process.ensure_running(restart=False))
         yield url
     finally:
         process.stop()
@@ -77,12 +77,12 @@ def running(request, tiny_model, tmp_path_factory):
         elif URL:
             url, folder, tolerance, lr = URL, call(URL, "/v1/models")["data"][0]["root"], 0.5, 1e-3
         else:
-            both = {flags.DEVELOPMENT_MODE: "1", flags.LORA_UPDATING: "1"}
+            both = {launch.DEV_MODE: "1", launch.LORA_UPDATING: "1"}
             logs = tmp_path_factory.mktemp("logs")
             url = resources.enter_context(launched(folder, logs, ALL_FLAGS, **both))
         plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         source = inspect_model(folder)
-        prompt = tuple(flags.probe_tokens(source))
+        prompt = tuple(launch.probe_tokens(source))
         yield SimpleNamespace(**locals())
 
 
@@ -216,7 +216,7 @@ def test_each_missing_flag_is_named(kind, tiny_model, tmp_path):
     Path(folder, "generation_config.json").write_text(json.dumps(defaults))
     with ExitStack() as resources:
         if kind == "real":
-            options, switch = "--logprobs-mode processed_logprobs", {flags.LORA_UPDATING: "1"}
+            options, switch = "--logprobs-mode processed_logprobs", {launch.LORA_UPDATING: "1"}
             url = resources.enter_context(launched(str(folder), tmp_path, options, **switch))
         else:
             lacking = {"neutral_defaults": False, "enable_lora": False, "development_mode": False}
