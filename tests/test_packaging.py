@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from covey.cli.completion import configs_and_keys
+from covey.cli.commands import complete_argument
 
 ROOT = Path(__file__).parent.parent
 
@@ -68,4 +68,4 @@ def test_completion_offers_configs_and_folders_but_no_other_files(tmp_path, monk
     Path("mine/mix").mkdir(parents=True)
     for name in ("mine/mine.toml", "mine/minutes.txt"):
         Path(name).touch()
-    assert configs_and_keys("mine/mi") == ["mine/mine.toml", "mine/mix"]
+    assert complete_argument("mine/mi") == ["mine/mine.toml", "mine/mix"]

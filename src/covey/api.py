@@ -5,7 +5,7 @@ from typing import Any
 
 from covey import training
 from covey.backends.distributed import torchrun
-from covey.cli.progress import display
+from covey.cli.stderr import display
 from covey.contracts import Progress
 from covey.errors import InputError
 from covey.run.folder import Run

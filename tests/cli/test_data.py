@@ -4,14 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from covey.cli.data import data
+from covey.cli.commands import app
 from covey.config import load
-
-app = typer.Typer()
-app.command(context_settings={"ignore_unknown_options": True})(data)
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +23,7 @@ def files(tmp_path, monkeypatch):
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, list(arguments))
+    return CliRunner().invoke(app, ["data", *arguments])
 
 
 def lines(*arguments):
@@ -110,7 +106,7 @@ def test_a_stored_runs_sources_are_found_from_anywhere(tmp_path, monkeypatch):
 
 def test_it_imports_no_torch():
     code = (
-        "import sys; from covey.cli.data import data; data(['data.train=a.csv']); "
+        "import sys; from covey.cli.commands import data; data(['data.train=a.csv']); "
         "sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)

@@ -4,7 +4,7 @@ import pytest
 from rich.console import Console
 
 from covey.cli import results
-from covey.cli.progress import Dashboard, Lines, display, sparkline
+from covey.cli.stderr import LineDisplay, LiveDisplay, display, headline, sparkline
 from covey.types import Episode, Evaluation, Example, Group
 
 UNRULY = "[/red] :smile: \x1b]0;title\x07 \x9b2J \u202e \ud800"
@@ -20,7 +20,7 @@ def evaluation(scores, text="4", names=("number",)):
 def test_time_left_follows_the_recent_steps_of_this_process():
     console = Console(file=StringIO(), width=200)
     with display(console) as progress:
-        assert type(progress) is Lines
+        assert type(progress) is LineDisplay
         progress.started({"model": "m"}, 8, 1000)
         progress.stepped({"step": 9, "reward": 0.25, "time/step": 2.0})
         progress.stepped({"step": 10, "reward": None, "time/step": 6.0})
@@ -36,7 +36,7 @@ def test_a_terminal_gets_a_live_display_and_its_cursor_back(width):
         file=StringIO(), force_terminal=True, force_interactive=True, width=width, soft_wrap=True
     )
     with pytest.raises(KeyboardInterrupt), display(console) as progress:
-        assert type(progress) is Dashboard
+        assert type(progress) is LiveDisplay
         progress.started({"model": UNRULY}, 0, 4)
         for step, reward in enumerate([0.0, None, 1.0], 1):
             progress.stepped({"step": step, "reward": reward, "time/step": 5.0})
@@ -48,7 +48,7 @@ def test_a_terminal_gets_a_live_display_and_its_cursor_back(width):
     assert shown.rfind("\x1b[?25h") > shown.rfind("\x1b[?25l")
 
 
-@pytest.mark.parametrize("kind", [Lines, Dashboard])
+@pytest.mark.parametrize("kind", [LineDisplay, LiveDisplay])
 def test_failures_are_on_the_lines_of_steps_and_evaluations(kind):
     console = Console(file=StringIO(), width=200)
     progress, held_out = kind(console), evaluation([1.0, 0.0, 0.0])
@@ -68,9 +68,9 @@ def test_a_long_series_is_averaged_into_the_sparkline():
 
 
 def test_only_a_single_reward_of_0_or_1_is_called_accuracy():
-    assert results.headline(evaluation([0.0, 1.0])) == "accuracy 0.500"
-    assert results.headline(evaluation([0.5, 0.5])) == "reward 0.500"
-    assert results.headline(evaluation([0.0, 1.0], names=("a", "b"))) == "reward 0.500"
+    assert headline(evaluation([0.0, 1.0])) == "accuracy 0.500"
+    assert headline(evaluation([0.5, 0.5])) == "reward 0.500"
+    assert headline(evaluation([0.0, 1.0], names=("a", "b"))) == "reward 0.500"
 
 
 def test_what_a_model_writes_stays_text(capsys):
@@ -83,7 +83,7 @@ def test_what_a_model_writes_stays_text(capsys):
 
 def test_without_a_reward_the_teachers_kl_or_the_loss_is_shown():
     console = Console(file=StringIO(), width=200)
-    progress = Lines(console)
+    progress = LineDisplay(console)
     progress.started({}, 0, 3)
     progress.stepped({"step": 1, "reward": None, "teacher_kl": 0.25})
     progress.stepped({"step": 2, "reward": None, "tokens/sampled": 0, "loss": 2.0})

@@ -1,69 +1,47 @@
-"""The command that shows the training examples."""
-
-from __future__ import annotations
+"""`covey data`: show the training examples as covey reads them, without loading any weights."""
 
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import dataclass
 
-import typer
+from rich.console import Console
+from rich.text import Text
 
-if TYPE_CHECKING:
-    from rich.text import Text
-
-    from covey.config.settings import Settings
-    from covey.types import Example
+from covey.cli.inputs import for_training
+from covey.config.settings import Settings, resolve_stages
+from covey.data import Feed, describe, held_out_rows, overlap, training_rows
+from covey.errors import InputError
+from covey.runtime import terminal
+from covey.runtime.terminal import labelled
+from covey.types import Example
 
 _SHOWN = 3
 _LONGEST = 600
 """Characters of one message."""
 
 
-def data(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="CONFIG KEY=VALUE",
-            show_default=False,
-            help="A config, a recipe or a run folder; then settings, such as data.train=rows.csv.",
-        ),
-    ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print every example, as one line of JSON each.")
-    ] = False,
-) -> None:
-    """Show the training examples as covey reads them. Loads no weights."""
-    from covey.cli.failures import explained
-    from covey.config.settings import resolve_stages
-    from covey.runtime import terminal
-
-    with explained() as errors:
-        # What a function that yields rows prints must not get between the reader and the JSON.
-        with redirect_stdout(sys.stderr):
-            stages = resolve_stages(_settings(arguments or []))
-            readings = [_read(stage.settings, held_out=not as_json) for stage in stages]
-        console = errors if as_json else terminal.console(stderr=False)
-        for number, reading in enumerate(readings, 1):
-            if len(readings) > 1:
-                console.print(f"Stage {number}", style="bold")
-            for line in _summary(reading):
-                console.print(line)
-            if as_json:
-                sys.stdout.writelines(map(_json_line, reading.examples))
-                continue
-            for example in reading.examples[:_SHOWN]:
-                for line in _shown(example):
-                    console.print(line)
+def show(arguments: Sequence[str], as_json: bool, stderr: Console) -> None:
+    """Print each stage's summary and first examples or, `as_json`, all its examples."""
+    # What a function that yields rows prints must not get between the reader and the JSON.
+    with redirect_stdout(sys.stderr):
+        stages = resolve_stages(_settings(arguments))
+        loaded = [_read(stage.settings, held_out=not as_json) for stage in stages]
+    console = stderr if as_json else terminal.console(stderr=False)
+    for number, data in enumerate(loaded, 1):
+        if len(loaded) > 1:
+            console.print(f"Stage {number}", style="bold")
+        console.print(*_summary(data), sep="\n")
+        if as_json:
+            sys.stdout.writelines(map(_json_line, data.examples))
+        else:
+            for example in data.examples[:_SHOWN]:
+                console.print(*_example_lines(example), sep="\n")
 
 
-def _settings(arguments: list[str]) -> Settings:
-    from covey.cli.inputs import for_training
-    from covey.errors import InputError
-
+def _settings(arguments: Sequence[str]) -> Settings:
     try:
         return for_training(arguments)
     except InputError:  # A model is not needed. Any other mistake is met again.
@@ -71,36 +49,38 @@ def _settings(arguments: list[str]) -> Settings:
 
 
 @dataclass
-class _Reading:
+class _StageData:
+    """One stage's training examples, with the summary's `facts` and `data.balance` shares."""
+
     examples: list[Example]
     facts: dict[str, str]
-    shares: list[str] = field(default_factory=list)
+    shares: list[str]
 
 
-def _read(settings: Settings, *, held_out: bool) -> _Reading:
-    from covey.data import Feed, describe, held_out_rows, overlap, training_rows
-
-    own, needs_prompt = settings.data, settings.env is None
-    rows = training_rows(own, settings.seed, needs_prompt=needs_prompt)
-    examples, note = _fitted(settings, rows, "data.train")
-    sampled = f", data.limit is {own.limit:,}" if own.limit else ""
-    reading = _Reading(examples, {"train": f"{describe(own.train)}, {note}{sampled}"})
+def _read(settings: Settings, *, held_out: bool) -> _StageData:
+    section, needs_prompt = settings.data, settings.env is None
+    rows = training_rows(section, settings.seed, needs_prompt=needs_prompt)
+    examples, note = _fit_prompts(settings, rows, "data.train")
+    sampled = f", data.limit is {section.limit:,}" if section.limit else ""
+    facts = {"train": f"{describe(section.train)}, {note}{sampled}"}
     answers = sum(example.answer is not None for example in examples)
     responses = sum(example.response is not None for example in examples)
-    reading.facts["with"] = f"a gold answer: {answers:,}; a reference response: {responses:,}"
+    facts["with"] = f"a gold answer: {answers:,}; a reference response: {responses:,}"
     columns = dict.fromkeys(name for example in examples for name in example.columns)
-    reading.facts["columns"] = ", ".join(columns)
-    if held_out and own.eval is not None:
-        rows = held_out_rows(own, needs_prompt=needs_prompt)
-        others, note = _fitted(settings, rows, "data.eval")
+    facts["columns"] = ", ".join(columns)
+    if held_out and section.eval is not None:
+        rows = held_out_rows(section, needs_prompt=needs_prompt)
+        others, note = _fit_prompts(settings, rows, "data.eval")
         shared = overlap(examples, others)
-        reading.facts["held out"] = f"{describe(own.eval)}, {note}; {shared:,} also in training"
-    reading.shares = Feed(examples, shuffle=False, seed=settings.seed, balance=own.balance).shares()
-    return reading
+        facts["held out"] = f"{describe(section.eval)}, {note}; {shared:,} also in training"
+    feed = Feed(examples, shuffle=False, seed=settings.seed, balance=section.balance)
+    return _StageData(examples, facts, feed.shares())
 
 
-def _fitted(settings: Settings, examples: list[Example], key: str) -> tuple[list[Example], str]:
-    """Counting tokens needs the model's tokenizer, so it is done only where a limit is set."""
+def _fit_prompts(
+    settings: Settings, examples: list[Example], key: str
+) -> tuple[list[Example], str]:
+    """Apply `data.max_prompt_tokens`, and describe the result. Only that needs a tokenizer."""
     note = ""
     if settings.data.max_prompt_tokens and not settings.model:
         logging.getLogger("covey").warning(
@@ -112,21 +92,17 @@ def _fitted(settings: Settings, examples: list[Example], key: str) -> tuple[list
 
         fitted = ChatTokenizer(model_source(settings), settings.data).fit(examples, key)
         examples, note = fitted.examples, f" ({fitted.dropped:,} dropped, {fitted.cut:,} cut)"
-    return examples, f"{len(examples):,} row{'s' * (len(examples) != 1)}{note}"
+    return examples, f"{len(examples):,} row{'' if len(examples) == 1 else 's'}{note}"
 
 
-def _summary(reading: _Reading) -> Iterator[Text]:
-    from covey.runtime.terminal import labelled
-
-    for name, fact in reading.facts.items():
+def _summary(data: _StageData) -> Iterator[Text]:
+    for name, fact in data.facts.items():
         yield labelled(f"{name:<10}", fact)
-    for number, line in enumerate(reading.shares):
+    for number, line in enumerate(data.shares):
         yield labelled(f"{'' if number else 'balance':<10}", line)
 
 
-def _shown(example: Example) -> Iterator[Text]:
-    from covey.runtime.terminal import labelled
-
+def _example_lines(example: Example) -> Iterator[Text]:
     yield labelled(f"\n{example.id}", f"  ({example.source})", "bold")
     entries = [(message["role"], message["content"]) for message in example.messages]
     if example.tools:

@@ -1,4 +1,4 @@
-"""From a command's arguments to settings, and to the checkpoint that they name."""
+"""Turn a command's arguments into settings, and into the checkpoint that they name."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,8 +18,8 @@ def for_training(arguments: Sequence[str]) -> Settings:
 
 
 @contextmanager
-def spelling_out(*command: str) -> Iterator[None]:
-    """A refused resume then ends with the whole command that begins a new run from it."""
+def suggesting_command(*command: str) -> Iterator[None]:
+    """End the message of a refused resume with this command, changed to begin a new run."""
     try:
         yield
     except NeedsNewRun as refusal:
@@ -47,7 +47,7 @@ def for_export(run: str) -> tuple[Settings, Checkpoint]:
 
 
 def completions_file(given: Path | None, settings: Settings) -> Path:
-    """Where `covey eval` saves its completions. It never overwrites."""
+    """The file for `covey eval`'s completions, which must not exist yet."""
     name = f"{Path(str(settings.out)).name}-{datetime.now():%Y%m%d-%H%M%S-%f}.jsonl"
     file = given or Path("runs", "evals", name)
     if file.exists():
@@ -55,8 +55,25 @@ def completions_file(given: Path | None, settings: Settings) -> Path:
     return file
 
 
+def resolve_shard(shard: int | None, shards: int | None) -> tuple[int, int]:
+    """This process's shard and the number of shards: from the options, else `srun`, else one."""
+    rank, tasks = (os.environ.get(name, "") for name in ("SLURM_PROCID", "SLURM_NTASKS"))
+    if shards is None:
+        shards = int(tasks) if tasks.isdecimal() and rank.isdecimal() else 1
+    if shard is None:
+        # In a job array every task has rank 0, and all of them would sample one shard.
+        if shards > 1 and not (rank.isdecimal() and tasks == str(shards)):
+            raise InputError(f"--shards {shards} needs --shard, from 0 to {shards - 1}.")
+        shard = int(rank) if shards > 1 else 0
+    if shard >= shards:
+        raise InputError(
+            f"--shard {shard} needs --shards {shard + 1} or more, not {shards}: they count from 0."
+        )
+    return shard, shards
+
+
 def _split(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The config, if any, and the overrides. A path may hold `=` too: `runs/lr=1e-4`."""
+    """Split `CONFIG KEY=VALUE...` into the two. A path may hold `=` too, as in `runs/lr=1e-4`."""
     for argument in arguments:
         if argument.startswith("-"):
             name = argument.lstrip("-").partition("=")[0].replace("-", "_")

@@ -1,11 +1,12 @@
-"""What `covey check` prints."""
+"""What `covey train`, `eval`, `sample` and `check` print on standard output."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
 from rich.text import Text
 
+from covey.cli.stderr import TEACHER_KL, headline, score_name
 from covey.monitor.diagnosis import History
 from covey.monitor.symptoms import Finding
 from covey.monitor.trial import CheckResult, Trial
@@ -15,56 +16,49 @@ from covey.runtime import terminal
 from covey.runtime.terminal import clipped, duration, figure, labelled, one_line, visible
 from covey.types import Evaluation, Group
 
-# What the commands print on standard output.
-
-
 _SHOWN = 4
 """Examples to show: the first ones, so that they are not picked to flatter."""
 _LONGEST = 160
-_TEACHER = "KL to the teacher"
-
-
-def headline(evaluation: Evaluation) -> str:
-    parts = [f"{_measure(evaluation)} {figure(evaluation.reward)}"]
-    if evaluation.teacher_kl is not None:
-        parts = parts * bool(evaluation.rewards) + [f"{_TEACHER} {figure(evaluation.teacher_kl)}"]
-    return ", ".join(parts) + terminal.shortfall(evaluation.failed, evaluation.unscored)
+_LONGEST_SEGMENT = 800
+"""Characters of one segment of the episode that `covey check` shows."""
 
 
 def print_training(out: str, first: Evaluation | None, last: Evaluation | None) -> None:
-    """`first` and `last` are this process's evaluations; the folder has the earlier ones."""
+    """Print a finished run's summary. `first` and `last` are this process's evaluations."""
     folder = RunFolder(out)
     start = first if first is not last and first and first.step == 0 else None
     if start and last and _questions(start) != _questions(last):
         start = None  # A later stage has others.
-    history, report = folder.evaluations(), folder.path / "report.html"
+    history, report = folder.evaluations(), folder.report_path
     answers = {"before": start, "after": last}
     lines = [
-        *_answers({label: result for label, result in answers.items() if result}),
+        *_sample_replies({label: result for label, result in answers.items() if result}),
         *_diagnosis(History.read(folder)),
-        *_gain(history, "reward", _measure(last) if last else "reward"),
-        *_gain(history, "teacher_kl", _TEACHER),
+        *_held_out_change(history, "reward", score_name(last) if last else "reward"),
+        *_held_out_change(history, "teacher_kl", TEACHER_KL),
         *([labelled("The report is in ", str(report), "")] if report.is_file() else []),
         labelled("The trained model is in ", str(folder.model_path), ""),
     ]
-    _print([Text(), *lines])
+    print_lines([Text(), *lines])
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
+    """Print some replies, the score, and the score by k, by reward and by `eval.by`."""
     result = headline(evaluation)
     total = f"{result[0].upper()}{result[1:]} on {_examples(len(evaluation.groups))}"
-    lines = [*_answers({"reply": evaluation}), Text(total + _interval(evaluation.interval), "bold")]
+    lines = [
+        *_sample_replies({"reply": evaluation}),
+        Text(total + _interval(evaluation.interval), "bold"),
+    ]
     rows = {f"pass@{k}": figure(chance) for k, chance in evaluation.pass_at.items()}
     if len(evaluation.rewards) > 1:
         rows |= {name: figure(mean) for name, mean in evaluation.rewards.items()}
-    parts = [
-        (one_line(value, 40), f"{figure(part['reward'])} on {_examples(part['examples'])}{spread}")
-        for value, part in evaluation.by.items()
-        for spread in [_interval(part["interval"])]
-    ]
-    table = [*rows.items(), *parts]
+    table = list(rows.items())
+    for value, part in evaluation.by.items():
+        score = f"{figure(part['reward'])} on {_examples(part['examples'])}"
+        table.append((one_line(value, 40), score + _interval(part["interval"])))
     width = max((len(name) for name, _ in table), default=0)
-    _print([*lines, *(labelled(f"  {name:<{width}}  ", text) for name, text in table)])
+    print_lines([*lines, *(labelled(f"  {name:<{width}}  ", text) for name, text in table)])
 
 
 def print_evaluation_json(evaluation: Evaluation) -> None:
@@ -74,34 +68,30 @@ def print_evaluation_json(evaluation: Evaluation) -> None:
 def print_completions(completions: Sequence[str]) -> None:
     for number, completion in enumerate(completions, 1):
         if len(completions) > 1:
-            _print([Text(f"--- {number} of {len(completions)}", "dim")])
+            print_lines([Text(f"--- {number} of {len(completions)}", "dim")])
         print(visible(completion))
 
 
-def finding_lines(finding: Finding, where: str = "") -> Iterator[Text]:
+def _finding_lines(finding: Finding, where: str = "") -> Iterator[Text]:
     yield Text(visible(f"{where}{finding.title}."), "yellow")
     yield labelled("  Evidence: ", finding.evidence)
     yield labelled("  Try: ", finding.fix)
 
 
 def _diagnosis(history: History) -> Iterator[Text]:
-    """The warnings have scrolled away by now, and a short run has had too little evidence."""
+    """The findings that still hold. Their warnings have scrolled away, or a short run gave none."""
     for case in history.cases():
         if case.holds:
-            yield from (*finding_lines(case.finding), Text())
+            yield from _finding_lines(case.finding)
+            yield Text()
 
 
 def _questions(evaluation: Evaluation) -> list[object]:
     return [(group.example.id, group.example.messages) for group in evaluation.groups[:_SHOWN]]
 
 
-def _measure(evaluation: Evaluation) -> str:
-    scores = {episode.reward for group in evaluation.groups for episode in group.episodes}
-    right_or_wrong = len(evaluation.rewards) == 1 and scores <= {0, 1}
-    return "accuracy" if right_or_wrong else "reward"
-
-
-def _gain(history: list[dict[str, Any]], key: str, measure: str) -> Iterator[Text]:
+def _held_out_change(history: list[dict[str, Any]], key: str, measure: str) -> Iterator[Text]:
+    """A line with the last evaluation's `key`, and with the starting model's if comparable."""
     if not history or history[-1].get(key) is None:
         return
     start, end = history[0], history[-1]
@@ -116,7 +106,8 @@ def _failed(evaluation: dict[str, Any]) -> str:
     return terminal.shortfall(evaluation.get("failed", 0), 0)
 
 
-def _answers(evaluations: dict[str, Evaluation]) -> Iterator[Text]:
+def _sample_replies(evaluations: dict[str, Evaluation]) -> Iterator[Text]:
+    """The first few questions, each with its gold answer and its reply in each evaluation."""
     columns = (evaluation.groups[:_SHOWN] for evaluation in evaluations.values())
     for groups in zip(*columns, strict=False):
         example = groups[0].example
@@ -150,53 +141,47 @@ def _examples(count: int) -> str:
     return "1 example" if count == 1 else f"{count:,} examples"
 
 
-def _print(lines: Sequence[Text]) -> None:
+def print_lines(lines: Iterable[Text]) -> None:
     console = terminal.console(stderr=False)
     for line in lines:
         console.print(line)
 
 
-# What `covey check` prints.
+def print_check(result: CheckResult) -> None:
+    """Print what `covey check` found: each trial step, a time estimate and the diagnosis."""
+    print_lines(_check_lines(result))
 
 
-_CHECKUP_LONGEST = 800
-"""Characters of one piece of the episode."""
-
-
-def print_checkup(checkup: CheckResult) -> None:
-    console = terminal.console(stderr=False)
-    for line in _lines(checkup):
-        console.print(line)
-
-
-def _lines(checkup: CheckResult) -> Iterator[Text]:
-    width = max(map(len, [*checkup.summary, "references"])) + 2
-    yield from (labelled(name.ljust(width), text) for name, text in checkup.summary.items())
-    staged = len(checkup.trials) > 1
-    for number, trial in enumerate(checkup.trials, 1):
+def _check_lines(result: CheckResult) -> Iterator[Text]:
+    width = max(map(len, [*result.summary, "references"])) + 2
+    yield from (labelled(name.ljust(width), text) for name, text in result.summary.items())
+    staged = len(result.trials) > 1
+    for number, trial in enumerate(result.trials, 1):
         yield Text(f"\nTrial step of stage {number}" if staged else "\nTrial step", "bold")
-        yield from (labelled(name.ljust(width), text) for name, text in _facts(trial))
+        yield from (labelled(name.ljust(width), text) for name, text in _trial_facts(trial))
         yield Text("\nOne episode" if trial.episode else "\nNo episode has a token.", "bold")
         for trained, tokens, text in trial.episode:
             label = f"{'trained' if trained else 'given':<8}{tokens:,}".ljust(width - 1)
-            shown = visible(clipped(text, _CHECKUP_LONGEST)).replace("\n", "\\n")
+            shown = visible(clipped(text, _LONGEST_SEGMENT)).replace("\n", "\\n")
             yield Text.assemble((f"{label} ", "dim"), (shown, "bold green" if trained else ""))
     yield Text("\nEstimate", "bold")
-    yield from (labelled(name.ljust(width), text) for name, text in _estimate(checkup))
+    yield from (labelled(name.ljust(width), text) for name, text in _estimate(result))
 
-    found = [("", checkup.refusal)] if checkup.refusal else []
-    for number, trial in enumerate(checkup.trials, 1):
+    found = [("", result.refusal)] if result.refusal else []
+    for number, trial in enumerate(result.trials, 1):
         # Earlier stages are there to change what the model can do.
-        where = f"Stage {number}{', before the earlier ones have trained' * (number > 1)}: "
-        found += [(where * staged, finding) for finding in trial.findings()]
+        caveat = ", before the earlier ones have trained" if number > 1 else ""
+        where = f"Stage {number}{caveat}: " if staged else ""
+        found += [(where, finding) for finding in trial.findings()]
     yield Text("\nDiagnosis", "bold")
     for where, finding in found:
-        yield from finding_lines(finding, where)
+        yield from _finding_lines(finding, where)
     if not found:
         yield Text("No known problem.", "green")
 
 
-def _facts(trial: Trial) -> Iterator[tuple[str, str]]:
+def _trial_facts(trial: Trial) -> Iterator[tuple[str, str]]:
+    """The label and text of each line about a trial step."""
     metrics, groups = trial.metrics, len(trial.groups)
     if episodes := [group.episodes[0] for group in trial.references]:
         means = (
@@ -207,7 +192,7 @@ def _facts(trial: Trial) -> Iterator[tuple[str, str]]:
         yield "references", f"{len(episodes)} graded: {', '.join(means)}{failures}"
     if (length := metrics.get("length/mean")) is not None:
         each = f"{length:.0f} tokens a completion, {metrics['truncated']:.0%} cut off"
-        yield "sampled", f"{groups} group{'s' * (groups > 1)}, {each}"
+        yield "sampled", f"{groups} group{'s' if groups > 1 else ''}, {each}"
     if metrics.get("groups/mixed") is not None:
         kinds = (
             f"{metrics[f'groups/{kind}']:.0%} {kind.replace('_', ' ')}"
@@ -216,13 +201,14 @@ def _facts(trial: Trial) -> Iterator[tuple[str, str]]:
         yield "reward", f"{figure(metrics['reward'])}; groups: {', '.join(kinds)}"
     if failed := metrics.get("failed"):
         yield "failed", f"{failed:,} of {sum(len(g.episodes) for g in trial.groups):,} episodes"
-    names = {"grad_norm": "gradient norm", "gap/abs_mean": "gap", "teacher_kl": "KL to the teacher"}
+    names = {"grad_norm": "gradient norm", "gap/abs_mean": "gap", "teacher_kl": TEACHER_KL}
     figures = [f"{n} {metrics[k]:.3g}" for k, n in names.items() if metrics.get(k) is not None]
     yield "update", ", ".join([f"{metrics['tokens/trained']:,} tokens trained", *figures])
 
 
-def _estimate(checkup: CheckResult) -> Iterator[tuple[str, str]]:
-    trials = checkup.trials
+def _estimate(result: CheckResult) -> Iterator[tuple[str, str]]:
+    """The label and text of each line about the time and memory that the run would take."""
+    trials = result.trials
     steps = " and ".join(f"{t.steps:,} of {t.step_seconds:.1f} s" for t in trials)
     evaluating = sum(trial.evaluation_seconds or 0 for trial in trials)
     total = evaluating + sum(trial.steps * trial.step_seconds for trial in trials)
@@ -234,10 +220,10 @@ def _estimate(checkup: CheckResult) -> Iterator[tuple[str, str]]:
         yield "", "Dynamic sampling adds the time to replace flat groups."
     if any(trial.held_out and trial.evaluation_seconds is None for trial in trials):
         yield "", "The evaluations of an sft stage are not counted."
-    peaks = " and ".join(f"{_size(size)} of {kind}" for kind, size in checkup.peak_memory.items())
+    peaks = " and ".join(f"{_size(size)} of {kind}" for kind, size in result.peak_memory.items())
     yield "memory", f"this process took {peaks} at most"
-    if checkup.budget:
-        yield "", f"Larger batches are cut to fit {_size(checkup.budget)} beyond the weights."
+    if result.budget:
+        yield "", f"Larger batches are cut to fit {_size(result.budget)} beyond the weights."
 
 
 def _size(size: int) -> str:

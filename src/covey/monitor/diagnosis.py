@@ -162,6 +162,19 @@ class History:
         )
         return cls(folder, record, _setups(record), metrics, evaluations)
 
+    @classmethod
+    def named(cls, text: str) -> "History":
+        """Read the run that `RUN` names, or `RUN@STEP` up to that step."""
+        if (found := stored.find_run(text)) is None:
+            raise InputError(
+                f"{text} is no run folder. Name the `out` of a run, as RUN or RUN@STEP."
+            )
+        folder, label = RunFolder(found[0]), found[1]
+        if label is None:
+            return cls.read(folder)
+        # A history needs no weights, so the step's checkpoint need not have been kept.
+        return cls.read(folder, int(label) if label.isdecimal() else folder.checkpoint(label).step)
+
     @property
     def step(self) -> int:
         return self.metrics[-1]["step"] if self.metrics else 0

@@ -213,7 +213,7 @@ def _refusal(
 
 
 def _has_progress(run: RunFolder) -> bool:
-    """Whether the run has done any work. A damaged checkpoint counts, but one of step 0 does not."""
+    """Whether the run has done any work. A damaged checkpoint counts, but step 0's does not."""
     checkpoints = run.checkpoints.path
     begun = any(checkpoints.glob("*within-*")) or files.numbered(run.work_path, "step")
     saved = any(run.checkpoints.steps()) or any(checkpoints.glob("damaged-*"))
