@@ -20,7 +20,7 @@ import yaml
 
 from covey.config.schema import Key, Layer, SettingType, dotted, merge_layers
 from covey.errors import InputError
-from covey.runtime.files import decode_text
+from covey.runtime.encodings import decode_text
 
 _TOML_KEY = r"""[\w\-"'. \t]+"""
 _TOML_TABLE = re.compile(rf"\s*(\[\[?)({_TOML_KEY})\]\]?\s*(#.*)?$")

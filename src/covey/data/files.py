@@ -18,7 +18,7 @@ from covey.data.rows import (
     Row,
 )
 from covey.errors import InputError, missing_extra
-from covey.runtime.files import decode_text
+from covey.runtime.encodings import decode_text
 
 # Choose the files of a folder or of a glob.
 

@@ -1,4 +1,8 @@
-"""Wait for the user's code for so long and no longer, and name what goes wrong in it."""
+"""Call a user's environment and tools with a time limit, and turn their failures into `EnvError`.
+
+Plain code runs on its episode's thread, and async code on one shared event loop. All are daemon
+threads, so a call that never returns does not keep the process alive.
+"""
 
 import asyncio
 import concurrent.futures
@@ -15,25 +19,30 @@ from typing import Any
 from covey.rewards.failures import HELD_UP
 from covey.rewards.function import finishes
 from covey.runtime import plugins
+from covey.runtime.event_loop import EventLoopThread
 from covey.runtime.masking import masked
 from covey.runtime.notices import CallMonitor
 
-# Where the user's code runs: plain code on its episode's thread, async code on one shared loop.
-#
-# All are daemon threads, so a call that never returns does not keep the process alive.
+TIMED_OUT = "timed out"
 
-
+_INSTANT = 0.002
+"""The unit of `WaitBudget`, in seconds. A call that takes less counts as instant."""
+_MOST_INSTANTS = 125
+_CLEAN_UP_SECONDS = 5.0
+"""Seconds that cleaning up may take while the run is being stopped."""
 _BLOCKED_SECONDS = 0.05
 """A task that keeps the event loop for this long is taken to block it."""
 
 
 class ThreadedCall:
+    """One call of the user's code. If it returns an awaitable, the shared loop awaits that."""
+
     def __init__(self, function: Callable[[], Any]) -> None:
         self.outcome: concurrent.futures.Future[tuple[Any, BaseException | None]]
         self.outcome = concurrent.futures.Future()
         self.outcome.set_running_or_notify_cancel()  # So that a waiter cannot cancel it.
         self.seconds = 0.0
-        """Spent in the user's code, as opposed to waiting for a core."""
+        """The time spent in the user's code, as opposed to waiting for a core."""
         self._function = function
         self._claimed = Lock()
         self._running_on: Callable[[], int | None] = lambda: None
@@ -41,6 +50,7 @@ class ThreadedCall:
         self._task: concurrent.futures.Future[None] | None = None
 
     def run(self) -> None:
+        """Make the call on this thread. `outcome` gets the value and the exception, if any."""
         value, error, began, thread = None, None, perf_counter(), get_ident()
         self._running_on = lambda: thread
         try:
@@ -54,8 +64,8 @@ class ThreadedCall:
         else:
             self.outcome.set_result((value, error))
 
-    def rescue(self) -> bool:
-        """If this never began, because another call blocks the event loop, move it to a new one."""
+    def move_to_new_loop(self) -> bool:
+        """Move a call that a blocked event loop has never begun. Returns whether it was moved."""
         if self._queued is None or self._claimed.locked():
             return False
         awaitable, blocked = self._queued
@@ -72,12 +82,12 @@ class ThreadedCall:
         return blocker is not None and asyncio.current_task(loop) is blocker
 
     def afterwards(self, function: Callable[[Any], Any]) -> None:
-        """Call it with the result whenever that comes, with nobody waiting."""
+        """Pass the result to `function` whenever it comes, on a thread that nobody waits for."""
         follower = ThreadedCall(lambda: function(self.outcome.result()[0]))
-        self.outcome.add_done_callback(lambda _: _start(follower.run))
+        self.outcome.add_done_callback(lambda _: _start_daemon(follower.run))
 
     def interrupt(self) -> None:
-        """Code that spins would compete with the sampler for the interpreter until the run ends."""
+        """Raise `SystemExit` in the call, since code that spins would slow the sampler for good."""
         if not self.outcome.done() and (thread := self._running_on()) is not None:
             raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
             raise_in(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
@@ -105,7 +115,7 @@ class ThreadedCall:
 
 
 class _SharedLoop:
-    """One for the process, since an async client binds to the first loop that it runs on."""
+    """The event loop of all async calls, since a client binds to the first loop that it runs on."""
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -114,45 +124,34 @@ class _SharedLoop:
     def current(
         self, other_than: asyncio.AbstractEventLoop | None = None
     ) -> asyncio.AbstractEventLoop:
+        """The loop. If it is `other_than`, which is blocked, a new loop takes its place."""
         with self._lock:
             if self._loop is None or self._loop is other_than:
-                self._loop = asyncio.new_event_loop()
-                _start(self._loop.run_forever)
+                self._loop = EventLoopThread("covey-env").loop
             return self._loop
 
 
 _LOOP = _SharedLoop()
 
 
-def new_thread() -> SimpleQueue[ThreadedCall | None]:
-    """It makes the calls that are put in this queue, until None comes."""
+def _new_call_thread() -> SimpleQueue[ThreadedCall | None]:
+    """Start a thread that makes the calls put in the returned queue, until None comes."""
     calls: SimpleQueue[ThreadedCall | None] = SimpleQueue()
 
     def serve() -> None:
         while call := calls.get():
             call.run()
 
-    _start(serve)
+    _start_daemon(serve)
     return calls
 
 
-def _start(function: Callable[[], None]) -> None:
+def _start_daemon(function: Callable[[], None]) -> None:
     Thread(target=function, name="covey-env", daemon=True).start()
 
 
-# Wait for the user's code for so long and no longer, and name what goes wrong in it.
-
-
-TIMED_OUT = "timed out"
-
-_INSTANT = 0.002
-"""Seconds within which a call answers at once."""
-_MOST_INSTANTS = 125
-_PARTING = 5.0
-
-
 class EnvError(Exception):
-    """Fails one episode. Faults of one `kind` have their `details` shown once."""
+    """A failure of the user's code that ends one episode. `details` are shown once per `kind`."""
 
     def __init__(self, kind: str, cause: str, details: str = "") -> None:
         super().__init__(f"{kind}: {masked(cause)}")
@@ -161,18 +160,18 @@ class EnvError(Exception):
 
 
 class WaitBudget:
-    """How long the sampler stands still for a call, before it goes on without that episode.
+    """How long the sampler may block on a call, before it goes on without that call's episode.
 
-    A call that it waits for rejoins the batch at a fixed place, which makes a run repeatable.
-    Quick calls earn patience, which carries them through a busy machine's hiccups. Slow calls
-    use it up, so all of them together cost the batch a quarter of a second, and what is earned.
+    An episode that is waited for rejoins the batch at a fixed place, which makes a run repeatable.
+    Quick calls refill the budget, which carries them through a busy machine's pauses. Slow calls
+    use it up, so together they cost the batch a quarter of a second, plus what has been refilled.
     """
 
     def __init__(self) -> None:
         self._instants = _MOST_INSTANTS
 
     def wait(self, call: ThreadedCall) -> int:
-        """The instants spent. A pause of the whole process counts as one."""
+        """Block for the call, and return the instants spent. A pause of the process counts as 1."""
         spent = 0
         while spent < self._instants and not concurrent.futures.wait([call.outcome], _INSTANT).done:
             spent += 1
@@ -180,6 +179,7 @@ class WaitBudget:
         return spent
 
     def settle(self, call: ThreadedCall, spent: int) -> None:
+        """Once a call has ended: if it was quick, refund what it cost, and one instant more."""
         if call.seconds < _INSTANT:
             self._instants = min(self._instants + spent + 1, _MOST_INSTANTS)
 
@@ -202,7 +202,10 @@ class Caller:
     async def __call__(
         self, what: str, function: Callable[[], Any], late: Callable[[Any], Any] | None = None
     ) -> Any:
-        """Its result, or a `EnvError`. `late` gets a result that comes after the waiting is over."""
+        """Return the function's result, or raise `EnvError`. `what` names the call in messages.
+
+        `late` gets a result that comes after the waiting is over.
+        """
         call = self._submit(function)
         try:
             await self._wait(what, call, self._timeout)
@@ -217,14 +220,16 @@ class Caller:
         return _result(what, call)
 
     async def to_the_end(self, what: str, function: Callable[[], Any]) -> None:
-        """For cleaning up, which gets a few seconds even when the run is being stopped."""
+        """Make a call that cleans up. It gets a few seconds even when the run is being stopped."""
         call, task = self._submit(function), asyncio.current_task()
         stopping = task is not None and task.cancelling()
         try:
-            await self._wait(what, call, min(self._timeout, _PARTING if stopping else math.inf))
+            await self._wait(
+                what, call, min(self._timeout, _CLEAN_UP_SECONDS if stopping else math.inf)
+            )
         except asyncio.CancelledError:
             with suppress(EnvError):
-                await self._wait(what, call, _PARTING)
+                await self._wait(what, call, _CLEAN_UP_SECONDS)
             raise
         finally:
             call.interrupt()
@@ -239,7 +244,7 @@ class Caller:
 
     def _submit(self, function: Callable[[], Any]) -> ThreadedCall:
         if self._calls is None:
-            self._calls = new_thread()
+            self._calls = _new_call_thread()
         self._calls.put(call := ThreadedCall(function))
         return call
 
@@ -252,7 +257,7 @@ class Caller:
             try:
                 with monitor.watching():
                     while not await finishes(outcome, seconds):
-                        if not call.rescue():
+                        if not call.move_to_new_loop():
                             raise await _time_out(what, call, seconds)
             finally:
                 outcome.cancel()  # A late answer must not reach an event loop that has closed.

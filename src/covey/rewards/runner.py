@@ -319,7 +319,8 @@ class WorkerPool:
         if self._signature.is_async:
             process = self._shared_process()
         else:
-            self._idle.insert(0, process := self._take())
+            process = self._take()
+            self._idle.insert(0, process)
         await process.ready()
 
     async def _run_shared(self, call: bytes, brief: bool) -> Result | Failure:

@@ -17,7 +17,7 @@ from covey.config.sections import DataSettings
 from covey.data.messages import last_question
 from covey.errors import InputError
 from covey.replies import KNOWN_FORMATS, REASONING_KEYS, ReasoningFormat
-from covey.runtime.files import decode_text
+from covey.runtime.encodings import decode_text
 from covey.types import Message
 
 Schemas = Sequence[dict[str, Any]]

@@ -1,1 +1,1 @@
-"""Processes, threads, signals and files: what every other package runs on. It knows no model."""
+"""Child processes, RPC, event loops, signals and files. Nothing here knows of models."""

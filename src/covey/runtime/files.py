@@ -1,7 +1,9 @@
-"""Writes that leave the old state or the new one, whenever the process is killed."""
+"""Atomic writes of files and folders: a kill at any moment leaves the old state or the new one.
+
+Each write goes to a hidden `.partial` name, is synced to disk, and is then renamed into place.
+"""
 
 import errno
-import logging
 import os
 import re
 import shutil
@@ -10,83 +12,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import chardet
-
-from covey.errors import InputError
-
-# Turn the bytes of a user's file into text.
-
-
-_UNICODE = (
-    "utf-8",
-    "utf-8-sig",
-    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
-)
-_CODE_PAGES = (
-    *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1259))),
-    *("ascii", "big5hkscs", "euc-jp", "gb18030", "mac-roman"),
-)
-"""What editors and spreadsheets save. chardet also knows DOS and mainframe pages, which win on
-short Windows files, and escape codes such as UTF-7, which would rewrite plain ASCII."""
-
-
-def decode_text(content: bytes, name: str) -> str:
-    """The text of a file, with every line end as a newline. `name` is for messages."""
-    # By default chardet examines only 200,000 bytes. It names no encoding for data with many
-    # control characters, which a short file that ends in Ctrl-Z has too.
-    found = chardet.detect(
-        content,
-        max_bytes=len(content) + 1,
-        include_encodings=_UNICODE + _CODE_PAGES,
-        no_match_encoding=None,
-        compat_names=False,
-    )
-    encoding = found["encoding"] or "utf-8"
-    try:
-        text = content.decode(encoding)
-        if encoding not in _UNICODE:
-            _refuse_damaged_utf8(content)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise InputError(
-            f"{name}, line {line}: the file is binary, or damaged {error.encoding.upper()} "
-            f"({error.reason}). Mend it, and save it as UTF-8."
-        ) from None
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if encoding not in _UNICODE and not text.isascii():
-        _warn_of_code_page(text, name, encoding)
-    return text
-
-
-def _refuse_damaged_utf8(content: bytes) -> None:
-    """A stray byte makes a UTF-8 file pass for a code page, which would garble the rest of it."""
-    ascii_size = len(content.decode("ascii", "ignore"))
-    in_utf8 = len(content.decode("utf-8", "ignore").encode()) - ascii_size
-    if in_utf8 >= (len(content) - ascii_size) / 2:
-        content.decode("utf-8")
-
-
-def _warn_of_code_page(text: str, name: str, encoding: str) -> None:
-    """A code page is a statistical guess, so show the user a passage that depends on the guess."""
-    start = next(re.finditer(r"[^\x00-\x7f]", text)).start()
-    logging.getLogger("covey").warning(
-        "%s is not valid UTF-8, and was read as %s, so line %d has %r. If that is garbled, the "
-        "file has another encoding or mixes two: save all of it as UTF-8.",
-        name,
-        encoding,
-        text.count("\n", 0, start) + 1,
-        text[max(0, start - 15) : start + 30],
-    )
-
-
-# Writes that leave the old state or the new one, whenever the process is killed.
-
-
 _PARTIAL, _REPLACED = ".partial", ".replaced"
 
 
 def write_file(path: Path, content: bytes) -> None:
+    """Create or replace a file atomically."""
     partial = _aside(path, _PARTIAL)
     with _undone_on_failure(partial), naming(path):
         partial.write_bytes(content)
@@ -96,7 +26,7 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def write_folder(path: Path, write: Callable[[Path], None]) -> None:
-    """`write` fills an empty folder, which then takes the place of `path`."""
+    """Create or replace a folder atomically. `write` fills the empty folder that it is given."""
     partial, replaced = _aside(path, _PARTIAL), _aside(path, _REPLACED)
     remove(partial)
     with _undone_on_failure(partial), naming(path):
@@ -110,7 +40,7 @@ def write_folder(path: Path, write: Callable[[Path], None]) -> None:
 
 
 def fill_folder(path: Path, write: Callable[[Path], None]) -> None:
-    """As `write_folder`, for an empty folder that must stay in place, such as a mount point."""
+    """Like `write_folder`, for an empty folder that must stay in place, such as a mount point."""
     partial = path / _PARTIAL
     remove(partial)
     with ExitStack() as undo, naming(path):
@@ -141,7 +71,7 @@ def _write_new(folder: Path, write: Callable[[Path], None]) -> None:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Reports a lack of space as an `OSError` about this path, whichever library met it."""
+    """Report a full disk as an `OSError` that names this path, whichever library met it."""
     try:
         yield
     except Exception as error:
@@ -152,19 +82,19 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def numbered(folder: Path, prefix: str, suffix: str = "") -> dict[int, Path]:
-    """The entries named like `step-000040`, by their number and in its order."""
+    """The entries named like `step-000040`, keyed and sorted by their numbers."""
     pattern = re.compile(rf"{prefix}-(\d+){re.escape(suffix)}")
     names = ((pattern.fullmatch(path.name), path) for path in folder.glob(f"{prefix}-*"))
     return dict(sorted((int(name[1]), path) for name, path in names if name))
 
 
 def discard_folder(path: Path) -> None:
-    """Rename it first, so that what is half deleted never passes for whole."""
+    """Delete a folder. It is renamed first, so that a half-deleted one never passes for whole."""
     remove(path.rename(_aside(path, _PARTIAL)))
 
 
 def recover(parent: Path) -> None:
-    """Undo the writes in this folder that were cut short."""
+    """Undo the writes in this folder that a kill has cut short."""
     for partial in parent.glob(f".*{_PARTIAL}"):
         remove(partial)
     for replaced in parent.glob(f".*{_REPLACED}"):
@@ -176,6 +106,7 @@ def recover(parent: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:

@@ -28,6 +28,7 @@ def masked(message: str, secrets: Iterable[str] = ()) -> str:
 
 
 def without_url_credentials(text: str) -> str:
+    """The text with `MARK` in place of each URL's user, password and secret query values."""
     return _AFTER_SCHEME.sub(
         lambda url: _QUERY.sub(rf"\g<1>{MARK}", _USER.sub(f"{MARK}@", url[0])), text
     )

@@ -1,4 +1,9 @@
-"""Load the user's own code, and describe its failures without covey's frames."""
+"""Load the user's code from `file.py:name`, find the files that it imports, and explain its errors.
+
+A *local* file is one outside the standard library, the installed packages and covey. Imports are
+found by parsing, without running anything, so that an edited file is loaded again, and so that a
+run's identity can include the code.
+"""
 
 import ast
 import importlib
@@ -21,9 +26,6 @@ from covey.errors import InputError, suggest
 from covey.runtime.masking import masked
 from covey.seeds import derive
 
-# Find the user's own Python files, and the files that they import, without running any.
-
-
 _LIBRARIES = [
     Path(folder).resolve()
     for folder in (
@@ -32,99 +34,6 @@ _LIBRARIES = [
         str(Path(__file__).parents[1]),
     )
 ]
-
-
-@lru_cache(maxsize=4096)
-def is_local(file: str | Path) -> bool:
-    """Whether a file is outside the standard library, the installed packages and covey."""
-    path = Path(file).resolve()
-    is_installed = "site-packages" in path.parts or "dist-packages" in path.parts
-    return not (is_installed or any(map(path.is_relative_to, _LIBRARIES)))
-
-
-def file_of(module: object) -> Path | None:
-    """The source file of a local module."""
-    file = inspect.getattr_static(module, "__file__", None)  # A lazy module stays unloaded.
-    is_source = isinstance(file, str) and file.endswith(".py") and is_local(file)
-    return Path(file).resolve() if is_source else None
-
-
-def read(file: Path) -> bytes:
-    """A file's content, or nothing if it has been deleted since it was imported."""
-    return file.read_bytes() if file.is_file() else b""
-
-
-@lru_cache(maxsize=512)
-def parse(source: bytes | str) -> ast.Module:
-    """The syntax tree, which callers share. It is empty if the source has a syntax error."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError):
-        return ast.Module([], [])
-
-
-def find(name: str, folder: Path | None = None) -> list[Path]:
-    """The local files that `import name` runs: its packages' and its own. `folder` comes first."""
-    top, *rest = name.split(".")
-    if not top or top == "__main__":
-        return []
-    if top in sys.modules:
-        spec = getattr(sys.modules[top], "__spec__", None)
-    else:
-        spec = PathFinder.find_spec(top, [str(folder)] if folder else [])
-        if spec is None or spec.origin is None:
-            spec = find_spec(top) or spec
-    if spec is None:
-        return []
-    files = [Path(spec.origin)] if spec.origin else []
-    for package in spec.submodule_search_locations or ():
-        files += _below(Path(package), rest)
-    return [file.resolve() for file in files if file.suffix == ".py" and is_local(file)]
-
-
-def imported_by(file: Path) -> set[Path]:
-    """The local files that a file imports directly, also inside its functions."""
-    files: set[Path] = set()
-    for level, name in _imports(read(file)):
-        if not level:
-            files.update(find(name, file.parent))
-        elif level <= len(file.parents):
-            files.update(_below(file.parents[level - 1], name.split(".")))
-    return files
-
-
-def with_imports(files: Iterable[Path]) -> set[Path]:
-    """The files, and all local files that they import, directly or not."""
-    found, waiting = set(), set(files)
-    while waiting:
-        found.add(file := waiting.pop())
-        waiting |= imported_by(file) - found
-    return found
-
-
-@lru_cache(maxsize=512)
-def _imports(source: bytes) -> list[tuple[int, str]]:
-    """Each import's number of leading dots, and a dotted name whose end may be no module."""
-    names = []
-    for node in ast.walk(parse(source)):
-        if isinstance(node, ast.Import):
-            names += [(0, alias.name) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            prefix = f"{node.module}." if node.module else ""
-            names += [(node.level, prefix + alias.name) for alias in node.names]
-    return names
-
-
-def _below(package: Path, parts: list[str]) -> Iterator[Path]:
-    for part in parts:
-        package /= part
-        yield from filter(Path.is_file, (package / "__init__.py", package.with_suffix(".py")))
-
-
-# Load the user's own code, and describe its failures without covey's frames.
-
-
 _MACHINERY = (Path(__file__).parents[1], Path(importlib.__file__).parent)
 
 _loaded: dict[Path, ModuleType] = {}
@@ -134,7 +43,7 @@ _contents: dict[Path, bytes] = {}
 
 
 def load(spec: str, what: str) -> Any:
-    """The object that `file.py:name` or `package.module:name` names. `what` begins messages."""
+    """Import `file.py:name` or `package.module:name`. `what` names the setting in errors."""
     place, _, name = spec.rpartition(":")
     is_file = place.endswith(".py")
     if not name or not (is_file or all(map(str.isidentifier, place.split(".")))):
@@ -164,7 +73,7 @@ def load(spec: str, what: str) -> Any:
 
 
 def explain(error: BaseException) -> str:
-    """The traceback of an exception from the user's code, with only the frames that they own."""
+    """The traceback of an exception from the user's code, without covey's frames or secrets."""
     report = TracebackException.from_exception(error)
     link: TracebackException | None = report
     while link is not None:
@@ -172,6 +81,100 @@ def explain(error: BaseException) -> str:
         link.stack = StackSummary.from_list(frames)
         link = link.__cause__ or link.__context__
     return masked("".join(report.format()).rstrip())
+
+
+def import_path() -> list[str]:
+    """`sys.path` for another process, without the `Path`s that scripts add and Python ignores."""
+    return [entry for entry in sys.path if isinstance(entry, str)]
+
+
+@lru_cache(maxsize=4096)
+def is_local(file: str | Path) -> bool:
+    """Whether a file is outside the standard library, the installed packages and covey."""
+    path = Path(file).resolve()
+    is_installed = "site-packages" in path.parts or "dist-packages" in path.parts
+    return not (is_installed or any(map(path.is_relative_to, _LIBRARIES)))
+
+
+def file_of(module: object) -> Path | None:
+    """The source file of a local module."""
+    file = inspect.getattr_static(module, "__file__", None)  # A lazy module stays unloaded.
+    is_source = isinstance(file, str) and file.endswith(".py") and is_local(file)
+    return Path(file).resolve() if is_source else None
+
+
+def read(file: Path) -> bytes:
+    """A file's content, or nothing if it has been deleted since it was imported."""
+    return file.read_bytes() if file.is_file() else b""
+
+
+@lru_cache(maxsize=512)
+def parse(source: bytes | str) -> ast.Module:
+    """The cached syntax tree, which must not be changed. It is empty after a syntax error."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def find(name: str, folder: Path | None = None) -> list[Path]:
+    """The local files that `import name` runs, packages included. `folder` is searched first."""
+    top, *rest = name.split(".")
+    if not top or top == "__main__":
+        return []
+    if top in sys.modules:
+        spec = getattr(sys.modules[top], "__spec__", None)
+    else:
+        spec = PathFinder.find_spec(top, [str(folder)] if folder else [])
+        if spec is None or spec.origin is None:
+            spec = find_spec(top) or spec
+    if spec is None:
+        return []
+    files = [Path(spec.origin)] if spec.origin else []
+    for package in spec.submodule_search_locations or ():
+        files += _files_below(Path(package), rest)
+    return [file.resolve() for file in files if file.suffix == ".py" and is_local(file)]
+
+
+def imported_by(file: Path) -> set[Path]:
+    """The local files that a file imports directly, also inside its functions."""
+    files: set[Path] = set()
+    for level, name in _imports(read(file)):
+        if not level:
+            files.update(find(name, file.parent))
+        elif level <= len(file.parents):
+            files.update(_files_below(file.parents[level - 1], name.split(".")))
+    return files
+
+
+def with_imports(files: Iterable[Path]) -> set[Path]:
+    """The files, and all local files that they import, directly or not."""
+    found, waiting = set(), set(files)
+    while waiting:
+        found.add(file := waiting.pop())
+        waiting |= imported_by(file) - found
+    return found
+
+
+@lru_cache(maxsize=512)
+def _imports(source: bytes) -> list[tuple[int, str]]:
+    """Each import's number of leading dots, and a dotted name whose end may be no module."""
+    names = []
+    for node in ast.walk(parse(source)):
+        if isinstance(node, ast.Import):
+            names += [(0, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            prefix = f"{node.module}." if node.module else ""
+            names += [(node.level, prefix + alias.name) for alias in node.names]
+    return names
+
+
+def _files_below(package: Path, parts: list[str]) -> Iterator[Path]:
+    """The files that exist along a dotted name, starting below a package's folder."""
+    for part in parts:
+        package /= part
+        yield from filter(Path.is_file, (package / "__init__.py", package.with_suffix(".py")))
 
 
 def _existing(file: str, what: str) -> Path:
@@ -212,19 +215,21 @@ def _unload_edited(files: list[Path]) -> None:
 
 def _import(path: Path) -> ModuleType:
     """A file's module. The file runs once, and never as the script."""
-    if _holds("__main__", path):
+    if _is_module_of("__main__", path):
         return sys.modules["__main__"]
     if path not in _loaded:
-        is_imported = _holds(path.stem, path)  # By a sibling, or by the script.
+        is_imported = _is_module_of(path.stem, path)  # By a sibling, or by the script.
         _loaded[path] = sys.modules[path.stem] if is_imported else _run(path, path.read_bytes())
     return _loaded[path]
 
 
-def _holds(name: str, path: Path) -> bool:
+def _is_module_of(name: str, path: Path) -> bool:
+    """Whether the imported module of this name came from this file."""
     return _same_file(getattr(sys.modules.get(name), "__file__", None), path)
 
 
 def _run(path: Path, source: bytes) -> ModuleType:
+    """Execute a file as a new module."""
     name = _module_name(path)
     loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(name, loader)
@@ -242,7 +247,7 @@ def _run(path: Path, source: bytes) -> ModuleType:
 
 def _module_name(path: Path) -> str:
     """The file's own name, unless that would hide another module, as `math.py` would."""
-    if _holds(path.stem, path):
+    if _is_module_of(path.stem, path):
         return path.stem
     if path.stem.isidentifier() and path.stem not in sys.modules:
         other = find_spec(path.stem)
@@ -251,18 +256,13 @@ def _module_name(path: Path) -> str:
     return f"covey_plugin_{derive(str(path)):x}"
 
 
-def import_path() -> list[str]:
-    """For another process. Without the `Path`s that scripts add, which Python ignores too."""
-    return [entry for entry in sys.path if isinstance(entry, str)]
-
-
 def _same_file(file: str | None, path: Path) -> bool:
     return file is not None and Path(file).resolve() == path
 
 
 @contextmanager
 def _siblings_first(folder: Path) -> Iterator[None]:
-    """Afterwards the folder goes last: still there for late imports, but hiding no library."""
+    """Put a folder first on `sys.path`, and afterwards last: there it hides no library."""
     entry = str(folder)
     sys.path.insert(0, entry)
     importlib.invalidate_caches()
@@ -271,5 +271,5 @@ def _siblings_first(folder: Path) -> Iterator[None]:
     finally:
         if entry in sys.path:
             sys.path.remove(entry)
-        if entry not in sys.path:
+        if entry not in sys.path:  # For the file's late imports.
             sys.path.append(entry)

@@ -1,6 +1,6 @@
-"""Ctrl-C, SIGTERM and SLURM's warning become a request to stop, which is met at a safe point.
+"""Graceful shutdown: Ctrl-C, SIGTERM and SLURM's warning stop a run at the next safe point.
 
-Signals belong to the process, so the request is this module's own state.
+Signals belong to the process, so the request to stop is a global of this module.
 """
 
 import logging
@@ -20,7 +20,7 @@ _NOTICE = "Stopping at the next safe point. Ctrl-C now leaves at once, without s
 
 
 class Terminated(SystemExit):
-    """What KeyboardInterrupt is to Ctrl-C, for the other signals. The status is the shell's."""
+    """Raised for SIGTERM and SIGUSR1. The exit status is the shell's: 128 plus the signal."""
 
     def __init__(self, cause: signal.Signals) -> None:
         super().__init__(128 + cause)
@@ -29,6 +29,8 @@ class Terminated(SystemExit):
 
 @dataclass
 class _State:
+    """The request to stop, if there is one, and whether signals are being deferred."""
+
     cause: signal.Signals | None = None
     since: float = 0.0
     forced: bool = False
@@ -44,16 +46,17 @@ if hasattr(os, "register_at_fork"):
 
 
 def requested() -> bool:
+    """Whether a signal has asked the process to stop."""
     return _state.cause is not None
 
 
 def forced() -> bool:
-    """After a second Ctrl-C. It may have broken into anything, so nothing is fit to be saved."""
+    """Whether a second Ctrl-C came. It may have interrupted anything, so nothing may be saved."""
     return _state.forced
 
 
 def check() -> None:
-    """A safe point: raises if a stop has been asked for."""
+    """Mark a safe point: raise `KeyboardInterrupt` or `Terminated` if a stop was requested."""
     if _state.cause == signal.SIGINT:
         raise KeyboardInterrupt
     if _state.cause is not None:
@@ -62,7 +65,7 @@ def check() -> None:
 
 @contextmanager
 def on_signals() -> Iterator[None]:
-    """Handle the signals for a while. They raise at once, except under `at_safe_points`."""
+    """Handle the stop signals in the block. They raise at once, except under `at_safe_points`."""
     global _state
     if not _on_main_thread():
         yield
@@ -80,20 +83,21 @@ def on_signals() -> Iterator[None]:
         ended, _state = _state, outer
         if ended.notice:
             ended.notice.join()
-        if ended.cause and ended.cause != signal.SIGINT and callable(own := handlers[ended.cause]):
-            own(ended.cause, None)  # Such as a launcher's, which puts the job back in the queue.
+        cause = ended.cause
+        if cause and cause != signal.SIGINT and callable(previous := handlers[cause]):
+            previous(cause, None)  # Such as a launcher's handler, which requeues the job.
 
 
 @contextmanager
 def at_safe_points() -> Iterator[None]:
-    """Here a signal only takes effect at a `check`."""
+    """In the block, defer a signal until the next `check`."""
     with _deferring(True):
         yield
 
 
 @contextmanager
 def at_once() -> Iterator[None]:
-    """Around code that may block for long, and that can be broken off anywhere."""
+    """In the block, let a signal raise at once. For slow code that may be interrupted anywhere."""
     with _deferring(False):
         check()
         yield

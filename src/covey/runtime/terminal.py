@@ -1,4 +1,4 @@
-"""Text for a terminal. What a model or a user wrote is never markup or a control code."""
+"""Format text for a terminal, so that nothing a model or a user wrote acts as a control code."""
 
 import re
 
@@ -10,11 +10,12 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 def console(*, stderr: bool) -> Console:
+    """A rich console that interprets no markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def visible(text: str) -> str:
-    """Control characters spelt out, as `\\x1b`."""
+    """The text with its control characters spelt out, as `\\x1b`."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -23,11 +24,12 @@ def labelled(label: str, text: str, style: str = "dim") -> Text:
 
 
 def one_line(text: str, width: int) -> str:
+    """The text on one printable line of at most `width` characters."""
     return clipped(visible(" ".join(text.split())), width)
 
 
 def clipped(text: str, width: int) -> str:
-    """Both ends of a long text are kept, since an answer usually comes last."""
+    """Cut the middle out of a long text. The end is kept, since an answer usually comes last."""
     half = (width - 5) // 2
     return text if len(text) <= width else f"{text[:half]} ... {text[-half:]}"
 
@@ -37,12 +39,13 @@ def figure(value: float | None) -> str:
 
 
 def shortfall(failed: int, unscored: int) -> str:
-    """What to put after a mean score, such as " (3 failed, without 2 unscored)"."""
+    """The note that follows a mean score, such as " (3 failed, without 2 unscored)"."""
     notes = {f"{failed:,} failed": failed, f"without {unscored:,} unscored": unscored}
     return f" ({', '.join(note for note in notes if notes[note])})" if failed or unscored else ""
 
 
 def duration(seconds: float) -> str:
+    """The time as m:ss or h:mm:ss."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

@@ -1,7 +1,7 @@
 import pytest
 
 from covey.errors import InputError
-from covey.runtime.files import decode_text
+from covey.runtime.encodings import decode_text
 
 WESTERN = "Zoë’s café sells 7 × 2 for €1. How many?"
 SAMPLES = [
