@@ -52,6 +52,7 @@ class ClientAdapter:
     merged: dict[str, Tensor] = field(default_factory=dict)
 
     def export(self, folder: Path) -> None:
+        """Write the adapter as PEFT saves one."""
         alpha = self.spec.alpha
         LoraConfig(
             task_type="CAUSAL_LM",
@@ -72,8 +73,9 @@ class ClientAdapter:
         raise RuntimeError("An adapter cannot be merged into a model that other clients share.")
 
     def to(self, device: torch.device | str) -> "ClientAdapter":
-        """The adapter on a device, sharing any tensors that are there already."""
-        return replace(self, parameters={name: t.to(device) for name, t in self.parameters.items()})
+        """Copy the adapter to a device."""
+        copies = {name: tensor.to(device, copy=True) for name, tensor in self.parameters.items()}
+        return replace(self, parameters=copies)
 
 
 def read_adapter(folder: Path) -> dict[str, Tensor]:

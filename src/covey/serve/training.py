@@ -113,7 +113,8 @@ class TrainingClient:
 
     def copy_adapter(self) -> ClientAdapter:
         """Copy the adapter to the CPU, where later steps leave it unchanged."""
-        return replace(self._adapter, parameters=dict(self.learner.weights(0).tensors)).to("cpu")
+        tensors = self.learner.weights(0).tensors
+        return replace(self._adapter, parameters={name: t.cpu() for name, t in tensors.items()})
 
 
 def _shared_prefix_lengths(batch: DatumBatch) -> list[int]:
