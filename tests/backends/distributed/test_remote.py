@@ -113,9 +113,9 @@ def test_one_opening_for_all_episodes_keeps_every_worker_busy(sampler, workers):
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda own: replace(own, version=7),
-        lambda own: replace(own, logprobs=own.logprobs[:-1]),
-        lambda own: replace(own, tokens=[], logprobs=own.logprobs[:0]),
+        lambda reply: replace(reply, version=7),
+        lambda reply: replace(reply, logprobs=reply.logprobs[:-1]),
+        lambda reply: replace(reply, tokens=[], logprobs=reply.logprobs[:0]),
     ],
     ids=["other weights", "short", "empty"],
 )
@@ -162,12 +162,12 @@ def test_it_goes_on_after_requests_are_abandoned(sampler, workers, local):
     assert tokens(sampler, groups(1, 2)) == tokens(local.sampler, groups(1, 2))
 
 
-def test_a_silent_rank_stops_the_team_for_good(workers):
+def test_a_silent_rank_stops_the_group_for_good(workers):
     workers[1].fault = lambda method: True
-    team = WorkerGroup(workers, timeout=0.05)
+    group = WorkerGroup(workers, timeout=0.05)
     for _ in range(2):
         with pytest.raises(RunError, match=r"0.05 s \(learner.timeout\) from worker 1"):
-            team.ask({1: rpc.call("ping")})
+            group.ask({1: rpc.call("ping")})
     assert all(worker.ended.done() for worker in workers)
 
 
@@ -179,8 +179,8 @@ def test_a_failure_is_reported_even_if_the_others_wait_for_ever(workers, monkeyp
     assert all(worker.ended.done() for worker in workers)
 
 
-def test_a_failure_outside_a_collective_leaves_the_team_working(workers):
-    team = WorkerGroup(workers, PATIENCE)
+def test_a_failure_outside_a_collective_leaves_the_group_working(workers):
+    group = WorkerGroup(workers, PATIENCE)
     with pytest.raises(AttributeError, match="absent"):
-        team.ask({0: rpc.call("ping"), 1: rpc.call("absent")})
-    assert team.ask_all("ping") == [None, None]
+        group.ask({0: rpc.call("ping"), 1: rpc.call("absent")})
+    assert group.ask_all("ping") == [None, None]

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from covey.backends.distributed import torchrun
+from covey.backends.distributed import ROLE_VARIABLE, torchrun
 from covey.errors import InputError
 
 
@@ -26,6 +26,6 @@ def test_a_stray_world_size_means_a_lone_process(monkeypatch, size):
 
 
 def test_a_worker_never_starts_a_run(monkeypatch):
-    monkeypatch.setenv(torchrun.ROLE, "worker")
+    monkeypatch.setenv(ROLE_VARIABLE, "worker")
     with pytest.raises(InputError, match="`__main__` guard"):
         torchrun.join()

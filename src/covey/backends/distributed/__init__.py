@@ -1,8 +1,8 @@
-"""Data-parallel learners. One process, the driver, runs the loop; workers answer its calls.
+"""Data-parallel training. One process, the driver, runs the loop, and workers answer its calls.
 
-On the driver's side, a `Worker` stands for each process, a `WorkerGroup` asks several at once, and
-`RemoteLearner` and `RemoteSampler` meet the contracts. In each worker, a `Host` holds the engine.
-Ray uses all of these, with actors as its workers.
+A worker is a learner *rank* or, with Ray, a sampler *replica*. In the driver, `RemoteLearner` and
+`RemoteSampler` meet the back-end contracts by calling workers through `runtime.rpc`. In each
+worker, a `Host` holds the engine. Ray uses all of this, with actors as its workers.
 """
 
 from __future__ import annotations
@@ -13,16 +13,19 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from covey.backends.spec import Backend, BackendSpec
 
+ROLE_VARIABLE = "COVEY_ROLE"
+"""Set in a driver or a worker, so that their child processes do not take themselves for ranks."""
 
-def start(needs: BackendSpec, resources: ExitStack) -> Backend:
+
+def start(spec: BackendSpec, resources: ExitStack) -> Backend:
     """Start `learner.workers` ranks on this machine, or take those that `torchrun` has started."""
-    # Imported late: a worker must be watching its driver before it spends seconds on torch.
+    # Imported late: a rank must ignore the stop signals before it spends seconds on torch.
     from covey.backends.distributed import assembly, torchrun, workers
 
-    assembly.check(needs)
-    others = torchrun.take_ranks(resources)
-    if others:
-        own = workers.spawn_ranks(1, resources, torchrun.address())
+    assembly.check(spec)
+    launched = torchrun.take_ranks(resources)
+    if launched:
+        spawned = workers.spawn_ranks(1, resources, torchrun.address())
     else:
-        own = workers.spawn_ranks(needs.settings.learner.workers, resources)
-    return assembly.assemble(needs, [*own, *others], resources)
+        spawned = workers.spawn_ranks(spec.settings.learner.workers, resources)
+    return assembly.assemble(spec, [*spawned, *launched], resources)

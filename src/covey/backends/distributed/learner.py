@@ -1,76 +1,153 @@
-"""The learner whose ranks are workers."""
+"""The driver's `Learner` for data-parallel ranks, and snapshots of the weights that they hold."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import count
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
 
-from covey.backends.distributed.shares import divide
+from torch import Tensor
+
 from covey.backends.distributed.workers import WorkerGroup
 from covey.contracts import Loss
+from covey.kernels.prefix_tree import Tokens, sorted_with_overlap
 from covey.maths.loss import Objective
 from covey.runtime import rpc
 from covey.types import Logprobs, TrainSequence, Weights
 
 
 class RemoteLearner:
-    """Ranks score and differentiate alone, and meet only in `step`.
+    """A learner that splits each batch between ranks, which communicate only in `step`.
 
-    So each takes as many micro-batches as it needs, or none. A loss already holds its share of the
-    whole batch, which makes the gradient the plain sum of the ranks'.
+    So each rank takes as many micro-batches as it needs, or none. A loss is already normalized over
+    the whole batch, which makes the gradient the plain sum of the ranks' gradients.
     """
 
     def __init__(
-        self, team: WorkerGroup, snapshot: Callable[[int], Weights], *, as_trees: bool
+        self, group: WorkerGroup, snapshot: Callable[[int], Weights], *, as_trees: bool
     ) -> None:
-        self._team = team
+        self._group = group
         self._snapshot = snapshot
         self._as_trees = as_trees
 
     def logprobs(
         self, batch: Sequence[TrainSequence], *, reference: bool = False
     ) -> list[Logprobs]:
-        return self._score(batch, lambda own, _: rpc.call("rank.logprobs", own, reference))
+        return self._score(batch, lambda part, _: rpc.call("rank.logprobs", part, reference))
 
     def backward(self, batch: Sequence[TrainSequence], loss: Loss) -> list[Logprobs]:
-        return self._score(batch, lambda own, at: rpc.call("rank.backward", own, _part(loss, at)))
+        return self._score(
+            batch,
+            lambda part, indices: rpc.call("rank.backward", part, _loss_of_part(loss, indices)),
+        )
 
     def step(self, lr: float) -> float:
-        return float(self._team.ask_all("rank.learner.step", lr)[0])
+        return float(self._group.ask_all("rank.learner.step", lr)[0])
 
     def discard(self) -> None:
-        self._team.ask_all("rank.learner.discard")
+        self._group.ask_all("rank.learner.discard")
 
     def weights(self, version: int) -> Weights:
         return self._snapshot(version)
 
     def merge(self, step: int) -> None:
-        self._team.ask_all("rank.merge", step)
+        self._group.ask_all("rank.merge", step)
 
     def save(self, folder: Path) -> None:
-        self._team.ask_all("rank.save", folder.absolute())
+        self._group.ask_all("rank.save", folder.absolute())
 
     def load(self, folder: Path) -> None:
-        self._team.ask_all("rank.load", folder.absolute())
+        self._group.ask_all("rank.load", folder.absolute())
 
     def export(self, folder: Path) -> None:
-        self._team.ask_all("rank.export", folder.absolute())
+        self._group.ask_all("rank.export", folder.absolute())
 
     def _score(
         self,
         batch: Sequence[TrainSequence],
         call: Callable[[list[TrainSequence], list[int]], bytes],
     ) -> list[Logprobs]:
-        sequences = [tuple(trace.tokens) for trace in batch]
-        shares = divide(sequences, len(self._team.workers), as_trees=self._as_trees)
+        """Send each rank `call(its sequences, their indices)`, and put the replies in order."""
+        sequences = [tuple(sequence.tokens) for sequence in batch]
+        shares = split_batch(sequences, len(self._group.workers), as_trees=self._as_trees)
         calls = {rank: call([batch[i] for i in share], share) for rank, share in enumerate(shares)}
         scores: dict[int, Logprobs] = {}
-        for share, reply in zip(shares, self._team.ask(calls), strict=True):
+        for share, reply in zip(shares, self._group.ask(calls), strict=True):
             scores.update(zip(share, reply, strict=True))
         return [scores[index] for index in range(len(batch))]
 
 
-def _part(loss: Loss, indices: Sequence[int]) -> Loss:
-    """The loss of the batch that is made of these episodes."""
+def _loss_of_part(loss: Loss, indices: Sequence[int]) -> Loss:
+    """The loss for the part of a batch that has these indices."""
     if isinstance(loss, Objective):  # A rank need not be sent the others' records.
         return replace(loss, records=[loss.records[index] for index in indices])
     return lambda index, scores: loss(indices[index], scores)
+
+
+def split_batch(sequences: Sequence[Tokens], ranks: int, *, as_trees: bool) -> list[list[int]]:
+    """Split the sequences' indices between at most `ranks` ranks, balancing their tokens.
+
+    The sequences are sorted and then cut, so those with a common prefix stay together, and the cuts
+    minimize the largest share. With `as_trees`, a rank computes a common prefix only once, so a cut
+    between two sequences costs their prefix again.
+    """
+    order = [(index, shared if as_trees else 0) for index, shared in sorted_with_overlap(sequences)]
+
+    def cut(limit: int) -> list[list[int]]:
+        shares: list[list[int]] = []
+        load = 0
+        for index, shared in order:
+            load += len(sequences[index]) - shared
+            if not shares or load > limit:
+                shares.append([])
+                load = len(sequences[index])
+            shares[-1].append(index)
+        return shares
+
+    limits = range(max(map(len, sequences), default=0), sum(map(len, sequences)) + 1)
+    return cut(limits[bisect_left(limits, True, key=lambda limit: len(cut(limit)) <= ranks)])
+
+
+class RemoteTensors(Mapping[str, Tensor]):
+    """Weights that stay with the workers. They are fetched only if the driver reads them."""
+
+    def __init__(self, load_call: Any, fetch: Callable[[], Mapping[str, Tensor]]) -> None:
+        self.load_call = load_call
+        """The call that makes a worker's sampler load these tensors."""
+        self._fetch = cache(fetch)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._fetch()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fetch())
+
+    def __len__(self) -> int:
+        return len(self._fetch())
+
+
+class RankSnapshots:
+    """Snapshots for ranks that also sample. A rank keeps each while the driver refers to it."""
+
+    def __init__(self, group: WorkerGroup) -> None:
+        self._group = group
+        self._keys = count()
+        self._wanted: WeakValueDictionary[int, RemoteTensors] = WeakValueDictionary()
+
+    def __call__(self, version: int) -> Weights:
+        key, group = next(self._keys), self._group
+        group.ask_all("rank.hold", key, version, list(self._wanted))
+        tensors = self._wanted[key] = RemoteTensors(
+            rpc.call("load_held", key),
+            lambda: group.ask({0: rpc.call("rank.held", key)})[0].tensors,
+        )
+        return Weights(version, tensors)
+
+
+def fetch_weights(group: WorkerGroup, version: int) -> Weights:
+    """Fetch the weights for an outside sampler now: later, rank 0 may be deep in the next step."""
+    weights: Weights = group.ask({0: rpc.call("rank.current_weights", version)})[0]
+    return weights

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import Tensor
 
-from covey.backends.distributed.snapshots import RemoteTensors
+from covey.backends.distributed.learner import RemoteTensors
 from covey.backends.replicas import BalancedPlacement, Replica, ReplicaRouter, prefix_key
 from covey.errors import RunError
 from covey.runtime import rpc
@@ -73,7 +73,9 @@ class RemoteSampler(ReplicaRouter[_WorkerReplica]):
 
     def load(self, weights: Weights) -> None:
         tensors = weights.tensors
-        call = tensors.loading if isinstance(tensors, RemoteTensors) else rpc.call("load", weights)
+        call = (
+            tensors.load_call if isinstance(tensors, RemoteTensors) else rpc.call("load", weights)
+        )
         self._placement = BalancedPlacement()  # New weights empty the workers' caches.
         self._episodes_begun.clear()
         for replica, reply in [(replica, replica.worker.send(call)) for replica in self._replicas]:

@@ -1,4 +1,4 @@
-"""Learner ranks and sampler replicas as Ray actors. The driver keeps all the rest."""
+"""The Ray back end: learner ranks and sampler replicas are actors, and the driver does the rest."""
 
 from __future__ import annotations
 
@@ -13,26 +13,31 @@ if TYPE_CHECKING:
     from covey.backends.spec import Backend, BackendSpec
 
 
-def start(needs: BackendSpec, resources: ExitStack) -> Backend:
-    """The ranks are actors even if only `sampler.backend` is Ray, so that Ray deals every GPU."""
-    # Imported late: `head` must begin without torch, and nothing may import Ray before it is safe.
-    from covey.backends.distributed import assembly, snapshots, torchrun
+def start(spec: BackendSpec, resources: ExitStack) -> Backend:
+    """Connect to Ray, or start it, and build the back end from actors.
+
+    The ranks are actors even if only `sampler.backend` is Ray, so that Ray assigns every GPU.
+    """
+    # Imported late: the head must start without torch, and nothing may import Ray too early.
+    from covey.backends.distributed import assembly, learner, torchrun
     from covey.backends.ray import cluster
 
-    settings = needs.settings
+    settings = spec.settings
     if find_spec("ray") is None:
         raise missing_extra('backend = "ray"', "ray")
     if torchrun.has_ranks():
         raise InputError('backend: "ray" starts its own workers. Run covey without torchrun.')
-    assembly.check(needs)
+    assembly.check(spec)
     count = settings.sampler.workers if settings.sampler.backend == "ray" else 0
-    own = resources.enter_context(
+    started_here = resources.enter_context(
         cluster.connected(settings.learner.address, settings.learner.workers + count)
     )
     from covey.backends.ray import actors
 
-    ranks, replicas = actors.place(settings, count, resources, can_grow=not own)
-    snapshot = actors.Relay(ranks[0], settings) if replicas else snapshots.fetched
-    backend = assembly.assemble(needs, ranks, resources, replicas, snapshot)
-    lines = {"ray": "started on this machine" if own else "joined", **backend.summary}
+    ranks, replicas = actors.start_workers(settings, count, resources, can_grow=not started_here)
+    snapshot = (
+        actors.ObjectStoreSnapshots(ranks[0], settings) if replicas else learner.fetch_weights
+    )
+    backend = assembly.assemble(spec, ranks, resources, replicas, snapshot)
+    lines = {"ray": "started on this machine" if started_here else "joined", **backend.summary}
     return replace(backend, summary=lines)

@@ -1,4 +1,4 @@
-"""Workers as actors, in placement groups."""
+"""Learner ranks and sampler replicas as Ray actors, in placement groups."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from covey.backends.distributed import assembly
 from covey.backends.distributed.host import Host
-from covey.backends.distributed.snapshots import RemoteTensors
+from covey.backends.distributed.learner import RemoteTensors
 from covey.backends.distributed.workers import WorkerGroup
 from covey.config.settings import Settings
 from covey.errors import InputError, RunError
@@ -25,6 +25,8 @@ _SECONDS_BEFORE_NOTICE = 15
 
 
 class HostActor:
+    """The Ray actor that serves a `Host`."""
+
     def __init__(self) -> None:
         os.environ["LOCAL_RANK"] = "0"  # Ray shows an actor only its own GPU.
         self._host = Host(ray.util.get_node_ip_address())
@@ -32,26 +34,26 @@ class HostActor:
     async def answer(self, call: bytes) -> bytes:
         return await self._host.answer(call)
 
-    async def live(self) -> None:
-        """Never returns, so the driver hears at once when this fails."""
+    async def wait_forever(self) -> None:
+        """Never return. The call fails when the actor dies, which tells the driver at once."""
         await asyncio.Event().wait()
 
 
 class LearnerRank(HostActor):
-    """The name that `ps` and Ray's own tools show."""
+    """A subclass only for its name, which `ps` and Ray's tools show."""
 
 
 class SamplerReplica(HostActor):
-    """Likewise."""
+    """A subclass only for its name, which `ps` and Ray's tools show."""
 
 
-class Actor(Worker):
-    """A message may also be a reference to one, which then never comes to the driver."""
+class ActorWorker(Worker):
+    """The driver's handle on an actor. A call may be an object reference, which Ray resolves."""
 
     def __init__(self, name: str, handle: Any) -> None:
         super().__init__(name)
         self.handle = handle
-        self._watch(-1, handle.live.remote())
+        self._watch(-1, handle.wait_forever.remote())
 
     def _post(self, number: int, message: Any) -> None:
         self._watch(number, self.handle.answer.remote(message))
@@ -60,81 +62,87 @@ class Actor(Worker):
         ray.kill(self.handle)
 
     def _watch(self, number: int, reference: Any) -> None:
-        reference.future().add_done_callback(partial(self._heard, number))
+        reference.future().add_done_callback(partial(self._on_reply, number))
 
-    def _heard(self, number: int, outcome: Future[bytes]) -> None:
+    def _on_reply(self, number: int, outcome: Future[bytes]) -> None:
         if (error := outcome.exception()) is None:
             self._replied(number, outcome.result())
         else:
             self._mark_dead(f"died ({_cause(error)})")
 
 
-class Relay:
-    """Snapshots for replicas. They go through Ray's object store, once to each node."""
+class ObjectStoreSnapshots:
+    """Weight sync to replicas through Ray's object store: once per node, and not via the driver."""
 
-    def __init__(self, first: Actor, settings: Settings) -> None:
-        self._first = first
+    def __init__(self, rank_zero: ActorWorker, settings: Settings) -> None:
+        self._rank_zero = rank_zero
         self._merged = assembly.sends_merged(settings)
         self._timeout = settings.learner.timeout
 
-    def __call__(self, team: WorkerGroup, version: int) -> Weights:
-        team.check()  # Once the run is over, any call to Ray would start a new cluster.
-        loading = self._first.handle.answer.remote(rpc.call("rank.loading", version, self._merged))
-        if not ray.wait([loading], timeout=self._timeout, fetch_local=False)[0]:
-            self._first.end(f"sent no weights in {self._timeout:g} s (learner.timeout)")
-        team.ask({0: rpc.call("ping")})  # Its death would have made the reference ready too.
+    def __call__(self, group: WorkerGroup, version: int) -> Weights:
+        group.check()  # Once the run is over, any call to Ray would start a new cluster.
+        load_call = self._rank_zero.handle.answer.remote(
+            rpc.call("rank.load_call", version, self._merged)
+        )
+        if not ray.wait([load_call], timeout=self._timeout, fetch_local=False)[0]:
+            self._rank_zero.end(f"sent no weights in {self._timeout:g} s (learner.timeout)")
+        group.ask({0: rpc.call("ping")})  # Its death would have made the reference ready too.
 
         def fetch() -> Any:
-            team.check()
-            _, (weights,) = rpc.loads(ray.get(loading))
+            group.check()
+            _, (weights,) = rpc.loads(ray.get(load_call))
             return weights.tensors
 
-        return Weights(version, RemoteTensors(loading, fetch))
+        return Weights(version, RemoteTensors(load_call, fetch))
 
 
-def place(
+def start_workers(
     settings: Settings, replicas: int, resources: ExitStack, *, can_grow: bool
-) -> tuple[list[Actor], list[Actor]]:
-    """The ranks and the replicas. Each has a GPU of its own, if GPUs are used."""
-    ranks, has = settings.learner.workers, ray.cluster_resources()
-    on_gpus = settings.device == "cuda" or (settings.device == "auto" and "GPU" in has)
+) -> tuple[list[ActorWorker], list[ActorWorker]]:
+    """Start the ranks and the replicas. If GPUs are used, each worker gets one.
+
+    With `can_grow`, wait for resources that the cluster lacks now, since it may autoscale.
+    """
+    ranks, available = settings.learner.workers, ray.cluster_resources()
+    on_gpus = settings.device == "cuda" or (settings.device == "auto" and "GPU" in available)
     bundle = {"CPU": 1, "GPU": 1} if on_gpus else {"CPU": 1}
     kind = "GPU" if on_gpus else "CPU"
-    lack = (
+    shortage = (
         f"learner.workers and sampler.workers ask for {ranks + replicas} {kind}s, and the Ray "
-        f"cluster has {has.get(kind, 0):g}"
+        f"cluster has {available.get(kind, 0):g}"
     )
     advice = 'Ask for fewer, or let the ranks sample in turn with sampler.backend = "builtin".'
-    if has.get(kind, 0) < ranks + replicas and not can_grow:
-        raise InputError(f"{lack}. {advice}")
+    if available.get(kind, 0) < ranks + replicas and not can_grow:
+        raise InputError(f"{shortage}. {advice}")
 
-    def group(name: str, cast: type[HostActor], count: int) -> list[Actor]:
+    def start_actors(name: str, actor_class: type[HostActor], count: int) -> list[ActorWorker]:
         if not count:
             return []
         # Packed, so that ranks talk within a node where they can.
         reserved = ray.util.placement_group([bundle] * count, strategy="PACK")
         resources.callback(ray.util.remove_placement_group, reserved)
-        ready, patience = [reserved.ready()], settings.learner.timeout
-        if not ray.wait(ready, timeout=min(patience, _SECONDS_BEFORE_NOTICE))[0]:
-            logging.getLogger("covey").warning("%s. Waiting until enough are free.", lack)
-            if not ray.wait(ready, timeout=max(0, patience - _SECONDS_BEFORE_NOTICE))[0]:
-                raise RunError(f"{lack}, with too few free after learner.timeout. {advice}")
+        ready, timeout = [reserved.ready()], settings.learner.timeout
+        if not ray.wait(ready, timeout=min(timeout, _SECONDS_BEFORE_NOTICE))[0]:
+            logging.getLogger("covey").warning("%s. Waiting until enough are free.", shortage)
+            if not ray.wait(ready, timeout=max(0, timeout - _SECONDS_BEFORE_NOTICE))[0]:
+                raise RunError(f"{shortage}, with too few free after learner.timeout. {advice}")
         actors = []
         for index in range(count):
-            handle = ray.remote(cast).options(
+            handle = ray.remote(actor_class).options(
                 num_cpus=1,
                 num_gpus=bundle.get("GPU", 0),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(reserved, index),
             )
-            actors.append(Actor(f"{name} {index}", handle.remote()))
+            actors.append(ActorWorker(f"{name} {index}", handle.remote()))
             resources.callback(actors[-1].end)
         return actors
 
-    learners = group("learner rank", LearnerRank, ranks)
-    return learners, group("sampler replica", SamplerReplica, replicas)
+    learners = start_actors("learner rank", LearnerRank, ranks)
+    return learners, start_actors("sampler replica", SamplerReplica, replicas)
 
 
 def _cause(error: BaseException) -> str:
+    """A few words on why an actor died, out of Ray's long message."""
     if isinstance(error, ray.exceptions.OutOfMemoryError):
         return "its node ran out of memory"
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -3,7 +3,7 @@ from itertools import combinations, pairwise
 
 import pytest
 
-from covey.backends.distributed.shares import divide
+from covey.backends.distributed.learner import split_batch
 
 
 def computed(sequences, as_trees):
@@ -22,7 +22,7 @@ def test_no_other_cuts_give_a_smaller_largest_share(as_trees):
             for _ in range(dice.randint(1, 9))
         ]
         ranks, ordered = dice.randint(1, 4), sorted(sequences)
-        shares = divide(sequences, ranks, as_trees=as_trees)
+        shares = split_batch(sequences, ranks, as_trees=as_trees)
         assert len(shares) <= ranks
         assert sorted(index for share in shares for index in share) == list(range(len(sequences)))
         best = min(
@@ -34,8 +34,8 @@ def test_no_other_cuts_give_a_smaller_largest_share(as_trees):
 
 def test_one_long_episode_weighs_as_much_as_many_short_ones():
     sequences = [(9,) * 40, *((n, n, n, n) for n in range(10, 20))]
-    assert divide(sequences, 2, as_trees=True) == [[0], list(range(1, 11))]
+    assert split_batch(sequences, 2, as_trees=True) == [[0], list(range(1, 11))]
 
 
 def test_an_empty_batch_gives_nobody_work():
-    assert divide([], 2, as_trees=True) == []
+    assert split_batch([], 2, as_trees=True) == []
