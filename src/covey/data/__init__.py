@@ -1,4 +1,4 @@
-"""Examples: where they come from, and the order in which training takes them."""
+"""Read data sets into examples, and feed them to training in a seeded order."""
 
 from covey.data.feed import Feed
 from covey.data.fingerprints import fingerprint, overlap

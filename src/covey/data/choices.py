@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from covey.data.rows import (
     as_text,
-    builtin,
     candidates,
     is_blank,
-    listed,
     lookup,
     normalize_name,
-    structured,
+    parse_collection,
+    role_columns,
+    to_python,
     words,
 )
 from covey.errors import InputError
@@ -32,7 +32,7 @@ _KEY_NAMES = (
     *("correct", "correct_answer", "correct_option"),
 )
 """Where a multiple-choice row with no usual answer column keeps its gold answer."""
-_OWN_LETTER = re.compile(r"\s*\(?([A-Za-z])\s?[.):]\s*")
+_LEADING_LETTER = re.compile(r"\s*\(?([A-Za-z])\s?[.):]\s*")
 _LETTER_OR_INDEX = re.compile(r"\(?([A-Za-z]|\d{1,2})[.)]?")
 _NUMPY_TOKEN = re.compile(
     r"""(?P<item>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.e+-]*|True|False)"""
@@ -60,12 +60,12 @@ _READINGS: dict[str, Callable[[Choice], str]] = {
     "index_from_1": lambda choice: str(choice.position + 1),
     "text": lambda choice: choice.text.strip(),
 }
-"""The ways in which a gold answer can name a choice, with the preferred ones first."""
+"""A reading is a way in which a gold answer can name a choice. These are in order of preference."""
 _POSITIONAL = [name for name in _READINGS if name != "text"]
 
 
 def usual_columns(names: Iterable[str]) -> list[list[str]]:
-    """The groups of columns that look like choices: one list column, or `A`, `B`, `C`..."""
+    """Find the groups of columns that look like choices: one list column, or `A`, `B`, `C`..."""
     groups = [[name] for name in names if normalize_name(name) in _LIST_NAMES]
     families: dict[tuple[str, bool], list[str]] = {}
     for name in sorted(names, key=normalize_name):
@@ -82,19 +82,19 @@ def usual_columns(names: Iterable[str]) -> list[list[str]]:
 
 
 def read(columns: Any, names: Sequence[str]) -> list[Choice]:
-    """The choices in these columns. A cell of free text, with all choices in it, gives one."""
+    """Read the choices in these columns. A cell of free text counts as a single choice."""
     cells = [lookup(columns, name) for name in names]
     if sum(not is_blank(cell) for cell in cells) > 1:
         written = [_choice(name[-1], cell) for name, cell in zip(names, cells, strict=True)]
     else:
         written = [choice for cell in cells for choice in _in_cell(cell)]
     numbered = [choice._replace(position=index) for index, choice in enumerate(written)]
-    return _without_own_letters([choice for choice in numbered if not is_blank(choice.text)])
+    return _without_leading_letters([choice for choice in numbered if not is_blank(choice.text)])
 
 
-def shown(example: Example) -> str:
-    """The choices that `data.columns.choices` names, one to a line under its letter."""
-    choices = _chosen(example)
+def formatted(example: Example) -> str:
+    """The example's choices as the prompt shows them: `A. text`, one to a line."""
+    choices = _choices_of(example)
     if len(choices) == 1:
         return choices[0].text
     return "\n".join(f"{a}. {c.text}" for a, c in zip(ascii_uppercase, choices, strict=False))
@@ -102,7 +102,7 @@ def shown(example: Example) -> str:
 
 def is_lettered(example: Example) -> bool:
     """Whether the row has separate choices, which are shown under letters."""
-    return len(_chosen(example)) > 1
+    return len(_choices_of(example)) > 1
 
 
 def gold_needs_labels(example: Example, choices: list[Choice], prompt: str) -> bool:
@@ -110,9 +110,9 @@ def gold_needs_labels(example: Example, choices: list[Choice], prompt: str) -> b
     gold = _gold(example)
     if gold is None or len(choices) < 2:
         return False
-    if _find(gold, choices, "text") is not None and not _is_index(example, choices):
+    if _letter_of(gold, choices, "text") is not None and not _is_index(example, choices):
         return False
-    readings = [name for name in _POSITIONAL if _find(gold, choices, name) is not None]
+    readings = [name for name in _POSITIONAL if _letter_of(gold, choices, name) is not None]
     seen = f" {words(prompt)} "
     return bool(readings) and not any(
         all(f" {words(f'{_READINGS[name](choice)} {choice.text}')} " in seen for choice in choices)
@@ -121,22 +121,22 @@ def gold_needs_labels(example: Example, choices: list[Choice], prompt: str) -> b
 
 
 def with_letter_answers(examples: list[Example], reading: str | None) -> list[Example]:
-    """The examples of one file, each with its right choice's letter as its gold answer.
+    """Replace the gold answers of one file's examples by the letters of the right choices.
 
     One reading must fit every row, since a single `2` could be a label, an index or a text.
     `reading` is `data.choice_answer`, which names the only one to try.
     """
-    if not listed(examples[0].chosen, "choices"):
+    if not role_columns(examples[0].chosen, "choices"):
         return examples
     keyed = {}
     for index, example in enumerate(examples):
-        choices, gold = _chosen(example), _gold(example)
+        choices, gold = _choices_of(example), _gold(example)
         if gold is not None and len(choices) > 1:
             keyed[index] = (gold, choices)
         elif gold is not None and choices:
             _refuse_unlabelled(example, gold, choices[0].text)
     letters = {
-        name: {index: _find(gold, choices, name) for index, (gold, choices) in keyed.items()}
+        name: {index: _letter_of(gold, choices, name) for index, (gold, choices) in keyed.items()}
         for name in ([reading] if reading else _READINGS)
     }
     misfits = {name: [i for i in keyed if letters[name][i] is None] for name in letters}
@@ -169,13 +169,14 @@ def _refuse_unlabelled(example: Example, gold: str, cell: str) -> None:
     if _LETTER_OR_INDEX.fullmatch(gold) and words(gold) not in words(cell).split():
         raise InputError(
             f"{example.source}: the gold answer {gold!r} is a letter or an index, but the choices "
-            f"{brief(cell)} in {', '.join(listed(example.chosen, 'choices'))} cannot be told "
+            f"{brief(cell)} in {', '.join(role_columns(example.chosen, 'choices'))} cannot be told "
             'apart. Write them as a JSON list, like ["neon", "tin"].'
         )
 
 
-def _chosen(example: Example) -> list[Choice]:
-    choices = read(example.columns, listed(example.chosen, "choices"))
+def _choices_of(example: Example) -> list[Choice]:
+    """Read the choices in the columns that `data.columns.choices` names."""
+    choices = read(example.columns, role_columns(example.chosen, "choices"))
     if len(choices) > len(ascii_uppercase):
         raise InputError(
             f"{example.source}: {len(choices)} choices are too many to letter. Unset "
@@ -185,7 +186,8 @@ def _chosen(example: Example) -> list[Choice]:
 
 
 def _in_cell(cell: Any) -> list[Choice]:
-    value = structured(_from_numpy(cell) if isinstance(cell, str) else cell)
+    """Read the choices in one cell: a list, a table by label, ARC's two lists, or free text."""
+    value = parse_collection(_from_numpy(cell) if isinstance(cell, str) else cell)
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC
         labels = value.get("label") or [""] * len(value["text"])
         return [_choice(label, text) for label, text in zip(labels, value["text"], strict=False)]
@@ -198,7 +200,7 @@ def _in_cell(cell: Any) -> list[Choice]:
 
 
 def _from_numpy(cell: str) -> str:
-    """A NumPy array that pandas saved as text, such as `['a' 'b']`, respelt as a Python literal.
+    """Respell a NumPy array that pandas saved as text, such as `['a' 'b']`, as a Python literal.
 
     Python itself would read that example as `['ab']`. Any other text is returned as it is.
     """
@@ -222,6 +224,7 @@ def _from_numpy(cell: str) -> str:
 
 
 def _in_list(item: Any) -> Choice:
+    """Read one item of a list of choices: a value, or a table with a label and a text."""
     for label, text in (("label", "text"), ("key", "value")):
         if isinstance(item, dict) and text in item:
             return _choice(item.get(label, ""), item[text])
@@ -234,11 +237,11 @@ def _choice(label: Any, value: Any) -> Choice:
     return Choice(str(label), as_text(value), is_text=isinstance(value, str))
 
 
-def _without_own_letters(choices: list[Choice]) -> list[Choice]:
-    """The choices with a leading `A)`, `B)`... moved to their labels, if all have one."""
+def _without_leading_letters(choices: list[Choice]) -> list[Choice]:
+    """Move a leading `A)`, `B)`... from the choices' texts to their labels, if all have one."""
     stripped = []
     for choice in choices:
-        found = _OWN_LETTER.match(choice.text)
+        found = _LEADING_LETTER.match(choice.text)
         if not found or found[1].upper() != _READINGS["letter"](choice):
             return choices
         stripped.append(
@@ -250,7 +253,7 @@ def _without_own_letters(choices: list[Choice]) -> list[Choice]:
 def _gold_cell(example: Example) -> Any:
     """The gold answer as the row stores it, or None."""
     cells = [*candidates(example.columns, "answer", example.chosen).values()]
-    cells = cells or [builtin(lookup(example.columns, name)) for name in _KEY_NAMES]
+    cells = cells or [to_python(lookup(example.columns, name)) for name in _KEY_NAMES]
     return next((cell for cell in cells if not is_blank(cell)), None)
 
 
@@ -264,8 +267,8 @@ def _is_index(example: Example, choices: list[Choice]) -> bool:
     return isinstance(_gold_cell(example), int | float) and all(c.is_text for c in choices)
 
 
-def _find(gold: str, choices: list[Choice], reading: str) -> str | None:
-    """The letter that shows the choice which the gold answer names under one reading, or None."""
+def _letter_of(gold: str, choices: list[Choice], reading: str) -> str | None:
+    """The letter of the choice that a gold answer names under one reading, or None."""
     keys = [_READINGS[reading](choice) for choice in choices]
     if reading != "text":
         gold, keys = gold.strip("().").upper(), [key.upper() for key in keys]

@@ -1,8 +1,11 @@
-"""Turn rows into examples."""
+"""Turn a row into an `Example`: its prompt's messages, gold answer, reference response and tools.
+
+Several columns may fit one role, such as `answer` and `gold`. They must then agree. A row that
+could be read in two ways is refused, with the setting that would decide.
+"""
 
 import logging
 import re
-import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from reprlib import repr as brief
@@ -16,30 +19,102 @@ from covey.data.rows import (
     Chosen,
     Row,
     as_text,
-    builtin,
+    candidate_names,
     candidates,
+    columns_override,
     is_blank,
     is_fallback,
-    listed,
     lookup,
-    names,
     normalize_name,
+    role_columns,
+    to_python,
     whole_numbers,
 )
 from covey.errors import InputError
 from covey.types import Example, Message
 
-# Refuse gold answers that a spreadsheet or a table has made ambiguous.
-
-
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|[\d.]+,(\d\d?|\d{4,}))")
 _POINT_OR_LATEX = re.compile(r"\\|^[-+]?\d*\.(\d\d?|\d{4,})$")
 _SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)")
 _LIST_OF_TEXTS = re.compile(r"""\[\s*["'].*["']\s*\]""", re.S)
+T = TypeVar("T")
+_logger = logging.getLogger("covey")
+_ROLES = {"answer": "gold answer", "response": "reference response", "system": "system message"}
+_LAST_MESSAGE = "the last assistant message"
+_LABEL_WORD = r"[\w/&+()-]+(\.\w+)*"
+_ONE_WORD_LABEL = re.compile(_LABEL_WORD)
+_SHORT_LABEL = re.compile(rf"{_LABEL_WORD}( {_LABEL_WORD}){{1,2}}")
+_UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u17ff\u3040-\u9fff]")
+"""Thai, Chinese, Japanese and the like, in which a whole sentence looks like one word."""
+_INSTRUCTION_START = re.compile(r"(you|be|act|answer|reply|respond|think|use|always|never) ", re.I)
+
+
+def from_row(
+    row: Row, default_id: str, chosen: Chosen, fields: Collection[str], *, needs_prompt: bool
+) -> Example:
+    """Read one row as an example, or refuse the row with its file and line.
+
+    `fields` are the columns that `data.template` and `data.system` place themselves.
+    """
+    try:
+        return _example(row, default_id, chosen, fields, needs_prompt)
+    except BadRow as cause:
+        raise InputError(f"{row.place}: {cause}") from None
+
+
+def named_columns(row: Row) -> dict[str, Any]:
+    """Copy a row's columns. Refuses a row that is not a mapping with text keys.
+
+    The copy is needed because a function may yield the same dict again with other values.
+    """
+    columns = row.columns
+    if not isinstance(columns, (dict, Mapping)) or not all(isinstance(n, str) for n in columns):
+        raise InputError(
+            f'{row.place}: a row needs named columns, such as {{"prompt": "...", '
+            f'"answer": "..."}}, but this one is {brief(columns)}.'
+        )
+    return dict(columns)
+
+
+def completion(example: Example) -> str:
+    """The text in the row's `completion` column, which may be empty."""
+    value = lookup(example.columns, "completion")
+    try:
+        if value is ABSENT or value is None:
+            raise BadRow(f"there is no 'completion'; the row has {_column_list(example.columns)}.")
+        return str(_as_reply(value)["content"])
+    except BadRow as cause:
+        raise InputError(f"{example.source}: {cause}") from None
+
+
+def is_chat(example: Example) -> bool:
+    """Whether the row gave its prompt as chat messages, and not as plain text."""
+    written = candidates(example.columns, "prompt", example.chosen).values()
+    return not all(isinstance(value, str) for value in written)
+
+
+def gold(example: Example) -> str | list[Any] | dict[Any, Any] | None:
+    """The gold answer: as text, or as a list or a table if the row wrote one."""
+    if example.answer is not None and example.answer.startswith(("[", "{")):
+        for value in candidates(example.columns, "answer", example.chosen).values():
+            if isinstance(value, list | tuple | dict):
+                return whole_numbers(to_python(value))
+    return example.answer
+
+
+def has_fallback_response(example: Example) -> bool:
+    """Whether the reference response came from a `completion` or `output` column by default."""
+    written = candidates(example.columns, "response", example.chosen)
+    if "response" in example.chosen or not any(is_fallback(n, "response") for n in written):
+        return False
+    return _conversation(example.columns, example.chosen)[1] is None
 
 
 def refuse_ambiguous(examples: Sequence[Example], *, from_table: bool) -> None:
-    """Check one file's gold answers. A cell `from_table` cannot say whether it is a list."""
+    """Refuse one file's gold answers if a spreadsheet or a table has made them ambiguous.
+
+    `from_table` says that every cell is text, so a list cannot be told from its spelling.
+    """
     answered = [(example, example.answer.strip()) for example in examples if example.answer]
     # Beside 2.5 or \frac{5}{2}, as in MATH, "2,5" is two numbers.
     commas_separate = any(_POINT_OR_LATEX.search(answer) for _, answer in answered)
@@ -64,72 +139,21 @@ def refuse_ambiguous(examples: Sequence[Example], *, from_table: bool) -> None:
         )
 
 
-# Turn rows into examples.
-
-
-T = TypeVar("T")
-
-_ROLES = {"answer": "gold answer", "response": "reference response", "system": "system message"}
-_LAST_MESSAGE = "the last assistant message"
-_LABEL_WORD = r"[\w/&+()-]+(\.\w+)*"
-_ONE_WORD_LABEL = re.compile(_LABEL_WORD)
-_SHORT_LABEL = re.compile(rf"{_LABEL_WORD}( {_LABEL_WORD}){{1,2}}")
-_UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u17ff\u3040-\u9fff]")
-"""Thai, Chinese, Japanese and the like, in which a whole sentence looks like one word."""
-_INSTRUCTION_START = re.compile(r"(you|be|act|answer|reply|respond|think|use|always|never) ", re.I)
-
-
-def from_row(
-    row: Row, default_id: str, chosen: Chosen, fields: Collection[str], *, needs_prompt: bool
-) -> Example:
-    """Read one row as an example, or refuse the row with its file and line.
-
-    `fields` are the columns that `data.template` and `data.system` place themselves.
-    """
-    try:
-        return _example(row, default_id, chosen, fields, needs_prompt)
-    except BadRow as cause:
-        raise InputError(f"{row.place}: {cause}") from None
-
-
-def completion(example: Example) -> str:
-    """The row's `completion`, which may be empty."""
-    value = lookup(example.columns, "completion")
-    try:
-        if value is ABSENT or value is None:
-            raise BadRow(f"there is no 'completion'; the row has {_listed(example.columns)}.")
-        return str(_reply(value)["content"])
-    except BadRow as cause:
-        raise InputError(f"{example.source}: {cause}") from None
-
-
-def is_chat(example: Example) -> bool:
-    """Whether the row wrote its prompt as chat messages, whatever has been put round it since."""
-    written = candidates(example.columns, "prompt", example.chosen).values()
-    return not all(isinstance(value, str) for value in written)
-
-
-def gold(example: Example) -> str | list[Any] | dict[Any, Any] | None:
-    """The gold answer as text, unless the row wrote it as a list or a table."""
-    if example.answer is not None and example.answer.startswith(("[", "{")):
-        for value in candidates(example.columns, "answer", example.chosen).values():
-            if isinstance(value, list | tuple | dict):
-                return whole_numbers(builtin(value))
-    return example.answer
-
-
-def has_fallback_response(example: Example) -> bool:
-    """Whether the reference response is from `completion` or `output`, with no setting."""
-    written = candidates(example.columns, "response", example.chosen)
-    if "response" in example.chosen or not any(is_fallback(n, "response") for n in written):
-        return False
-    return _conversation(example.columns, example.chosen)[1] is None
+def warn_of_shared_ids(examples: Sequence[Example]) -> None:
+    """Warn of the first id that two different prompts share."""
+    seen: dict[str, Example] = {}
+    for example in examples:
+        first = seen.setdefault(example.id, example)
+        if first.messages != example.messages:
+            clash = f"{example.source} has the id {example.id!r}, and so has {first.source}"
+            _logger.warning("%s. Both are used, but the logs cannot tell them apart.", clash)
+            return
 
 
 def refuse_unclear_system(
     examples: Sequence[Example], system: str | None, fields: Collection[str]
 ) -> None:
-    """Refuse a system column that may hold labels, or that would displace `data.system`."""
+    """Refuse a system column that may hold labels, or that would replace `data.system`."""
     for example in examples:
         if "system" in example.chosen or not has_system(example.messages):
             continue
@@ -142,11 +166,11 @@ def refuse_unclear_system(
                 continue
             if has_system(_conversation(example.columns, example.chosen)[0]):
                 continue
-            ignored = ",".join([*listed(example.chosen, "ignore"), name])
+            ignore = columns_override("ignore", *role_columns(example.chosen, "ignore"), name)
             raise InputError(
                 f"{example.source}: {brief(text)} in {name!r} {cause}.\n"
-                f"To make that the system message, add {shlex.quote(f'data.columns.system={name}')}"
-                f"\nTo leave that out, add {shlex.quote(f'data.columns.ignore={ignored}')}"
+                f"To make that the system message, add {columns_override('system', name)}\n"
+                f"To leave that out, add {ignore}"
             )
 
 
@@ -162,9 +186,9 @@ def _example(
     reply = _reference(columns, chosen, last_reply)
     extras = [value for key, value in reply.items() if key not in ("role", "content")]
     return Example(
-        id=_agreed(candidates(columns, "id", chosen), "id", as_text) or default_id,
+        id=_agreed_value(candidates(columns, "id", chosen), "id", as_text) or default_id,
         messages=_with_other_columns(messages, columns, chosen, fields),
-        answer=_agreed(candidates(columns, "answer", chosen), "answer", as_text),
+        answer=_agreed_value(candidates(columns, "answer", chosen), "answer", as_text),
         response=reply.get("content"),
         columns=columns,
         source=row.place,
@@ -177,14 +201,14 @@ def _example(
 def _conversation(
     columns: Mapping[str, Any], chosen: Chosen
 ) -> tuple[list[Message], Message | None]:
-    """The prompt's messages, and the assistant message that follows them in the same column.
+    """Read the prompt's messages, and the assistant message that ends the same column, if any.
 
     In a column named `prompt` that message stays in the prompt, for the model to continue.
     """
     written = candidates(columns, "prompt", chosen)
     prompts, reply = {}, None
     for name, value in written.items():
-        messages = prompts[name] = _read(name, value, as_messages)
+        messages = prompts[name] = _read_cell(name, value, as_messages)
         if messages[-1]["role"] != "assistant":
             continue
         if normalize_name(name.rpartition(".")[2]) != "prompt" or not has_prompt(messages[:-1]):
@@ -196,7 +220,7 @@ def _conversation(
             )
         elif _is_empty(messages[-1]):
             messages.pop()
-    return _same(prompts, written, "prompt") or [], reply
+    return _require_same(prompts, written, "prompt") or [], reply
 
 
 def _reference(columns: Mapping[str, Any], chosen: Chosen, last_reply: Message | None) -> Message:
@@ -207,13 +231,14 @@ def _reference(columns: Mapping[str, Any], chosen: Chosen, last_reply: Message |
         written[_LAST_MESSAGE] = [last_reply]
     if not written:
         return {}
-    replies = {name: _read(name, value, _reply) for name, value in written.items()}
+    replies = {name: _read_cell(name, value, _as_reply) for name, value in written.items()}
     texts = {name: reply["content"] for name, reply in replies.items()}
-    _same(texts, texts, "response")
+    _require_same(texts, texts, "response")
     return max(replies.values(), key=len, default={})
 
 
-def _reply(value: Any) -> Message:
+def _as_reply(value: Any) -> Message:
+    """Read a cell that holds text or one message as a message."""
     turns = [value] if isinstance(value, Mapping) else value
     if not (isinstance(turns, list) and turns and all(map(_is_message, turns))):
         return {"role": "assistant", "content": as_text(value)}
@@ -237,7 +262,7 @@ def _is_empty(message: Message) -> bool:
 def _with_other_columns(
     messages: list[Message], columns: Mapping[str, Any], chosen: Chosen, fields: Collection[str]
 ) -> list[Message]:
-    """The prompt with the row's system message, its `history`, and Alpaca's `input`."""
+    """Add the row's system message, its `history` and Alpaca's `input` to the prompt."""
     free = _input_and_history(tuple(columns))
     if free:
         taken = {*fields, *map(normalize_name, chosen.values())}
@@ -246,14 +271,14 @@ def _with_other_columns(
         asked = candidates(columns, "prompt", chosen)
         if "input" in free and [*map(normalize_name, asked)] == ["instruction"]:
             value = columns[free["input"]]
-            text = "" if is_blank(value) else _read(free["input"], value, as_text)
+            text = "" if is_blank(value) else _read_cell(free["input"], value, as_text)
             if text and f"\n{text}" not in messages[0]["content"]:
                 messages[0]["content"] += f"\n\n{text}"
         if "history" in free and all(isinstance(value, str) for value in asked.values()):
-            messages = _read("history", columns[free["history"]], history_messages) + messages
+            messages = _read_cell("history", columns[free["history"]], history_messages) + messages
     systems = _system_columns(columns, chosen, fields)
     if systems and not has_system(messages):
-        return [{"role": "system", "content": _agreed(systems, "system", as_text)}, *messages]
+        return [{"role": "system", "content": _agreed_value(systems, "system", as_text)}, *messages]
     return messages
 
 
@@ -271,6 +296,7 @@ def _system_columns(
 
 
 def _is_label(text: str) -> bool:
+    """Whether a text is one word, and so a category and no system message."""
     return bool(_ONE_WORD_LABEL.fullmatch(text)) and not _UNSPACED_SCRIPT.search(text)
 
 
@@ -288,8 +314,9 @@ def _input_and_history(names: tuple[str, ...]) -> dict[str, str]:
 
 
 def _tools(columns: Mapping[str, Any], chosen: Chosen) -> Sequence[dict[str, Any]]:
+    """Read the row's tool schemas."""
     written = candidates(columns, "tools", chosen)
-    schemas = _agreed(written, "tools", tool_schemas)
+    schemas = _agreed_value(written, "tools", tool_schemas)
     for name, value in written.items():
         # Skipping a damaged schema would ask the model to call tools that it was never shown.
         meant = "tools" in chosen or re.search(r"""["']parameters["']""", str(value))
@@ -301,76 +328,47 @@ def _tools(columns: Mapping[str, Any], chosen: Chosen) -> Sequence[dict[str, Any
     return schemas or ()
 
 
-def named_columns(row: Row) -> dict[str, Any]:
-    """A copy of the row's columns. Refuses a row that is not a mapping with text keys.
-
-    A function may yield the same dict again with other values, hence the copy.
-    """
-    columns = row.columns
-    if not isinstance(columns, (dict, Mapping)) or not all(isinstance(n, str) for n in columns):
-        raise InputError(
-            f'{row.place}: a row needs named columns, such as {{"prompt": "...", '
-            f'"answer": "..."}}, but this one is {brief(columns)}.'
-        )
-    return dict(columns)
-
-
-def _agreed(found: Mapping[str, Any], role: str, read: Callable[[Any], T]) -> T | None:
-    """The value that all of a role's columns agree on, or None if the row has no such column."""
+def _agreed_value(found: Mapping[str, Any], role: str, read: Callable[[Any], T]) -> T | None:
+    """Read each candidate column of a role, and return their one value. None if there are none."""
     if len(found) < 2:
-        return _read(*next(iter(found.items())), read) if found else None
-    return _same({name: _read(name, value, read) for name, value in found.items()}, found, role)
+        return _read_cell(*next(iter(found.items())), read) if found else None
+    return _require_same(
+        {name: _read_cell(name, value, read) for name, value in found.items()}, found, role
+    )
 
 
-def _read(name: str, value: Any, read: Callable[[Any], T]) -> T:
+def _read_cell(name: str, value: Any, read: Callable[[Any], T]) -> T:
+    """Call `read` on a cell, and add the column's name to any error."""
     try:
         return read(value)
     except BadRow as cause:
         raise BadRow(f"in {name!r}, {cause}") from None
 
 
-def _same(readings: Mapping[str, T], written: Mapping[str, Any], role: str) -> T | None:
+def _require_same(readings: Mapping[str, T], written: Mapping[str, Any], role: str) -> T | None:
     """The one value that all the columns were read as. Refuses columns that differ."""
     first = next(iter(readings), "")
     for name, reading in readings.items():
         if reading != readings[first]:
-            raise BadRow(_conflict(written, first, name, role))
+            fixes = [columns_override(role, n) for n in (first, name) if n != _LAST_MESSAGE]
+            raise BadRow(
+                f"{first!r} and {name!r} could both be the {_ROLES.get(role, role)}, and they "
+                f"differ: {brief(written[first])} and {brief(written[name])}. "
+                f"Choose with {' or '.join(fixes)}"
+            )
     return readings.get(first)
 
 
-def _conflict(found: Mapping[str, Any], first: str, second: str, role: str) -> str:
-    fixes = [shlex.quote(f"data.columns.{role}={n}") for n in (first, second) if n != _LAST_MESSAGE]
-    return (
-        f"{first!r} and {second!r} could both be the {_ROLES.get(role, role)}, and they differ: "
-        f"{brief(found[first])} and {brief(found[second])}. Choose with {' or '.join(fixes)}"
-    )
-
-
 def _no_prompt(columns: Mapping[str, Any], chosen: Chosen) -> str:
-    if empty := names(columns, "prompt", chosen):
+    """The message for a row that has no prompt."""
+    if empty := candidate_names(columns, "prompt", chosen):
         return f"the prompt in {empty[0]!r} is empty. Fill it in, or remove the row."
     return (
-        f"no column holds a prompt; the row has {_listed(columns)}. Set data.columns.prompt to "
-        f"one of them, or name it {', '.join(USUAL_NAMES['prompt'][:-1])} or instruction. "
+        f"no column holds a prompt; the row has {_column_list(columns)}. Set data.columns.prompt "
+        f"to one of them, or name it {', '.join(USUAL_NAMES['prompt'][:-1])} or instruction. "
         "To make the prompt from several columns, set data.template."
     )
 
 
-def _listed(columns: Mapping[str, Any]) -> str:
+def _column_list(columns: Mapping[str, Any]) -> str:
     return str([name[:40] for name in columns][:30])
-
-
-def warn_of_shared_ids(examples: Sequence[Example]) -> None:
-    """Warn of the first id that two different prompts share."""
-    seen: dict[str, Example] = {}
-    for example in examples:
-        first = seen.setdefault(example.id, example)
-        if first.messages != example.messages:
-            logging.getLogger("covey").warning(
-                "%s has the id %r, and so has %s. Both are used, but the logs cannot tell them "
-                "apart.",
-                example.source,
-                example.id,
-                first.source,
-            )
-            return

@@ -1,4 +1,4 @@
-"""The order in which training takes its examples."""
+"""The order in which training takes its examples: epochs, shuffling and `data.balance`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,125 +8,19 @@ from itertools import accumulate, pairwise
 from random import Random
 
 from covey.config.sections import Shares
-from covey.data.examples import as_text
-from covey.data.rows import ABSENT, is_blank, lookup
+from covey.data.rows import ABSENT, as_text, is_blank, lookup
 from covey.errors import InputError, suggest
 from covey.seeds import derive
 from covey.types import Example
 
-# Give each value of some columns its share of an epoch.
-
-
-_SHOWN = 40
-"""Lines of the table."""
-
-
-@dataclass
-class _Cell:
-    """The rows that have the same value in every balanced column."""
-
-    values: tuple[str, ...]
-    rows: list[int]
-    share: Fraction = Fraction(1)
-    quota: int = 0
-
-
-class Balance:
-    def __init__(
-        self, examples: Sequence[Example], levels: Mapping[str, Shares], seed: int
-    ) -> None:
-        self._columns = list(levels)
-        self._size = len(examples)
-        self._cells = _cells(examples, levels)
-        if not _share_out(self._cells, list(levels.values()), 0):
-            raise InputError("data.balance: every row has a value whose share is 0. Raise one.")
-        _set_quotas([cell for cell in self._cells if cell.share], self._size)
-        for cell in self._cells:
-            Random(derive(seed, "balance", *cell.values)).shuffle(cell.rows)
-
-    def epoch(self, number: int) -> list[int]:
-        """Row indices, in order. Each cell goes on round its rows from where it stopped."""
-        return sorted(
-            cell.rows[turn % len(cell.rows)]
-            for cell in self._cells
-            for turn in range(number * cell.quota, (number + 1) * cell.quota)
-        )
-
-    def table(self) -> list[str]:
-        rows = [[*self._columns, "before", "after"]]
-        for cell in self._cells[:_SHOWN]:
-            counts = (f"{n:,} {n / self._size:6.1%}" for n in (len(cell.rows), cell.quota))
-            rows.append([*(" ".join(value.split())[:40] for value in cell.values), *counts])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligns = "<" * len(self._columns) + ">>"
-        lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows]
-        hidden = len(self._cells) - _SHOWN
-        return lines + [f"and {hidden:,} more"] * (hidden > 0)
-
-
-def _cells(examples: Sequence[Example], levels: Mapping[str, Shares]) -> list[_Cell]:
-    rows = defaultdict(list)
-    for index, example in enumerate(examples):
-        rows[tuple(_values(example, levels))].append(index)
-    return [_Cell(values, rows[values]) for values in sorted(rows)]
-
-
-def _values(example: Example, levels: Mapping[str, Shares]) -> Iterator[str]:
-    for column, shares in levels.items():
-        value = lookup(example.columns, column)
-        if is_blank(value):
-            fix = suggest(column, example.columns) if value is ABSENT else "Fill it in."
-            raise InputError(f"data.balance: {example.source} has no {column!r}. {fix}")
-        text = as_text(value).strip()
-        if isinstance(shares, dict) and text not in shares:
-            raise InputError(
-                f"data.balance: {example.source}: {column!r} is {text[:40]!r}, which has no "
-                f"share; {', '.join(map(repr, shares))} have. Give it one, or 0 to drop it."
-            )
-        yield text
-
-
-def _share_out(cells: list[_Cell], levels: list[Shares], depth: int) -> bool:
-    """Split these cells' whole among them. False if all are dropped, and so take no share."""
-    if depth == len(levels):
-        return True
-    branches = defaultdict(list)
-    for cell in cells:
-        branches[cell.values[depth]].append(cell)
-    weights = {
-        value: _weight(levels[depth], value, branch) * _share_out(branch, levels, depth + 1)
-        for value, branch in branches.items()
-    }
-    total = sum(weights.values())
-    for cell in cells:
-        cell.share *= weights[cell.values[depth]] / (total or 1)
-    return total > 0
-
-
-def _weight(shares: Shares, value: str, branch: list[_Cell]) -> Fraction:
-    if isinstance(shares, dict):
-        return Fraction(str(shares[value]))
-    return Fraction(1 if shares == "equal" else sum(len(cell.rows) for cell in branch))
-
-
-def _set_quotas(cells: list[_Cell], size: int) -> None:
-    """Rounding the running total keeps every level within a row of its share."""
-    ends = [int(total * size + Fraction(1, 2)) for total in accumulate(c.share for c in cells)]
-    for cell, (start, end) in zip(cells, pairwise([0, *ends]), strict=True):
-        cell.quota = end - start
-    # A share that rounds to nothing would lose its rows for good.
-    largest_first = sorted(cells, key=lambda cell: -cell.quota)
-    spare = (cell for cell in largest_first for _ in range(cell.quota - 1))
-    for cell in [cell for cell in cells if not cell.quota]:
-        next(spare).quota -= 1
-        cell.quota = 1
-
-
-# The order in which training takes its examples.
+_MAX_TABLE_LINES = 40
 
 
 class Feed:
-    """An endless series of epochs. Its whole state is how many examples it has given."""
+    """The training data loader: an endless series of epochs, each shuffled from the seed.
+
+    The feed's whole state is how many examples it has given, so a resumed run goes on exactly.
+    """
 
     def __init__(
         self,
@@ -147,15 +41,15 @@ class Feed:
         self._order: list[Example] = []
 
     def __len__(self) -> int:
-        """Examples in an epoch, balanced or not."""
+        """The number of examples in an epoch. Balancing does not change it."""
         return len(self._examples)
 
     def shares(self) -> list[str]:
-        """The lines of a table of the rows before and after balancing, if there is any."""
+        """The lines of a table of row counts before and after balancing, if there is any."""
         return self._balance.table() if self._balance else []
 
     def take(self, n: int) -> list[Example]:
-        """The next n examples, going on into later epochs as needed."""
+        """Take the next `n` examples, going on into later epochs as needed."""
         batch = [self._at(position) for position in range(self._taken, self._taken + n)]
         self._taken += len(batch)
         return batch
@@ -174,3 +68,112 @@ class Feed:
             if self._shuffle:
                 Random(derive(self._seed, "feed", epoch)).shuffle(self._order)
         return self._order[index]
+
+
+@dataclass
+class _Stratum:
+    """The rows that have the same values in the balanced columns, and their part of an epoch."""
+
+    values: tuple[str, ...]
+    rows: list[int]
+    share: Fraction = Fraction(1)
+    quota: int = 0
+
+
+class Balance:
+    """Stratified resampling, which gives each value of some columns its share of an epoch.
+
+    `levels` is `data.balance`: each column's shares apply within the columns before it.
+    """
+
+    def __init__(
+        self, examples: Sequence[Example], levels: Mapping[str, Shares], seed: int
+    ) -> None:
+        self._columns = list(levels)
+        self._size = len(examples)
+        self._strata = _strata(examples, levels)
+        if not _assign_shares(self._strata, list(levels.values()), 0):
+            raise InputError("data.balance: every row has a value whose share is 0. Raise one.")
+        _set_quotas([stratum for stratum in self._strata if stratum.share], self._size)
+        for stratum in self._strata:
+            Random(derive(seed, "balance", *stratum.values)).shuffle(stratum.rows)
+
+    def epoch(self, number: int) -> list[int]:
+        """One epoch's row indices, sorted. Each stratum cycles through its rows across epochs."""
+        return sorted(
+            stratum.rows[turn % len(stratum.rows)]
+            for stratum in self._strata
+            for turn in range(number * stratum.quota, (number + 1) * stratum.quota)
+        )
+
+    def table(self) -> list[str]:
+        """The lines of a table of each stratum's row count before and after balancing."""
+        rows = [[*self._columns, "before", "after"]]
+        for stratum in self._strata[:_MAX_TABLE_LINES]:
+            counts = (f"{n:,} {n / self._size:6.1%}" for n in (len(stratum.rows), stratum.quota))
+            rows.append([*(" ".join(value.split())[:40] for value in stratum.values), *counts])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligns = "<" * len(self._columns) + ">>"
+        lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows]
+        hidden = len(self._strata) - _MAX_TABLE_LINES
+        return [*lines, f"and {hidden:,} more"] if hidden > 0 else lines
+
+
+def _strata(examples: Sequence[Example], levels: Mapping[str, Shares]) -> list[_Stratum]:
+    rows = defaultdict(list)
+    for index, example in enumerate(examples):
+        rows[tuple(_values(example, levels))].append(index)
+    return [_Stratum(values, rows[values]) for values in sorted(rows)]
+
+
+def _values(example: Example, levels: Mapping[str, Shares]) -> Iterator[str]:
+    """Yield an example's value in each balanced column, as text."""
+    for column, shares in levels.items():
+        value = lookup(example.columns, column)
+        if is_blank(value):
+            fix = suggest(column, example.columns) if value is ABSENT else "Fill it in."
+            raise InputError(f"data.balance: {example.source} has no {column!r}. {fix}")
+        text = as_text(value).strip()
+        if isinstance(shares, dict) and text not in shares:
+            raise InputError(
+                f"data.balance: {example.source}: {column!r} is {text[:40]!r}, which has no "
+                f"share; {', '.join(map(repr, shares))} have. Give it one, or 0 to drop it."
+            )
+        yield text
+
+
+def _assign_shares(strata: list[_Stratum], levels: list[Shares], depth: int) -> bool:
+    """Divide a share among strata by the columns from `depth` on. False if all get nothing."""
+    if depth == len(levels):
+        return True
+    branches = defaultdict(list)
+    for stratum in strata:
+        branches[stratum.values[depth]].append(stratum)
+    weights = {
+        value: _weight(levels[depth], value, branch) * _assign_shares(branch, levels, depth + 1)
+        for value, branch in branches.items()
+    }
+    total = sum(weights.values())
+    for stratum in strata:
+        stratum.share *= weights[stratum.values[depth]] / (total or 1)
+    return total > 0
+
+
+def _weight(shares: Shares, value: str, branch: list[_Stratum]) -> Fraction:
+    """The relative weight of one value of a column. `branch` is the strata with that value."""
+    if isinstance(shares, dict):
+        return Fraction(str(shares[value]))
+    return Fraction(1 if shares == "equal" else sum(len(stratum.rows) for stratum in branch))
+
+
+def _set_quotas(strata: list[_Stratum], size: int) -> None:
+    """Turn shares into row counts. Rounding running totals keeps each level within one row."""
+    ends = [int(total * size + Fraction(1, 2)) for total in accumulate(s.share for s in strata)]
+    for stratum, (start, end) in zip(strata, pairwise([0, *ends]), strict=True):
+        stratum.quota = end - start
+    # A share that rounds to nothing would lose its rows for good.
+    largest_first = sorted(strata, key=lambda stratum: -stratum.quota)
+    spare = (stratum for stratum in largest_first for _ in range(stratum.quota - 1))
+    for stratum in [stratum for stratum in strata if not stratum.quota]:
+        next(spare).quota -= 1
+        stratum.quota = 1

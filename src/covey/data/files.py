@@ -1,4 +1,8 @@
-"""Tell a file's format, by its content where that shows it and else by its name."""
+"""Find the data files in a folder or a glob, decompress each, and detect its format.
+
+A file's first bytes decide its format where they can, and otherwise its suffix does. The readers
+are in `formats`.
+"""
 
 import glob
 import gzip
@@ -14,14 +18,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from covey.data import formats
-from covey.data.rows import (
-    Row,
-)
+from covey.data.rows import Row
 from covey.errors import InputError, missing_extra
 from covey.runtime.encodings import decode_text
-
-# Choose the files of a folder or of a glob.
-
 
 _SPLITS = {
     "train": {"train", "training"},
@@ -33,80 +32,15 @@ _UNREAD_FORMATS = (".xls", ".xlsm", ".xlsb", ".ods", ".arrow", ".feather", ".xz"
 _ABOUT_THE_DATA = re.compile(
     r"(meta|metadata|stats|statistics|config|info|manifest|schema)\.", re.I
 )
-
-
-def matches(pattern: str) -> list[Path]:
-    found = glob.glob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
-    # Excel keeps ~$name.xlsx beside a workbook that is open.
-    if paths := sorted(p for p in map(Path, found) if p.is_file() and not p.name.startswith("~$")):
-        return paths
-    raise InputError(f"no file matches {pattern}. Paths start at {Path.cwd()}.")
-
-
-def contents(folder: Path, key: str) -> list[Path]:
-    """Where the files' names tell splits apart, only those of the split that `key` means."""
-    inside = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    present = [path for path in inside if not _NEVER_DATA.search(path.as_posix())]
-    readable = [p for p in present if unpacked_name(p).suffix.lower() in SUFFIXES]
-    if not readable:
-        raise InputError(f"{folder} holds no file that ends in {', '.join(SUFFIXES)}.")
-    splits = {path: _split(path) for path in readable}
-    wanted = ("test", "validation", None) if key.endswith("eval") else ("train", None)
-    split = next((split for split in wanted if split in splits.values()), "")
-    taken = [path for path in readable if splits[path] == split]
-    advice = f"To choose the files yourself, use a glob such as '{folder / '*.jsonl'}'."
-    if not taken:
-        raise InputError(f"the files in {folder} are named for another split. {advice}")
-    _refuse_lost_rows(folder, present, taken, key, advice)
-    if left := sorted(set(present) - set(taken)):
-        names = ", ".join([*map(str, left[:3]), *["..."] * (len(left) > 3)])
-        logging.getLogger("covey").warning(
-            "%s: left out %d of the %d files in %s (%s). %s",
-            *(key, len(left), len(present), folder, names, advice),
-        )
-    return [folder / path for path in taken]
-
-
-def _refuse_lost_rows(
-    folder: Path, present: list[Path], taken: list[Path], key: str, advice: str
-) -> None:
-    """Refuse to leave out a data file that may belong to the split that is being read."""
-    split = _split(taken[0])
-    splits = (split,) if key.endswith("eval") else (split, None)
-    for path in sorted(set(present) - set(taken)):
-        suffix = unpacked_name(path).suffix.lower()
-        if _split(path) not in splits or _ABOUT_THE_DATA.match(path.name):
-            continue
-        if suffix in _UNREAD_FORMATS:
-            raise InputError(f"covey cannot read {folder / path}. Convert or move it. {advice}")
-        if suffix in SUFFIXES:
-            raise InputError(
-                f"the name of {folder / path} marks no split, while {taken[0]} is for training. "
-                f"Put train or test in its name. {advice}"
-            )
-
-
-def _split(path: Path) -> str | None:
-    """The innermost name decides: `train/test.jsonl` is held out."""
-    for part in reversed(path.parts):
-        words = set(re.findall("[a-z]+", part.lower()))
-        if splits := [split for split, names in _SPLITS.items() if words & names]:
-            return splits[-1]
-    return None
-
-
-# Tell a file's format, by its content where that shows it and else by its name.
-
-
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
-
 _MAX_EXPANSION = 250
-"""Text shrinks about 4 times under gzip, and rows that share a long preamble about 100."""
+"""The largest compression ratio. Text has about 4, and rows with a long shared start about 100."""
 _ALWAYS_UNPACKED = 1 << 24
-_START = 4096
+"""Up to this many bytes are unpacked whatever the ratio."""
+_SNIFF_BYTES = 4096
 _GZIP = b"\x1f\x8b"
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
-"""A frame, or the skippable frame with which pzstd starts."""
+"""The signature of a Zstandard frame, and of the skippable frame with which pzstd starts."""
 _ZIP = b"PK\x03\x04"
 _OTHER_FORMATS = {
     **dict.fromkeys((_GZIP, *_ZSTD), "compressed twice"),
@@ -121,6 +55,7 @@ _ARRAY = re.compile(r"\[\s*([{\[\]\"]|$)")
 
 
 def rows(path: Path, chosen: Collection[str]) -> Iterator[Row]:
+    """Yield a file's rows. `chosen`, the names in `data.columns`, help to find a header."""
     try:
         with ExitStack() as stack:
             stream: Any = stack.enter_context(path.open("rb", buffering=1 << 16))
@@ -128,10 +63,10 @@ def rows(path: Path, chosen: Collection[str]) -> Iterator[Row]:
             if packed:
                 _check_expansion(path)
                 stream = stack.enter_context(io.BufferedReader(_unpacked(stream, path)))
-            start = stream.peek(_START)[:_START]
+            start = stream.peek(_SNIFF_BYTES)[:_SNIFF_BYTES]
             if packed and start.startswith((b"PAR1", _ZIP)):  # These are read out of order.
                 stream = io.BytesIO(stream.read())
-            yield from _read(stream, start, path, chosen)
+            yield from _read_by_format(stream, start, path, chosen)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged gzip: {error}. Compress or copy it again.") from None
     except OSError as error:
@@ -139,11 +74,12 @@ def rows(path: Path, chosen: Collection[str]) -> Iterator[Row]:
 
 
 def unpacked_name(path: Path) -> Path:
+    """The path without its compression suffix."""
     return path.with_suffix("") if path.suffix.lower() in (".gz", ".zst", ".zstd") else path
 
 
 def _unpacked(stream: Any, path: Path) -> Any:
-    """The content of a gzip or Zstandard stream."""
+    """Open a gzip or Zstandard stream for reading its decompressed content."""
     if stream.peek(2).startswith(_GZIP):
         return gzip.GzipFile(fileobj=stream)
     try:
@@ -153,7 +89,9 @@ def _unpacked(stream: Any, path: Path) -> Any:
     return pyarrow.CompressedInputStream(stream, "zstd")
 
 
-def _read(stream: IO[bytes], start: bytes, path: Path, chosen: Collection[str]) -> Iterator[Row]:
+def _read_by_format(
+    stream: IO[bytes], start: bytes, path: Path, chosen: Collection[str]
+) -> Iterator[Row]:
     suffix = unpacked_name(path).suffix.lower()
     for signature, kind in _OTHER_FORMATS.items():
         if start.startswith(signature):
@@ -166,16 +104,16 @@ def _read(stream: IO[bytes], start: bytes, path: Path, chosen: Collection[str]) 
         _check_workbook(stream, path)
         return formats.workbook_rows(stream, str(path), chosen)
     text = formats.Text(decode_text(stream.read(), str(path)), str(path))
-    opening = text.content[:_START].lstrip(formats.PADDING)
+    opening = text.content[:_SNIFF_BYTES].lstrip(formats.PADDING)
     if _ARRAY.match(opening) and suffix not in (".csv", ".tsv"):
-        return formats.array_rows(text)
+        return formats.json_array_rows(text)
     if "json" in suffix or opening.startswith('{"'):
-        return formats.line_rows(text)
+        return formats.jsonl_rows(text)
     return formats.csv_rows(text, "," if suffix == ".csv" else "\t", chosen)
 
 
 def _check_expansion(path: Path) -> None:
-    """Unpacking alone is far quicker than parsing, so a bomb is refused before any row is."""
+    """Refuse a decompression bomb before any row is parsed, as unpacking alone is far quicker."""
     if not path.is_file():  # A pipe can be read only once.
         return
     with path.open("rb") as packed, _unpacked(packed, path) as unpacked:
@@ -203,3 +141,62 @@ def _check_sizes(path: Path, packed: int, unpacked: int, fix: str) -> None:
             f"{path} unpacks to more than {_MAX_EXPANSION} times its size. If it is what you "
             f"meant, {fix}."
         )
+
+
+def in_glob(pattern: str) -> list[Path]:
+    """The files that a glob matches, sorted."""
+    found = glob.glob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
+    # Excel keeps ~$name.xlsx beside a workbook that is open.
+    if paths := sorted(p for p in map(Path, found) if p.is_file() and not p.name.startswith("~$")):
+        return paths
+    raise InputError(f"no file matches {pattern}. Paths start at {Path.cwd()}.")
+
+
+def in_folder(folder: Path, key: str) -> list[Path]:
+    """A folder's data files. If their names mark splits, only those for the setting `key`."""
+    inside = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    present = [path for path in inside if not _NEVER_DATA.search(path.as_posix())]
+    readable = [p for p in present if unpacked_name(p).suffix.lower() in SUFFIXES]
+    if not readable:
+        raise InputError(f"{folder} holds no file that ends in {', '.join(SUFFIXES)}.")
+    splits = {path: _split_of(path) for path in readable}
+    wanted = ("test", "validation", None) if key.endswith("eval") else ("train", None)
+    split = next((split for split in wanted if split in splits.values()), "")
+    taken = [path for path in readable if splits[path] == split]
+    advice = f"To choose the files yourself, use a glob such as '{folder / '*.jsonl'}'."
+    if not taken:
+        raise InputError(f"the files in {folder} are named for another split. {advice}")
+    _refuse_lost_rows(folder, present, taken, key, advice)
+    if left := sorted(set(present) - set(taken)):
+        names = ", ".join(map(str, left[:3])) + (", ..." if len(left) > 3 else "")
+        count = f"{len(left)} of the {len(present)} files in {folder}"
+        logging.getLogger("covey").warning("%s: left out %s (%s). %s", key, count, names, advice)
+    return [folder / path for path in taken]
+
+
+def _refuse_lost_rows(
+    folder: Path, present: list[Path], taken: list[Path], key: str, advice: str
+) -> None:
+    """Refuse to leave out a data file that may belong to the split that is being read."""
+    split = _split_of(taken[0])
+    splits = (split,) if key.endswith("eval") else (split, None)
+    for path in sorted(set(present) - set(taken)):
+        suffix = unpacked_name(path).suffix.lower()
+        if _split_of(path) not in splits or _ABOUT_THE_DATA.match(path.name):
+            continue
+        if suffix in _UNREAD_FORMATS:
+            raise InputError(f"covey cannot read {folder / path}. Convert or move it. {advice}")
+        if suffix in SUFFIXES:
+            raise InputError(
+                f"the name of {folder / path} marks no split, while {taken[0]} is for training. "
+                f"Put train or test in its name. {advice}"
+            )
+
+
+def _split_of(path: Path) -> str | None:
+    """The split that a path names. The innermost name decides: `train/test.jsonl` is `test`."""
+    for part in reversed(path.parts):
+        words = set(re.findall("[a-z]+", part.lower()))
+        if splits := [split for split, names in _SPLITS.items() if words & names]:
+            return splits[-1]
+    return None

@@ -1,4 +1,4 @@
-"""Keep prompts that a run trains on out of its held-out score."""
+"""Compare examples: a digest that a resumed run checks, and the overlap of train and test data."""
 
 import logging
 import re
@@ -10,17 +10,18 @@ from covey.config.settings import Settings
 from covey.data.examples import has_fallback_response
 from covey.types import Example
 
-# Whether two sets of examples are the same, or share prompts.
-
-
 _SCALARS = (str, int, float, type(None))
+_logger = logging.getLogger("covey")
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
-    """A digest of the examples in order. Their file's name, place and encoding play no part."""
+    """A digest of the examples in order. Their file's name, place and encoding play no part.
+
+    Run folders store this digest, so it must never change for the same data.
+    """
     digest = sha256()
     for example in examples:
-        # `columns` covers that response, and saved runs' digests have None in its place.
+        # Saved runs' digests have None for a fallback response, which `columns` covers anyway.
         derived = example.response is not None and has_fallback_response(example)
         response = None if derived else example.response
         content = [example.messages, example.answer, response, example.columns]
@@ -29,14 +30,14 @@ def fingerprint(examples: Sequence[Example]) -> str:
 
 
 def overlap(train: Sequence[Example], held_out: Sequence[Example]) -> int:
-    """How many held-out prompts are trained on too, but for case, spacing and system messages."""
+    """Count the held-out prompts that are also trained on, as `question_key` compares them."""
     asked = [question_key(example) for example in held_out]
     shared = set(asked).intersection(map(question_key, train)) if asked else set()
     return sum(question in shared for question in asked)
 
 
 def question_key(example: Example) -> str:
-    """A text that is the same for two rows that ask the same question."""
+    """A text that identifies a question, ignoring case, spacing and system messages."""
     turns = [message["content"] for message in example.messages if message["role"] != "system"]
     if turns and example.messages[-1]["role"] == "assistant":  # The start of the reply.
         turns.pop()
@@ -46,7 +47,7 @@ def question_key(example: Example) -> str:
 
 
 def _canonical(value: Any) -> Any:
-    """The value in a form whose `repr` is the same in every process."""
+    """Convert a value to a form whose `repr` is the same in every process."""
     if isinstance(value, _SCALARS):
         return value
     if isinstance(value, (list, tuple)):
@@ -60,18 +61,12 @@ def _canonical(value: Any) -> Any:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
-# Keep prompts that a run trains on out of its held-out score.
-
-
-_logger = logging.getLogger("covey")
-
-
 def without_trained(
     settings: Settings, trained: Sequence[Example], held_out: list[Example], *, quiet: bool = False
 ) -> list[Example]:
-    """The held-out examples, less those that are in `trained`.
+    """Remove the held-out examples that are also in `trained`, so that they raise no score.
 
-    Whoever names the training data, or a part of it, as `data.eval` wants its score, and gets it.
+    If `data.eval` is the training data or a part of it, the user wants that score, and all stay.
     """
     # In an environment, rows with one prompt can be different problems.
     key = question_key if settings.env is None else _whole_row
@@ -87,7 +82,8 @@ def without_trained(
         _logger.warning(
             "%d of the %d prompts in data.eval are in data.train too, and are left out of the "
             "evaluation.",
-            *(len(held_out) - len(kept), len(held_out)),
+            len(held_out) - len(kept),
+            len(held_out),
         )
     return kept
 

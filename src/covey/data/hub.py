@@ -8,29 +8,34 @@ from typing import Any
 
 from covey.data import python_sources
 from covey.data.rows import Row, within_limits
-from covey.errors import InputError
+from covey.errors import InputError, missing_extra
 from covey.runtime import hub_commits
 
 
 def rows(
     name: str, subset: str, split: str, key: str, revision: str | None = None
 ) -> Iterator[Row]:
-    """The rows of one split. An empty `subset` or `split` means the usual one for `key`."""
-    datasets = _library(name, key)
-    local = Path(name).is_dir()
-    obstacle = None if local else _obstacle(name, datasets.config.HF_ENDPOINT)
-    commit = (
-        None if local else hub_commits.resolve("dataset", name, revision, offline=bool(obstacle))
-    )
+    """Yield one split's rows. An empty `subset` or `split` means the usual one for the setting."""
     try:
-        with _quiet(datasets), _offline(datasets, obstacle is not None):
-            if obstacle:
-                loaded = _cached(datasets, name, subset, commit, revision).as_dataset(split or None)
+        import datasets
+    except ImportError:
+        raise InputError(f"{missing_extra(repr(name), 'data')} Or set {key}=FILE.jsonl.") from None
+    local = Path(name).is_dir()
+    unavailable = commit = None
+    if not local:
+        unavailable = _unavailable_reason(name, datasets.config.HF_ENDPOINT)
+        commit = hub_commits.resolve("dataset", name, revision, offline=bool(unavailable))
+    try:
+        with _configured(datasets, offline=bool(unavailable)):
+            if unavailable:
+                loaded = _cached_builder(datasets, name, subset, commit, revision).as_dataset(
+                    split or None
+                )
             else:
                 loaded = _load(datasets, name, subset, split, commit or revision)
     except Exception as error:  # Its readers raise many kinds, and each is about the data.
         named = f"{name}@{revision}" if revision else name
-        reason = obstacle or " ".join(str(error.__cause__ or error).split()).rstrip(".")
+        reason = unavailable or " ".join(str(error.__cause__ or error).split()).rstrip(".")
         raise InputError(
             f"cannot load {named!r} as a data set {'folder' if local else 'on the hub'}: {reason}. "
             f"The form is owner/name:subset:split. For a local file, set {key}=FILE.jsonl."
@@ -43,14 +48,14 @@ def rows(
 
 
 def has_layout(folder: Path) -> bool:
-    """Whether only `datasets` knows which files make up which split."""
+    """Whether a folder is laid out for `datasets`, which alone knows each split's files."""
     card = folder / "README.md"
     header = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
     return _is_saved(folder) or (header.startswith("---") and "\nconfigs:" in header)
 
 
 def _is_saved(folder: Path) -> bool:
-    """As `save_to_disk` writes it."""
+    """Whether `save_to_disk` wrote this folder."""
     one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     return one_split or (folder / "dataset_dict.json").is_file()
 
@@ -65,8 +70,10 @@ def _load(datasets: Any, name: str, subset: str, split: str, commit: str | None)
     return saved[split] if split else saved
 
 
-def _cached(datasets: Any, name: str, subset: str, commit: str | None, revision: str | None) -> Any:
-    """The builder of the cached copy of a commit. Offline, `datasets` itself takes the newest."""
+def _cached_builder(
+    datasets: Any, name: str, subset: str, commit: str | None, revision: str | None
+) -> Any:
+    """The builder of a commit's cached copy. Offline, `datasets` itself would take the newest."""
     newest = datasets.load_dataset_builder(name, subset or None)
     if commit and Path(newest.cache_dir).with_name(commit).is_dir():
         return type(newest)(
@@ -81,19 +88,8 @@ def _cached(datasets: Any, name: str, subset: str, commit: str | None, revision:
     return newest  # A resume still refuses it if its rows differ.
 
 
-def _library(name: str, key: str) -> Any:
-    try:
-        import datasets
-    except ImportError:
-        raise InputError(
-            f'{name!r} needs the data extra: run pip install ".[data]" in covey\'s folder, '
-            f"or set {key}=FILE.jsonl."
-        ) from None
-    return datasets
-
-
-def _obstacle(name: str, endpoint: str) -> str | None:
-    """Why the hub cannot serve this data set now, if it cannot."""
+def _unavailable_reason(name: str, endpoint: str) -> str | None:
+    """Why the hub cannot serve this data set now, or None if the hub can."""
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
@@ -120,24 +116,16 @@ def _usual_split(splits: list[str], source: str, key: str) -> str:
 
 
 @contextmanager
-def _offline(datasets: Any, offline: bool) -> Iterator[None]:
-    """Offline, `datasets` goes straight to its cache."""
-    before = datasets.config.HF_HUB_OFFLINE
-    datasets.config.HF_HUB_OFFLINE = before or offline
-    try:
-        yield
-    finally:
-        datasets.config.HF_HUB_OFFLINE = before
-
-
-@contextmanager
-def _quiet(datasets: Any) -> Iterator[None]:
-    """Progress bars are for terminals, not for log files."""
+def _configured(datasets: Any, *, offline: bool) -> Iterator[None]:
+    """Send `datasets` straight to its cache if offline, and keep its progress bars out of logs."""
+    was_offline = datasets.config.HF_HUB_OFFLINE
     silence = not sys.stderr.isatty() and not datasets.are_progress_bars_disabled()
+    datasets.config.HF_HUB_OFFLINE = was_offline or offline
     if silence:
         datasets.disable_progress_bars()
     try:
         yield
     finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
         if silence:
             datasets.enable_progress_bars()

@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 from reprlib import repr as brief
 from typing import Any
 
-from covey.data.rows import BadRow, builtin, encodable, normalize_name, structured, without_nulls
+from covey.data.rows import (
+    BadRow,
+    encodable,
+    normalize_name,
+    parse_collection,
+    to_python,
+    without_nulls,
+)
 from covey.errors import suggest
 from covey.types import Message
 
@@ -26,7 +33,7 @@ _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
 def as_messages(value: Any) -> list[Message]:
-    """Text as one user message, or a list of messages in OpenAI's or ShareGPT's form."""
+    """Read text as one user message, or read a list of messages in OpenAI's or ShareGPT's form."""
     if isinstance(value, str):
         return [{"role": "user", "content": encodable(value)}]
     if not isinstance(value, list | tuple) or not value:
@@ -45,8 +52,8 @@ def as_messages(value: Any) -> list[Message]:
 
 
 def history_messages(value: Any) -> list[Message]:
-    """The turns in a `history` of [question, reply] pairs or of messages. Otherwise, none."""
-    turns = structured(value)
+    """Read a `history` cell of [question, reply] pairs or of messages. Other cells give none."""
+    turns = parse_collection(value)
     if not isinstance(turns, list) or not turns:
         return []
     if all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns):
@@ -61,11 +68,11 @@ def history_messages(value: Any) -> list[Message]:
 
 
 def tool_schemas(value: Any) -> list[dict[str, Any]]:
-    """The schemas in a `tools` cell. There are none in a cell of another kind, such as names."""
-    tools = structured(without_nulls(builtin(value)))
+    """Read the schemas in a `tools` cell. Any other cell, such as a list of names, gives none."""
+    tools = parse_collection(without_nulls(to_python(value)))
     if not isinstance(tools, list):
         tools = [tools]
-    schemas = [structured(tool) for tool in tools]
+    schemas = [parse_collection(tool) for tool in tools]
     if not all(map(_is_schema, schemas)):
         return []
     return [_as_function(schema, "parameters") for schema in schemas]
@@ -78,7 +85,7 @@ def last_question(messages: Sequence[Message]) -> int:
 
 
 def has_prompt(messages: Sequence[Message]) -> bool:
-    """Whether there is more than a system message. If not, an environment writes the prompt."""
+    """Whether the messages hold more than a system message. If not, an environment writes them."""
     return any(message["role"] not in _SYSTEM_ROLES for message in messages)
 
 
@@ -87,6 +94,7 @@ def has_system(messages: Sequence[Message]) -> bool:
 
 
 def _message(written: Any, number: int) -> Message:
+    """Validate one message, and normalise its role, content and tool calls. `number` is from 1."""
     if isinstance(written, Mapping) and written.get("role") is None and "from" in written:
         written = {_SHAREGPT_KEYS.get(k, k): v for k, v in written.items() if v is not None}
     if not isinstance(written, Mapping) or not isinstance(written.get("role"), str):
@@ -100,7 +108,7 @@ def _message(written: Any, number: int) -> Message:
         hint = suggest(role, _ROLES)
         raise BadRow(f"message {number} has the unknown role {brief(written['role'])}. {hint}")
     # Arrow gives each message every key that any message has, and templates test for keys.
-    message = {key: builtin(value) for key, value in written.items() if value is not None}
+    message = {key: to_python(value) for key, value in written.items() if value is not None}
     for key in message:
         if message[key] and MEDIA.fullmatch(str(key)):
             raise _not_text(key, number)
@@ -112,6 +120,7 @@ def _message(written: Any, number: int) -> Message:
 
 
 def _content(content: Any, number: int) -> str:
+    """A message's content as text. A list of text parts is joined; other parts are refused."""
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
         for part in content:
             if MEDIA.fullmatch(str(part.get("type"))):
@@ -128,8 +137,8 @@ def _not_text(kind: str, number: int) -> BadRow:
 
 
 def _tool_calls(written: Any, number: int) -> list[dict[str, Any]]:
-    """Each call as `{"type": "function", "function": {"name": ..., "arguments": {...}}}`."""
-    parsed = structured(without_nulls(written))
+    """Read each call as `{"type": "function", "function": {"name": ..., "arguments": {...}}}`."""
+    parsed = parse_collection(without_nulls(written))
     calls = []
     for call in parsed if isinstance(parsed, list) else [parsed]:
         if "name" not in _function(call):
@@ -142,13 +151,13 @@ def _tool_calls(written: Any, number: int) -> list[dict[str, Any]]:
 
 
 def _function(entry: Any) -> dict[str, Any]:
-    """The table that holds the name of a call or a schema, whether it is wrapped or bare."""
+    """The table that holds a call's or a schema's name, whether or not `function` wraps it."""
     function = entry.get("function", entry) if isinstance(entry, dict) else None
     return function if isinstance(function, dict) else {}
 
 
 def _as_function(entry: dict[str, Any], key: str) -> dict[str, Any]:
-    """A call or a schema in its wrapped form, with the JSON text under `key` parsed."""
+    """Wrap a call or a schema in OpenAI's form, and parse any JSON text under `key`."""
     function = dict(_function(entry))
     if isinstance(text := function.get(key), str):
         try:

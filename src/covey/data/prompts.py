@@ -1,8 +1,12 @@
-"""Put the parts of a question into the prompt, and refuse data that would leave a part out."""
+"""Build each prompt from its row's columns, and refuse data that would leave a part out.
+
+`data.template` and `data.system` are filled in, and `data.columns.context` and `.choices` are put
+around the question. A column that looks like a part of the question, but that the model would not
+see, is an error: training would otherwise run on questions that cannot be answered.
+"""
 
 import logging
 import re
-import shlex
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -15,133 +19,25 @@ from covey.data.rows import (
     ABSENT,
     BadRow,
     as_text,
-    builtin,
+    candidate_names,
     candidates,
+    columns_override,
     is_blank,
-    listed,
     lookup,
-    names,
     normalize_name,
+    role_columns,
+    to_python,
     words,
 )
 from covey.errors import InputError, suggest
 from covey.types import Example, Message
 
-# Put `data.template` round each prompt, and `data.system` before it.
-
-
 # Not `str.format`: templates are full of LaTeX and JSON, and it would reach into attributes.
 _FIELD = re.compile(r"\{\{(?P<escaped>\w*)\}\}|\{(?P<name>[^\W\d]\w*)\}")
 _LATEX_COMMAND = re.compile(r"\\[A-Za-z]{2,}(\{\w*\})+")
-
-
-def apply_templates(examples: list[Example], settings: DataSettings) -> list[Example]:
-    """Apply both settings to the list in place, so that a million rows are never held twice."""
-    if settings.template is not None:
-        check_template(settings)
-        for index, example in enumerate(examples):
-            examples[index] = replace(example, messages=_in_template(example, settings.template))
-    if settings.system:
-        _add_system(examples, settings.system)
-    return examples
-
-
-def fields(settings: DataSettings) -> set[str]:
-    """The names in the braces of `data.template` and `data.system`."""
-    return _names(settings.template or "") | _names(_latex_escaped(settings.system or ""))
-
-
-def writes_prompt(settings: DataSettings) -> bool:
-    """Whether `data.template` makes the question from other columns, so that rows need none."""
-    return settings.template is not None and "prompt" not in _names(settings.template)
-
-
-def check_template(settings: DataSettings) -> None:
-    if settings.template is not None and not _names(settings.template):
-        raise InputError(
-            "data.template has no {prompt}, so every prompt would be the same. Write it as in "
-            "'{prompt} Answer with a number.'"
-        )
-
-
-def system_text(example: Example, system: str) -> str:
-    """`data.system` with the row's columns in its fields."""
-    return _filled(example, _latex_escaped(system), "data.system")
-
-
-def _names(text: str) -> set[str]:
-    return {normalize_name(field["name"]) for field in _FIELD.finditer(text) if field["name"]}
-
-
-def _latex_escaped(system: str) -> str:
-    r"""The text with the braces of `\boxed{answer}` doubled: system messages are full of those."""
-    return _LATEX_COMMAND.sub(lambda found: found[0].replace("{", "{{").replace("}", "}}"), system)
-
-
-def _in_template(example: Example, template: str) -> list[Message]:
-    messages = list(example.messages)
-    if not has_prompt(messages):
-        messages.append({"role": "user", "content": ""})
-    index = last_question(messages)
-    messages[index] = messages[index] | {"content": _filled(example, template, "data.template")}
-    return messages
-
-
-def _filled(example: Example, text: str, key: str) -> str:
-    def fill(field: re.Match[str]) -> str:
-        name = field["name"]
-        if name is None:
-            return f"{{{field['escaped']}}}"
-        if name == "prompt":
-            messages = example.messages
-            return str(messages[last_question(messages)]["content"]) if has_prompt(messages) else ""
-        return _column(example, name)
-
-    try:
-        return _FIELD.sub(fill, text)
-    except BadRow as cause:
-        raise InputError(f"{key}: {example.source}: {cause}") from None
-
-
-def _column(example: Example, name: str) -> str:
-    literal = f"For the braces themselves, write {{{{{name}}}}}."
-    golds = map(normalize_name, names(example.columns, "answer", example.chosen))
-    # In a puzzle with no prompt of its own, as in Countdown, the target is what is asked for.
-    puzzle = normalize_name(name) == "target" and not candidates(
-        example.columns, "prompt", example.chosen
-    )
-    if normalize_name(name) in golds and not puzzle:
-        raise BadRow(
-            f"{{{name}}} would show the gold answer to the model. {literal} If that column is no "
-            f"gold answer, add data.columns.ignore={name}"
-        )
-    if (value := lookup(example.columns, name)) is ABSENT:
-        hint = suggest(name, {"prompt", *example.columns})
-        raise BadRow(f"there is no column {name!r}. {hint} {literal}")
-    if [*map(normalize_name, listed(example.chosen, "choices"))] == [normalize_name(name)]:
-        return choices.shown(example)
-    return "" if is_blank(value) and not isinstance(value, str) else as_text(value)
-
-
-def _add_system(examples: list[Example], system: str) -> None:
-    kept = 0
-    for example in examples:
-        if has_system(example.messages):
-            kept += 1
-        elif not is_blank(text := system_text(example, system)):
-            example.messages.insert(0, {"role": "system", "content": text})
-    if kept:
-        logging.getLogger("covey").warning(
-            "data.system: %s of %s rows keep the system message that they have.",
-            *(f"{kept:,}", f"{len(examples):,}"),
-        )
-
-
-# Put the parts of a question into the prompt, and refuse data that would leave a part out.
-
-
 _CONTEXT = re.compile(r"(context|passage|paragraph)s?|body")
-"""Names that hold context even in a cell of one word. Under other names, one word is a label."""
+"""Column names that mean context even if the cell is one word. Under others, one word is a
+label."""
 _CONTEXT_WORD = re.compile(
     r"(^|_)(context|ctx|passage|paragraph|article|document|table|schema|background|story|premise"
     r"|hypothesis|scenario|excerpt|transcript|vignette|(pre|post)_?text)s?(_|$)"
@@ -154,9 +50,113 @@ _METADATA_WORD = re.compile(
 )
 """Words in the name of a column that describes a context, or that belongs to the answer."""
 _INPUTS = ("input", "inputs")
-"""The question's data, except beside `prompt` or a chat, where they are a program's tests."""
+"""Columns of data for the question, except beside `prompt` or a chat, where they are test
+inputs."""
 _TEXTS = ("text", "input_text", "source_text")
 _ONE_WORD = re.compile(r"[\w./:#-]*", re.ASCII)
+
+
+def apply_templates(examples: list[Example], settings: DataSettings) -> list[Example]:
+    """Apply `data.template` and `data.system`, in place so that the rows are never held twice."""
+    if settings.template is not None:
+        check_template(settings)
+        for index, example in enumerate(examples):
+            examples[index] = replace(example, messages=_in_template(example, settings.template))
+    if settings.system:
+        _add_system(examples, _latex_escaped(settings.system))
+    return examples
+
+
+def template_fields(settings: DataSettings) -> set[str]:
+    """The names in the braces of `data.template` and `data.system`."""
+    return _field_names(settings.template or "") | _field_names(
+        _latex_escaped(settings.system or "")
+    )
+
+
+def writes_prompt(settings: DataSettings) -> bool:
+    """Whether `data.template` makes the question from other columns, so that rows need none."""
+    return settings.template is not None and "prompt" not in _field_names(settings.template)
+
+
+def check_template(settings: DataSettings) -> None:
+    """Refuse a `data.template` that has no field at all."""
+    if settings.template is not None and not _field_names(settings.template):
+        raise InputError(
+            "data.template has no {prompt}, so every prompt would be the same. Write it as in "
+            "'{prompt} Answer with a number.'"
+        )
+
+
+def _field_names(text: str) -> set[str]:
+    return {normalize_name(field["name"]) for field in _FIELD.finditer(text) if field["name"]}
+
+
+def _latex_escaped(system: str) -> str:
+    r"""Double the braces of LaTeX such as `\boxed{answer}`, so that they are not read as fields."""
+    return _LATEX_COMMAND.sub(lambda found: found[0].replace("{", "{{").replace("}", "}}"), system)
+
+
+def _in_template(example: Example, template: str) -> list[Message]:
+    """The example's messages, with the last question replaced by the filled template."""
+    messages = list(example.messages)
+    if not has_prompt(messages):
+        messages.append({"role": "user", "content": ""})
+    index = last_question(messages)
+    messages[index] = messages[index] | {"content": _filled(example, template, "data.template")}
+    return messages
+
+
+def _filled(example: Example, text: str, key: str) -> str:
+    """Fill a template's fields from an example. `key` is the template's setting, for messages."""
+
+    def fill(field: re.Match[str]) -> str:
+        name = field["name"]
+        if name is None:
+            return f"{{{field['escaped']}}}"
+        if name == "prompt":
+            messages = example.messages
+            return str(messages[last_question(messages)]["content"]) if has_prompt(messages) else ""
+        return _field_text(example, name)
+
+    try:
+        return _FIELD.sub(fill, text)
+    except BadRow as cause:
+        raise InputError(f"{key}: {example.source}: {cause}") from None
+
+
+def _field_text(example: Example, name: str) -> str:
+    """The text for the field `{name}`. Refuses a field that would show the gold answer."""
+    literal = f"For the braces themselves, write {{{{{name}}}}}."
+    golds = map(normalize_name, candidate_names(example.columns, "answer", example.chosen))
+    # In a puzzle with no prompt of its own, as in Countdown, the target is what is asked for.
+    puzzle = normalize_name(name) == "target" and not candidates(
+        example.columns, "prompt", example.chosen
+    )
+    if normalize_name(name) in golds and not puzzle:
+        raise BadRow(
+            f"{{{name}}} would show the gold answer to the model. {literal} If that column is no "
+            f"gold answer, add data.columns.ignore={name}"
+        )
+    if (value := lookup(example.columns, name)) is ABSENT:
+        hint = suggest(name, {"prompt", *example.columns})
+        raise BadRow(f"there is no column {name!r}. {hint} {literal}")
+    if [*map(normalize_name, role_columns(example.chosen, "choices"))] == [normalize_name(name)]:
+        return choices.formatted(example)
+    return "" if is_blank(value) and not isinstance(value, str) else as_text(value)
+
+
+def _add_system(examples: list[Example], system: str) -> None:
+    """Give the filled `system` template to each example that has no system message."""
+    kept = 0
+    for example in examples:
+        if has_system(example.messages):
+            kept += 1
+        elif not is_blank(text := _filled(example, system, "data.system")):
+            example.messages.insert(0, {"role": "system", "content": text})
+    if kept:
+        message = "data.system: %s of %s rows keep the system message that they have."
+        logging.getLogger("covey").warning(message, f"{kept:,}", f"{len(examples):,}")
 
 
 def add_context_and_choices(examples: Sequence[Example], fields: Collection[str]) -> None:
@@ -168,13 +168,17 @@ def add_context_and_choices(examples: Sequence[Example], fields: Collection[str]
         if not (example.chosen and has_prompt(example.messages)):
             continue
         context = [
-            name for name in listed(example.chosen, "context") if normalize_name(name) not in fields
+            name
+            for name in role_columns(example.chosen, "context")
+            if normalize_name(name) not in fields
         ]
         message = example.messages[last_question(example.messages)]
         parts = [_as_context(lookup(example.columns, name)) for name in context]
         parts.append(message["content"])
-        if any(normalize_name(name) not in fields for name in listed(example.chosen, "choices")):
-            parts.append(choices.shown(example))
+        if any(
+            normalize_name(name) not in fields for name in role_columns(example.chosen, "choices")
+        ):
+            parts.append(choices.formatted(example))
             if choices.is_lettered(example):
                 parts.append(choices.INSTRUCTION)
         message["content"] = "\n\n".join(filter(None, parts))
@@ -184,15 +188,15 @@ def refuse_media(examples: Sequence[Example]) -> None:
     """Refuse a row whose question comes with an image, a sound or a video."""
     for example in examples:
         for name in _media_columns(tuple(example.columns)):
-            value = builtin(example.columns[name])
+            value = to_python(example.columns[name])
             cells = value if isinstance(value, list) else [value]
             empty = all(is_blank(cell) or cell is False or cell == "[]" for cell in cells)
-            if not empty and name not in _settled(example) and has_prompt(example.messages):
-                ignored = [*listed(example.chosen, "ignore"), name]
+            if not empty and name not in _chosen_columns(example) and has_prompt(example.messages):
+                ignored = [*role_columns(example.chosen, "ignore"), name]
                 raise InputError(
                     f"{example.source}: the column {name!r} is not empty, and covey shows the "
                     "model only text. Remove such rows. If the questions need no more than their "
-                    f"text, add {_setting('ignore', ignored)}"
+                    f"text, add {columns_override('ignore', *ignored)}"
                 )
 
 
@@ -204,7 +208,7 @@ def refuse_unseen(
     source = ""
     for example in examples:
         for role, group in _question_columns(tuple(example.columns)):
-            skipped = {*unseen, *_settled(example)}
+            skipped = {*unseen, *_chosen_columns(example)}
             group = [
                 name for name in group if name not in skipped and normalize_name(name) not in fields
             ]
@@ -214,21 +218,17 @@ def refuse_unseen(
     if not unseen:
         return
     show = [
-        _setting(role, [*getattr(settings, role), *(n for n in unseen if unseen[n] == role)])
+        columns_override(role, *getattr(settings, role), *(n for n in unseen if unseen[n] == role))
         for role in dict.fromkeys(unseen.values())
     ]
     raise InputError(
         f"{source}: the question seems to need {', '.join(map(repr, unseen))}, which the model "
         f"would not see.\nTo put that in the prompt, add {' '.join(show)}\n"
-        f"To leave that out, add {_setting('ignore', [*settings.ignore, *unseen])}"
+        f"To leave that out, add {columns_override('ignore', *settings.ignore, *unseen)}"
     )
 
 
-def _setting(role: str, names: list[str]) -> str:
-    return shlex.quote(f"data.columns.{role}={','.join(names)}")
-
-
-def _settled(example: Example) -> list[str]:
+def _chosen_columns(example: Example) -> list[str]:
     """The row's columns that `data.columns` names, as a whole or by a key inside them."""
     named = {normalize_name(name.partition(".")[0]) for name in example.chosen.values()}
     return [name for name in example.columns if normalize_name(name) in named]
@@ -247,7 +247,7 @@ def _question_columns(names: tuple[str, ...]) -> list[tuple[str, list[str]]]:
 
 
 def _is_context_name(name: str) -> bool:
-    """Whether a name such as `sql_context` or `readingPassage2` says that it holds context."""
+    """Whether a column's name, such as `sql_context` or `readingPassage2`, suggests context."""
     name = normalize_name(re.sub(r"(?<=[a-z])(?=[A-Z\d])|\.", "_", name))
     if name in _INPUTS or name in _TEXTS:
         return True
@@ -255,10 +255,11 @@ def _is_context_name(name: str) -> bool:
 
 
 def _is_unseen(example: Example, role: str, group: list[str]) -> bool:
+    """Whether a group of context or choice columns holds text that the prompt lacks."""
     prompt = " ".join(message["content"] for message in example.messages)
     if role == "choices":
         return _lacks_choices(example, choices.read(example.columns, group), prompt)
-    name, cell = normalize_name(group[0]), builtin(example.columns[group[0]])
+    name, cell = normalize_name(group[0]), to_python(example.columns[group[0]])
     if name in _INPUTS or name in _TEXTS:
         texts = _question_data(example, name, cell)
     else:
@@ -300,8 +301,8 @@ def _question_data(example: Example, name: str, cell: Any) -> list[str]:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Every text in a cell, at any depth."""
-    value = builtin(value)
+    """Yield every text in a cell, at any depth."""
+    value = to_python(value)
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | dict):
@@ -310,7 +311,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _as_context(value: Any) -> str:
-    value = builtin(value)
+    value = to_python(value)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n\n".join(map(as_text, value))
     return "" if is_blank(value) else as_text(value)

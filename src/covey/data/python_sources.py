@@ -1,25 +1,31 @@
-"""Read rows that are already in Python: lists, data frames, Arrow tables and data sets."""
+"""Read rows from Python: a user's function, a list, a DataFrame, an Arrow table or a data set."""
 
 import inspect
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from covey.data.rows import Row, builtin, within_limits
+from covey.data.rows import Row, refuse_repeated_columns, to_python, within_limits
 from covey.errors import InputError
 from covey.runtime import plugins
 
-# Read the rows that the user's own function yields.
-
-
 # A hub name always has a slash, and a module's never does.
 _SPEC = re.compile(r".+\.py:[\w.]*|[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d][\w.]*", re.S)
+MAX_STREAMED_ROWS = 200_000
+"""An iterable data set does not say whether it ends, so one with more rows counts as endless."""
+_TABLES = (
+    ("datasets", "Dataset"),
+    ("pandas", "DataFrame"),
+    ("polars", "DataFrame"),
+    ("pyarrow", "Table"),
+)
+_STREAMS = (("datasets", "IterableDataset"), ("torch.utils.data", "IterableDataset"))
 
 
 def is_spec(text: str) -> bool:
+    """Whether a text has the form `file.py:name` or `package.module:name`."""
     return _SPEC.fullmatch(text) is not None
 
 
@@ -31,7 +37,10 @@ def name_of(function: Any) -> str:
 
 
 def rows(function: Any, arguments: Mapping[str, Any]) -> Iterator[Row]:
-    """The function may yield `(place, row)`, to say where it found a row."""
+    """Call a function, or the function that a spec names, and yield its rows.
+
+    The function may yield `(place, row)`, to say where it found a row.
+    """
     name = name_of(function)
     if isinstance(function, str):
         function = plugins.load(function, name)
@@ -46,18 +55,18 @@ def rows(function: Any, arguments: Mapping[str, Any]) -> Iterator[Row]:
 
 
 def _call(function: Any, arguments: Mapping[str, Any], name: str) -> Iterable[Any]:
-    result = function
-    if callable(function) or arguments:
+    """Call the function for its rows. A spec may also name the rows themselves, such as a list."""
+    if callable(function):
         _check_arguments(function, arguments, name)
-        result = function(**arguments)
+    elif arguments:
+        raise InputError(f"{name} is no function, so it takes no {', '.join(arguments)}.")
+    result = function(**arguments) if callable(function) else function
     if isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable):
         raise InputError(f"{name} must yield or return rows, not a {type(result).__name__}.")
     return records(result)
 
 
 def _check_arguments(function: Any, arguments: Mapping[str, Any], name: str) -> None:
-    if not callable(function):
-        raise InputError(f"{name} is no function, so it takes no {', '.join(arguments)}.")
     signature = inspect.signature(function)
     try:
         signature.bind_partial(**arguments)  # A misspelt name explains a missing one.
@@ -69,22 +78,8 @@ def _check_arguments(function: Any, arguments: Mapping[str, Any], name: str) -> 
         ) from None
 
 
-# Read rows that are already in Python: lists, data frames, Arrow tables and data sets.
-
-
-MAX_STREAMED_ROWS = 200_000
-"""An iterable data set does not say whether it ends, so a longer one is taken as endless."""
-
-_TABLES = (
-    ("datasets", "Dataset"),
-    ("pandas", "DataFrame"),
-    ("polars", "DataFrame"),
-    ("pyarrow", "Table"),
-)
-_STREAMS = (("datasets", "IterableDataset"), ("torch.utils.data", "IterableDataset"))
-
-
 def is_rows(source: Any) -> bool:
+    """Whether a source is rows in memory: a list, a library's table or an iterable data set."""
     tables = (_is_a(source, *kind) for kind in _TABLES)
     return isinstance(source, list | tuple) or any(tables) or _is_stream(source)
 
@@ -92,11 +87,11 @@ def is_rows(source: Any) -> bool:
 def describe(source: Any) -> str:
     if _is_stream(source):
         return "an IterableDataset"
-    return f"a {type(source).__name__} of {len(source):,} row{'s' * (len(source) != 1)}"
+    return f"a {type(source).__name__} of {len(source):,} {'row' if len(source) == 1 else 'rows'}"
 
 
 def records(source: Any) -> Iterable[Any]:
-    """The columns of each row. An iterable of any other kind is returned as it is."""
+    """Each row of a table as a dict. The items of any other iterable are passed on as they are."""
     if _is_a(source, "pandas", "DataFrame"):
         return _from_pandas(source)
     if _is_a(source, "polars", "DataFrame"):
@@ -109,7 +104,7 @@ def records(source: Any) -> Iterable[Any]:
 
 
 def with_decimals(rows: Iterable[Any], schema: Iterable[Any]) -> Iterator[Any]:
-    """The rows, with each float32 and float16 of an Arrow schema as its shortest decimal."""
+    """Yield the rows, with each float32 and float16 in an Arrow schema as its shortest decimal."""
     # Arrow calls these two types "float" and "halffloat", and float64 "double".
     narrow = {field.name: field.type for field in schema if "float" in str(field.type)}
     for row in rows:
@@ -119,6 +114,7 @@ def with_decimals(rows: Iterable[Any], schema: Iterable[Any]) -> Iterator[Any]:
 
 
 def _decimal(value: Any, kind: Any) -> Any:
+    """Shorten the narrow floats, at any depth, in a value of the Arrow type `kind`."""
     kind = getattr(kind, "storage_type", kind)
     if isinstance(value, float) and str(kind) in ("float", "halffloat"):
         return _shortest(value, kind.bit_width)
@@ -132,18 +128,18 @@ def _decimal(value: Any, kind: Any) -> Any:
 
 
 def _shortest(value: float, bits: int) -> float:
+    """The shortest decimal that rounds to the same float of this width: 0.1, not 0.10000000149."""
     import numpy
 
     return float(str(numpy.dtype(f"float{bits}").type(value)))
 
 
 def _from_pandas(frame: Any) -> Iterator[dict[str, Any]]:
+    """A DataFrame's rows. A named index becomes columns, and a missing value becomes None."""
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
     names = [str(name) for name in frame.columns]
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InputError(f"{count} columns are named {name!r}. Rename one.")
+    refuse_repeated_columns(names, "the DataFrame")
     columns = [_cells(series) for _, series in frame.items()]
     return (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
 
@@ -152,7 +148,7 @@ def _cells(series: Any) -> list[Any]:
     values = series.tolist()
     if series.dtype.kind == "f" and (bits := series.dtype.itemsize * 8) < 64:
         values = [_shortest(v, bits) if isinstance(v, float) else v for v in values]
-    return [None if gap else builtin(v) for v, gap in zip(values, series.isna(), strict=True)]
+    return [None if gap else to_python(v) for v, gap in zip(values, series.isna(), strict=True)]
 
 
 def _finite(stream: Iterable[Any]) -> list[Any]:

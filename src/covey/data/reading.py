@@ -1,4 +1,8 @@
-"""From a setting to its examples."""
+"""Read the training and the held-out examples that the `data` settings describe.
+
+`sources` opens the rows, `examples` turns each row into an `Example`, and `prompts` adds templates,
+context and choices.
+"""
 
 import logging
 from collections import Counter
@@ -20,34 +24,37 @@ from covey.types import Example
 def training_rows(
     settings: DataSettings, seed: int, key: str = "data.train", *, needs_prompt: bool = True
 ) -> list[Example]:
-    """`data.limit` takes a seeded sample, which keeps the rows' order."""
+    """Read `data.train`, which messages call `key`. `data.limit` takes a seeded sample, in order.
+
+    `needs_prompt` is false if an environment may write the prompts.
+    """
     found = _load(settings.train, key, settings, strict=True, needs_prompt=needs_prompt)
     if settings.limit is not None and settings.limit < len(found):
         sample = Random(derive(seed, "limit")).sample(range(len(found)), settings.limit)
         found = [found[index] for index in sorted(sample)]
-    return _finished(found, key, settings, needs_prompt)
+    return _build_prompts(found, key, settings, needs_prompt)
 
 
 def held_out_rows(settings: DataSettings, *, needs_prompt: bool = True) -> list[Example]:
+    """Read `data.eval`. The list is empty if that is unset."""
     if settings.eval is None:
         return []
     # `data.columns` may be meant for the training data alone.
     strict = settings.train is None
     found = _load(settings.eval, "data.eval", settings, strict=strict, needs_prompt=needs_prompt)
-    return _finished(found, "data.eval", settings, needs_prompt)
+    return _build_prompts(found, "data.eval", settings, needs_prompt)
 
 
 def load(
     source: Any, key: str, columns: ColumnSettings | None = None, *, needs_prompt: bool = True
 ) -> list[Example]:
-    """Every example of a source, or of a list of them. `key` is its setting, as `data.train`."""
-    settings = DataSettings(columns=columns or ColumnSettings())
-    found = _load(source, key, settings, strict=True, needs_prompt=needs_prompt)
-    return _finished(found, key, settings, needs_prompt)
+    """Read a source with the default settings. `key` is its setting, such as `data.train`."""
+    settings = DataSettings(train=source, columns=columns or ColumnSettings())
+    return training_rows(settings, 0, key, needs_prompt=needs_prompt)
 
 
 def scorable(source: Any, columns: ColumnSettings | None = None) -> list[tuple[Example, str]]:
-    """Each row as an example, and its `completion`. With no prompt, `messages` is empty."""
+    """Read examples and their `completion` column, for `covey score`. Rows need no prompt."""
     settings = DataSettings(columns=columns or ColumnSettings())
     found = _read(source, "FILE", settings, strict=True, needs_prompt=False)
     return [(example, examples.completion(example)) for example in found]
@@ -56,42 +63,41 @@ def scorable(source: Any, columns: ColumnSettings | None = None) -> list[tuple[E
 def _load(
     source: Any, key: str, settings: DataSettings, *, strict: bool, needs_prompt: bool
 ) -> list[Example]:
+    """Check the settings, and read a source's examples with their prompts still unfinished."""
     prompts.check_template(settings)
-    needs_prompt = needs_prompt and not prompts.writes_prompt(settings)
     if settings.revision:
-        source = _at_revision(source, settings.revision, settings)
-    with _under(key):
+        _check_revision(settings)
+    needs_prompt = needs_prompt and not prompts.writes_prompt(settings)
+    with _errors_about(key):
         found = _read(source, key, settings, strict=strict, needs_prompt=needs_prompt)
     examples.warn_of_shared_ids(found)
     return found
 
 
-def _at_revision(source: Any, revision: str, settings: DataSettings) -> Any:
+def _check_revision(settings: DataSettings) -> None:
     chosen = settings.columns.by_key().values()
-    named = [*sources.mixed(settings.train, chosen), *sources.mixed(settings.eval, chosen)]
+    named = sources.as_list(settings.train, chosen) + sources.as_list(settings.eval, chosen)
     if not any(map(sources.is_on_hub, named)):
         raise InputError(
             "data.revision: only a data set on the hub has revisions, and neither data.train nor "
             "data.eval names one. Unset it."
         )
-    if not any(map(sources.is_on_hub, sources.mixed(source, chosen))):
-        return source
-    return sources.at_revision(source, revision, chosen)
 
 
-def _finished(
+def _build_prompts(
     found: list[Example], key: str, settings: DataSettings, needs_prompt: bool
 ) -> list[Example]:
-    """The examples as the model will see them. Refuses those that lack a part of the question."""
-    fields = prompts.fields(settings)
-    with _under(key):
+    """Finish each prompt in place, and refuse prompts that lack a part of their question."""
+    fields = prompts.template_fields(settings)
+    with _errors_about(key):
         examples.refuse_unclear_system(found, settings.system, fields)
     if prompts.writes_prompt(settings):
-        prompts.add_context_and_choices(prompts.apply_templates(found, settings), fields)
+        prompts.apply_templates(found, settings)
+        prompts.add_context_and_choices(found, fields)
     else:
         prompts.add_context_and_choices(found, fields)
         prompts.apply_templates(found, settings)
-    with _under(key):
+    with _errors_about(key):
         prompts.refuse_media(found)
         if needs_prompt:  # Otherwise an environment decides what the model sees.
             prompts.refuse_unseen(found, settings.columns, fields)
@@ -101,21 +107,26 @@ def _finished(
 def _read(
     source: Any, key: str, settings: DataSettings, *, strict: bool, needs_prompt: bool
 ) -> list[Example]:
-    """A chosen column that no row has is an error if `strict`, and else a warning."""
+    """Read every part of a source. A chosen column that no row has is an error if `strict`.
+
+    Otherwise such a column gets a warning.
+    """
     chosen = settings.columns.by_key()
     found: list[Example] = []
     # A context or choices may be in only one of the training and the held-out data.
     both = settings.train is not None and settings.eval is not None
     optional = ("ignore", "context", "choices") if both else ("ignore",)
     unused = {role: name for role, name in chosen.items() if not role.startswith(optional)}
-    alone = len(sources.mixed(source, chosen.values())) == 1
-    for part in _parts(source, key, chosen):
-        rows, present = _present(part, chosen)
+    mix = sources.as_list(source, chosen.values())
+    if settings.revision:
+        mix = [sources.at_revision(one, settings.revision) for one in mix]
+    for part in _parts(mix, key, chosen):
+        rows, present = _chosen_in(part, chosen)
         unused = {role: name for role, name in unused.items() if role not in present}
         try:
-            found += _examples(part.name, rows, present, settings, needs_prompt)
+            found += _part_examples(part.name, rows, present, settings, needs_prompt)
         except InputError:
-            if unused and strict and alone:  # A misspelt name is then the likelier cause.
+            if unused and strict and len(mix) == 1:  # A misspelt name is then the likelier cause.
                 _report_unused(unused, next(iter(rows)).columns, key, strict)
             raise
     _report_unused(unused, found[0].columns, key, strict)
@@ -123,32 +134,32 @@ def _read(
 
 
 @contextmanager
-def _under(key: str) -> Iterator[None]:
+def _errors_about(key: str) -> Iterator[None]:
+    """Start the message of any `InputError` with a setting's key."""
     try:
         yield
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
 
 
-def _parts(source: Any, key: str, chosen: Chosen) -> Iterator[Part]:
-    """Each with a name of its own, so that ids differ."""
+def _parts(mix: list[Any], key: str, chosen: Chosen) -> Iterator[Part]:
+    """Yield the parts of several sources, under distinct names so that their rows' ids differ."""
     names: Counter[str] = Counter()
-    for one in sources.mixed(source, chosen.values()):
+    for one in mix:
         empty = True
         for name, rows in sources.parts(one, key, chosen.values()):
             rows = iter(rows)
             if (first := next(rows, None)) is not None:
                 empty = False
                 names[name] += 1
-                yield Part(
-                    name if names[name] == 1 else f"{name}~{names[name]}", chain([first], rows)
-                )
+                unique = name if names[name] == 1 else f"{name}~{names[name]}"
+                yield Part(unique, chain([first], rows))
         if empty:
             raise InputError(f"{sources.describe(one)} is empty. It needs at least one row.")
 
 
-def _present(part: Part, chosen: Chosen) -> tuple[Iterable[Row], Chosen]:
-    """The chosen columns that a part has. In a mix, the others may go by the usual names."""
+def _chosen_in(part: Part, chosen: Chosen) -> tuple[Iterable[Row], Chosen]:
+    """A part's rows, and the chosen columns that they have. Other roles go by the usual names."""
     if not chosen:
         return part.rows, chosen
     rows = [row._replace(columns=examples.named_columns(row)) for row in part.rows]
@@ -159,10 +170,11 @@ def _present(part: Part, chosen: Chosen) -> tuple[Iterable[Row], Chosen]:
     }
 
 
-def _examples(
+def _part_examples(
     name: str, rows: Iterable[Row], chosen: Chosen, settings: DataSettings, needs_prompt: bool
 ) -> list[Example]:
-    fields = prompts.fields(settings)
+    """Turn one part's rows into examples, and check their gold answers against each other."""
+    fields = prompts.template_fields(settings)
     found = []
     for number, row in enumerate(rows, 1):
         default_id = f"{name}-{number}"

@@ -1,4 +1,8 @@
-"""Tell what kind of source a setting names, and open it."""
+"""Tell what kind of source `data.train` or `data.eval` names, and open it with the right reader.
+
+A source is a file, a folder, a glob, a data set on the hub, a built-in task, a function, or rows in
+memory. A setting names one source, or a list of sources to mix.
+"""
 
 import os
 import re
@@ -8,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from covey.data import files, hub, python_sources
-from covey.data import files as folders
 from covey.data.rows import USUAL_NAMES, Row, normalize_name, within_limits
 from covey.errors import InputError, suggest
 
@@ -27,15 +30,15 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 class Part(NamedTuple):
-    """One file, or all of a source that is not files."""
+    """The rows of one file, or of a whole source that is not made of files."""
 
     name: str
-    """What the ids of its rows start with, if they have none."""
+    """The prefix of the ids that rows get if they have none."""
     rows: Iterable[Row]
 
 
-def mixed(source: Any, chosen: Collection[str] = ()) -> list[Any]:
-    """The sources that a setting names: itself, or the items of a list that is not of rows."""
+def as_list(source: Any, chosen: Collection[str] = ()) -> list[Any]:
+    """The sources that a setting names. A list is several sources, unless it is a list of rows."""
     if not isinstance(source, list | tuple) or not source:
         return [source]
     if isinstance(source[0], str | os.PathLike) or all(_is_source(s, chosen) for s in source):
@@ -44,7 +47,7 @@ def mixed(source: Any, chosen: Collection[str] = ()) -> list[Any]:
 
 
 def parts(source: Any, key: str, chosen: Collection[str]) -> list[Part]:
-    """`chosen` are the names in `data.columns`."""
+    """Open one source. `key` is its setting, and `chosen` are the names in `data.columns`."""
     if isinstance(source, os.PathLike):
         return _open_path(Path(source), key, chosen)
     if isinstance(source, str) and source.strip():
@@ -66,16 +69,12 @@ def parts(source: Any, key: str, chosen: Collection[str]) -> list[Part]:
     )
 
 
-def at_revision(source: Any, revision: str, chosen: Collection[str]) -> list[Any]:
-    """The sources that a setting names, with `revision` on each hub data set that names none."""
-    pinned = []
-    for one in mixed(source, chosen):
-        if is_on_hub(one) and "@" not in one.partition(":")[0]:
-            name, colon, rest = one.partition(":")
-            pinned.append(f"{name}@{revision}{colon}{rest}")
-        else:
-            pinned.append(one)
-    return pinned
+def at_revision(source: Any, revision: str) -> Any:
+    """One source pinned to a revision, if it is a data set on the hub that names none itself."""
+    if not is_on_hub(source):
+        return source
+    name, colon, rest = source.partition(":")
+    return source if "@" in name else f"{name}@{revision}{colon}{rest}"
 
 
 def is_on_hub(source: Any) -> bool:
@@ -86,8 +85,8 @@ def is_on_hub(source: Any) -> bool:
 
 
 def describe(source: Any) -> str:
-    """A few words for a source, which never spell out rows that are in memory."""
-    if (sources := mixed(source))[0] is not source:
+    """A short description of a source. Rows in memory are counted, and never spelt out."""
+    if (sources := as_list(source))[0] is not source:
         return " + ".join(map(describe, sources))
     if isinstance(source, str | os.PathLike):
         return str(os.fspath(source))
@@ -102,15 +101,17 @@ def describe(source: Any) -> str:
 
 
 def storable(source: Any) -> Any:
-    """The setting as JSON can hold it. What exists only in Python becomes `<a description>`."""
-    sources = mixed(source)
-    if source is None or not all(map(_is_written, sources)):
-        return source if source is None else f"<{describe(source)}>"
+    """A source in a form that JSON can hold. A Python object becomes `<a description>`."""
+    if source is None:
+        return None
+    sources = as_list(source)
+    if not all(map(_is_storable, sources)):
+        return f"<{describe(source)}>"
     written = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in sources]
     return written[0] if sources[0] is source else written
 
 
-def _is_written(source: Any) -> bool:
+def _is_storable(source: Any) -> bool:
     if isinstance(source, dict) and isinstance(source.get("name"), str):
         return all(map(_is_json, source.values()))
     return isinstance(source, str | os.PathLike)
@@ -123,6 +124,7 @@ def _is_json(value: Any) -> bool:
 
 
 def _is_source(item: Any, chosen: Collection[str]) -> bool:
+    """Whether an item of a list is a source of its own, and not a row."""
     if isinstance(item, Mapping):
         # A row may have a `name` too, and no cell is ever taken for code to run.
         prompts = {
@@ -145,6 +147,7 @@ def _arguments(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _open_table(table: Mapping[str, Any], key: str, chosen: Collection[str]) -> list[Part]:
+    """Open a source written as `{name = ..., argument = ...}`."""
     name, arguments = table["name"], _arguments(table)
     if not arguments:
         return parts(name, key, chosen)
@@ -154,7 +157,7 @@ def _open_table(table: Mapping[str, Any], key: str, chosen: Collection[str]) -> 
 
 
 def _is_function(source: str) -> bool:
-    """`gsm8k:main` has a module's shape, and is a folder's subset if there is such a folder."""
+    """Whether a text names a function. `gsm8k:main` is a subset if `gsm8k` is a data folder."""
     name = source.rpartition(":")[0]
     if name in _TASKS or _exists(source) or not python_sources.is_spec(source):
         return False
@@ -167,6 +170,7 @@ def _open_function(function: Any, arguments: Mapping[str, Any]) -> Part:
 
 
 def _open_text(source: str, key: str, chosen: Collection[str]) -> list[Part]:
+    """Open a source given as text: a task, a path, a function, a hub data set or a glob."""
     task, _, split = source.partition(":")
     if task in _TASKS:
         split = split or ("test" if key.endswith("eval") else "train")
@@ -193,12 +197,12 @@ def _open_text(source: str, key: str, chosen: Collection[str]) -> list[Part]:
     if os.path.isdir(name) or _is_hub_name(name, source):  # noqa: PTH112
         return [Part(Path(name).name, hub.rows(name, subset, split, key, revision))]
     if re.search(r"[*?\[]", source):
-        return [_open_file(path, chosen) for path in folders.matches(source)]
+        return [_open_file(path, chosen) for path in files.in_glob(source)]
     return _open_path(Path(source), key, chosen)
 
 
 def _is_hub_name(name: str, source: str) -> bool:
-    """`data/trian.jsonl` has a hub name's shape too, but is surely a mistyped path."""
+    """Whether `owner/name` means the hub. `data/trian.jsonl` is taken for a mistyped path."""
     if not _HUB_NAME.fullmatch(name) or _exists(name):
         return False
     path = Path(name)
@@ -217,7 +221,7 @@ def _open_path(path: Path, key: str, chosen: Collection[str]) -> list[Part]:
         return [_open_file(path, chosen)]
     if hub.has_layout(path):
         return [Part(path.name, hub.rows(str(path.absolute()), "", "", key))]
-    return [_open_file(file, chosen) for file in folders.contents(path, key)]
+    return [_open_file(file, chosen) for file in files.in_folder(path, key)]
 
 
 def _open_file(path: Path, chosen: Collection[str]) -> Part:
@@ -230,6 +234,7 @@ def _exists(path: str | Path) -> bool:
 
 
 def _hint(missing: Path) -> str:
+    """A suggestion for a path that does not exist: a similar file or task, if there is one."""
     known = [str(other) for other in missing.parent.glob("*")] if _exists(missing.parent) else []
     names = {Path(other).name: other for other in [*known, *_TASKS]}
     if nearest := get_close_matches(missing.name, names, n=1):

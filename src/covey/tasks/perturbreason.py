@@ -1,6 +1,7 @@
 """PerturbReason: what a drug or a knock-down does to a gene, and by which causal path.
 
-A reply looks like this. Reading one never evaluates it, and takes linear time on any text.
+This module holds the task's rewards, the reader of its files, and a generator of synthetic rows.
+A reply looks like this. Parsing a reply never evaluates it, and takes linear time on any text.
 
     <thinking>...</thinking>
     <answer>down</answer>
@@ -44,10 +45,12 @@ _SPLITS = {"train": "train", "test": "cell_ood"}
 
 _Row = dict[str, Any]
 _Edge = tuple[str, str, str]
-"""Source, relation, target."""
+"""One causal link: its source, relation and target."""
 
 
 class _Question(NamedTuple):
+    """What a prompt asks: how a perturbation changes the effect gene."""
+
     sources: tuple[str, ...]
     """The drug, or the perturbed genes."""
     sign: int
@@ -106,7 +109,7 @@ def _outside_reasoning(completion: str, content: str | None = None) -> str:
 
 
 def _blocks(text: str, tag: str) -> Iterator[str]:
-    """What each closed block holds, last first."""
+    """Yield the content of each closed `<tag>` block, last first."""
     for piece in reversed(text.split(f"</{tag}>")[:-1]):
         _, opened, inside = piece.rpartition(f"<{tag}>")
         if opened:
@@ -114,7 +117,8 @@ def _blocks(text: str, tag: str) -> Iterator[str]:
 
 
 def _answer(text: str) -> str | None:
-    return next(filter(_ANSWERS.__contains__, map(_plain, _blocks(text, "answer"))), None)
+    """The label in the last `<answer>` block that holds one."""
+    return next(filter(_ANSWERS.__contains__, map(_normalized, _blocks(text, "answer"))), None)
 
 
 def _triplets(text: str) -> list[str]:
@@ -130,7 +134,7 @@ def _edges(text: str) -> set[_Edge]:
     """A reply's edges. A negated relation, such as "does not activate", is dropped as unknown."""
     edges = set()
     for triplet in _triplets(text):
-        source, words, target = (_plain(_unquoted(word)) for word in _STRING.findall(triplet))
+        source, words, target = (_normalized(_unquoted(word)) for word in _STRING.findall(triplet))
         if known := _RELATION.fullmatch(re.sub("[-_ ]", "", words)):
             relation = next(filter(known.group, _STEMS))
             edges.add(
@@ -145,22 +149,22 @@ def _unquoted(word: str) -> str:
     return word.rstrip()[1:-1]
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
 def _question(prompt: str) -> _Question | None:
-    """The last one, since worked examples may come before it."""
+    """Parse a prompt's last question, since worked examples may come before that one."""
     perturbations, effects = _PERTURBATION.findall(prompt), _EFFECT_GENE.findall(prompt)
     if not (perturbations and effects):
         return None
-    pert_type, name = perturbations[-1][0], _plain(perturbations[-1][1])
+    pert_type, name = perturbations[-1][0], _normalized(perturbations[-1][1])
     if pert_type == "chemical":
-        return _Question((name,), 1, _plain(effects[-1])) if name else None
+        return _Question((name,), 1, _normalized(effects[-1])) if name else None
     if (perturbed := _PERTURBED_GENES.search(name)) is None:
         return None
     genes = tuple(re.split(r",? and |, | ?\+ ?", perturbed["genes"]))
-    return _Question(genes, -1 if perturbed["down"] else 1, _plain(effects[-1]))
+    return _Question(genes, -1 if perturbed["down"] else 1, _normalized(effects[-1]))
 
 
 # Signs of paths
@@ -171,8 +175,8 @@ _ROOT = "\n"
 """The node that leads to every perturbed gene. No name in a reply holds a line break."""
 
 
-def _implied(edges: Collection[_Edge], question: _Question) -> str:
-    """What the signed paths all say, or "unchanged" if there are none or they conflict."""
+def _implied_answer(edges: Collection[_Edge], question: _Question) -> str:
+    """The direction that all signed paths to the effect gene imply, or else "unchanged"."""
     graph: _Graph = defaultdict(list)
     graph[_ROOT] = [(source, question.sign) for source in question.sources]
     perturbed = set(question.sources)
@@ -186,7 +190,10 @@ def _implied(edges: Collection[_Edge], question: _Question) -> str:
 
 
 def _signs_of_walks(graph: _Graph, question: _Question) -> set[int]:
-    """In linear time. A walk may go round a loop, and so can show a conflict that paths lack."""
+    """The signs of all walks to the effect gene, in linear time.
+
+    A walk may go round a loop, and so can show a conflict that the simple paths lack.
+    """
     pending = [(_ROOT, 1)]
     reached = set(pending)
     while pending:
@@ -198,7 +205,7 @@ def _signs_of_walks(graph: _Graph, question: _Question) -> set[int]:
 
 
 def _signs_of_paths(graph: _Graph, question: _Question) -> set[int] | None:
-    """Of paths that pass no gene twice. That is NP-hard, so a long search gives up with None."""
+    """The signs of the paths that pass no gene twice. This is NP-hard, so None if it takes long."""
     signs: set[int] = set()
     path = [(_ROOT, 1, iter(graph[_ROOT]))]
     on_path = {_ROOT}
@@ -229,14 +236,14 @@ def _direction(sign: int) -> str:
 
 
 def accuracy(completion: str, answer: str, *, completion_content: str | None = None) -> float:
-    """1 if the last `<answer>` block that holds a label holds the gold one."""
-    return float(_answer(_outside_reasoning(completion, completion_content)) == _plain(answer))
+    """Reward: 1 if the reply's last valid `<answer>` block holds the gold label."""
+    return float(_answer(_outside_reasoning(completion, completion_content)) == _normalized(answer))
 
 
 def triplet_f1(
     completion: str, response: str | None, *, completion_content: str | None = None
 ) -> float | None:
-    """Set F1 of the reply's edges against the reference response's. Two empty sets score 1."""
+    """Reward: the F1 of the reply's edges against the reference's. Two empty sets score 1."""
     if response is None:
         return None
     content = _outside_reasoning(completion, completion_content)
@@ -247,16 +254,16 @@ def triplet_f1(
 
 
 def chain(completion: str, prompt: str, *, completion_content: str | None = None) -> float | None:
-    """1 if the reply's own edges imply its own answer. None if the prompt cannot be read."""
+    """Reward: 1 if the reply's edges imply the reply's answer. None if the prompt is unreadable."""
     if (question := _question(prompt)) is None:
         return None
     content = _outside_reasoning(completion, completion_content)
-    answer, implied = _answer(content), _implied(_edges(content), question)
+    answer, implied = _answer(content), _implied_answer(_edges(content), question)
     return float(implied in ("up", "down") if answer == "changed" else implied == answer)
 
 
 def layout(completion: str, *, completion_content: str | None = None) -> float:
-    """1 for a thinking block, a valid answer and valid triplets, in order, and nothing else."""
+    """Reward: 1 for only a thinking block, a valid answer and valid triplets, in that order."""
     text = completion if completion_content is None else completion_content
     tags = "".join(_TAGS.findall(text))
     return float(
@@ -277,7 +284,7 @@ _MODES = {
 
 
 class Blend:
-    """The four terms as one reward, with the weights of a named mode."""
+    """Reward: the weighted sum of the four rewards above, with the weights of a named mode."""
 
     def __init__(self, mode: str = "accuracy_triplet") -> None:
         if mode == "multi":
@@ -319,7 +326,10 @@ def _check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 def rows(
     folder: str | Path, task: str = "3way", split: str = "train", pert_type: str | None = None
 ) -> Iterator[tuple[str, _Row]]:
-    """Each row and its place. `folder` holds `noisy` and `hidden`, is one of them, or is a file."""
+    """Yield the place and the columns of each row of the task's files.
+
+    `folder` holds the folders `noisy` and `hidden`, is one of them, or is a single file.
+    """
     _check_choice("task", task, _LABELS)
     _check_choice("split", split, _SPLITS)
     if pert_type is not None:
@@ -329,18 +339,20 @@ def rows(
         for place, given in _json_lines(path):
             row = _completed(given, place, task, _named_type(path), group)
             if pert_type in (None, row["pert_type"]):
-                unreadable += [place] * (_question(row["prompt"]) is None)
+                if _question(row["prompt"]) is None:
+                    unreadable.append(place)
                 yield place, row
     if unreadable:
         logging.getLogger("covey").warning(
             "%s: the prompt names no drug or perturbed gene, or no effect gene, so the reward "
             "'chain' is left out for it. %d row(s) are like this.",
-            *(unreadable[0], len(unreadable)),
+            unreadable[0],
+            len(unreadable),
         )
 
 
 def _files(root: Path, task: str, split: str) -> Iterator[tuple[Path, str]]:
-    """Each file, and the `folder` of its rows."""
+    """Yield each file of a task and split, with the value for its rows' `folder` column."""
     if not root.exists():
         raise InputError(
             f"there is no {root} (looked for {root.absolute()}). Set `folder` to the folder that "
@@ -356,7 +368,9 @@ def _files(root: Path, task: str, split: str) -> Iterator[tuple[Path, str]]:
     for folder in [root / name for name in _FOLDERS if (root / name).is_dir()] or [root]:
         found = [path for path in folder.glob(pattern) if _is_held_out(path) == (split == "test")]
         if not found:
-            fix = "Check `folder` and `task`" + ", or set data.eval=null" * (split == "test")
+            fix = "Check `folder` and `task`" + (
+                ", or set data.eval=null" if split == "test" else ""
+            )
             rule = "with" if split == "test" else "without"
             raise InputError(f"{folder} holds no {pattern} {rule} cell_ood in its name. {fix}.")
         yield from ((path, folder.resolve().name) for path in sorted(found))
@@ -367,6 +381,7 @@ def _is_held_out(path: Path) -> bool:
 
 
 def _named_type(path: Path) -> str | None:
+    """The `pert_type` in a file's name, if there is exactly one."""
     named = [pert_type for pert_type in _START_SIGNS if pert_type in path.name.lower()]
     return named[0] if len(named) == 1 else None
 
@@ -389,6 +404,7 @@ def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _completed(given: Any, place: str, task: str, pert_type: str | None, folder: str) -> _Row:
+    """Validate a row, and fill in its `pert_type`, `folder` and reference response."""
     if not isinstance(given, dict):
         raise InputError(f"{place}: a row must be a JSON object, not {brief(given)}.")
     row = _flattened(given, place)
@@ -396,9 +412,9 @@ def _completed(given: Any, place: str, task: str, pert_type: str | None, folder:
     for column in ("prompt", "label", "pert_type"):
         if not isinstance(row.get(column), str):
             raise InputError(f"{place}: {column!r} must be text, not {brief(row.get(column))}.")
-    row["pert_type"] = _RELEASED_TYPES.get(_plain(row["pert_type"]), row["pert_type"])
+    row["pert_type"] = _RELEASED_TYPES.get(_normalized(row["pert_type"]), row["pert_type"])
     for column, choices in (("label", _LABELS[task]), ("pert_type", tuple(_START_SIGNS))):
-        row[column] = _plain(str(row[column]))
+        row[column] = _normalized(str(row[column]))
         _check_choice(f"{place}: for the task {task}, {column!r}", row[column], choices)
     edges = row.get("triplets_ref", row.get("triplets_cell_conditioned"))
     if row.get("response") is None and edges is not None:
@@ -409,7 +425,7 @@ def _completed(given: Any, place: str, task: str, pert_type: str | None, folder:
 
 
 def _flattened(row: _Row, place: str) -> _Row:
-    """A PertReasonQA row, with the fields of its `input` and `output` as columns."""
+    """Lift the fields of a PertReasonQA row's `input` and `output` into columns."""
     if not isinstance(row.get("input"), dict):
         return dict(row)
     if row.get("prompt") is None:
@@ -465,7 +481,7 @@ def synthetic(
     edges: int = 3,
     seed: int = 0,
 ) -> Iterator[_Row]:
-    """Rows about made-up networks, a new one for each. Labels, types and folders take turns."""
+    """Yield rows about made-up networks, one for each. Labels, types and folders take turns."""
     _check_choice("task", task, _LABELS)
     _check_choice("split", split, _SPLITS)
     if folder is not None:
@@ -480,7 +496,7 @@ def synthetic(
     for number in range(size):
         name = f"synthetic-{split}-{number}"
         group, pert_type, label = turns[number % len(turns)]
-        network, question = _draw(f"{seed}/{name}", edges, split, pert_type, label)
+        network, question = _sample_problem(f"{seed}/{name}", edges, split, pert_type, label)
         yield {
             "id": name,
             "label": label,
@@ -495,12 +511,11 @@ def synthetic(
 def write_synthetic(
     folder: str | Path, size: int = 1200, held_out: int = 240, edges: int = 3, seed: int = 0
 ) -> None:
-    """Files of every task and both splits, named and laid out as the real data is."""
+    """Write synthetic files for every task and split, named and laid out like the real data."""
     lines = defaultdict(list)
     for task, (split, mark) in product(_LABELS, _SPLITS.items()):
-        for row in synthetic(
-            size if split == "train" else held_out, task, split, None, edges, seed
-        ):
+        split_size = size if split == "train" else held_out
+        for row in synthetic(split_size, task, split, None, edges, seed):
             name = f"synthetic_{row['pert_type']}_{mark}_task_{task}.jsonl"
             lines[Path(folder, row.pop("folder"), name).expanduser()].append(json.dumps(row) + "\n")
     for path, contents in lines.items():
@@ -508,10 +523,14 @@ def write_synthetic(
         path.write_text("".join(contents), encoding="utf-8")
 
 
-def _draw(
+def _sample_problem(
     seed: str, edges: int, split: str, pert_type: str, label: str
 ) -> tuple[_Network, _Question]:
-    """Both ends always have an edge, so only following the edges tells the label."""
+    """Draw networks and questions until one has the wanted label and split.
+
+    The perturbation and the effect gene always have an edge, so only following the edges tells the
+    label.
+    """
     for attempt in count():
         random = Random(f"{seed}/{attempt}")
         network, source = _network(random, edges, pert_type)
@@ -525,7 +544,7 @@ def _draw(
 
 
 def _network(random: Random, edges: int, pert_type: str) -> tuple[_Network, str]:
-    """A forest, in a random order, and the regulator that is perturbed."""
+    """Draw a forest of regulators in a random order, and the regulator that is perturbed."""
     names = random.sample(_GENES, edges + 2)
     if pert_type == "chemical":
         names[0] = random.choice(_DRUGS)
@@ -539,12 +558,12 @@ def _network(random: Random, edges: int, pert_type: str) -> tuple[_Network, str]
 
 
 def _split_of(network: _Network) -> str:
-    """The network alone decides, so no size, seed or task puts a held-out one in training."""
+    """A network's split. Nothing else decides, so no size, seed or task can leak a held-out one."""
     return "test" if zlib.crc32(repr(sorted(network.items())).encode()) % 5 == 0 else "train"
 
 
 def _path(network: _Network, question: _Question) -> list[_Edge]:
-    """Empty if the perturbation is not upstream of the effect gene."""
+    """The edges from the perturbation to the effect gene. Empty if there is no such path."""
     path: list[_Edge] = []
     gene = question.effect
     while gene not in question.sources and gene in network:
@@ -554,7 +573,7 @@ def _path(network: _Network, question: _Question) -> list[_Edge]:
 
 
 def _levels(path: list[_Edge], question: _Question) -> list[str]:
-    """Which way each gene on the path goes, the perturbed one first."""
+    """The direction, up or down, of each gene on the path, the perturbed one first."""
     signs = [question.sign]
     for _, relation, _ in path:
         signs.append(signs[-1] * _SIGNS[relation])
@@ -571,7 +590,9 @@ def _prompt(network: _Network, pert_type: str, question: _Question, task: str) -
         f"- **Perturbation ({pert_type}):** {source}",
         f"- **Effect Gene:** {question.effect}",
     ]
-    return "\n".join(lines + [f"- **Edges:** {listed}"] * bool(listed))
+    if listed:
+        lines.append(f"- **Edges:** {listed}")
+    return "\n".join(lines)
 
 
 def _response(path: list[_Edge], question: _Question, label: str) -> str:
