@@ -142,7 +142,11 @@ class Layer:
         if expected.fields and isinstance(value, Mapping):
             return self._expand_table(value, expected, key)
         if expected.item.fields and isinstance(value, Mapping) and (edits := _by_index(value)):
-            return {i: self._expand(x, expected.item, (*key, i)) for i, x in edits.items()}
+            # An edit sets keys of an item, so a bare name is left for validation to refuse.
+            return {
+                i: self._expand(x, expected.item, (*key, i)) if isinstance(x, Mapping) else x
+                for i, x in edits.items()
+            }
         if expected.sequence and value is not None:
             if isinstance(value, str) and value in expected.choices:
                 return value

@@ -28,8 +28,14 @@ INSTRUCTION = "Answer with the letter of the right choice."
 _LIST_NAMES = ("choices", "options", "endings", "answer_choices", "answer_options")
 _ONE_CHOICE = re.compile(r"(?P<stem>(option|opt|op|choice|answer|ending|sol)_?|)(?P<label>[a-j\d])")
 _KEY_NAMES = (
-    *("answerkey", "answer_key", "answer_idx", "answer_index", "cop"),
-    *("correct", "correct_answer", "correct_option"),
+    "answerkey",
+    "answer_key",
+    "answer_idx",
+    "answer_index",
+    "cop",
+    "correct",
+    "correct_answer",
+    "correct_option",
 )
 """Where a multiple-choice row with no usual answer column keeps its gold answer."""
 _LEADING_LETTER = re.compile(r"\s*\(?([A-Za-z])\s?[.):]\s*")
