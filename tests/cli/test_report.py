@@ -21,7 +21,7 @@ def test_evaluations_by_other_rewards_are_not_compared(covey, project):
     result = covey("train", "sums.toml", "stages=[{steps=1},{steps=1,rewards=[exact]}]")
     assert "on 6 examples: 0.000 after step 2" in result.out
     evaluations = embedded("runs/sums/report.html")["runs"][0]["evaluations"]
-    first, second, third = (each["yardstick"] for each in evaluations)
+    first, second, third = (each["comparison_key"] for each in evaluations)
     assert first == second != third
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from covey.monitor import report
-from covey.monitor.diagnosis import History
+from covey.monitor.diagnosis import RunHistory
 from covey.run import RunFolder
 from tests import runs
 from tests.monitor import browser as browsers
@@ -55,7 +55,7 @@ def opened(browser, file, **options):
 
 
 def written(file, *folders):
-    report.write([History.read(RunFolder(folder)) for folder in folders], file)
+    report.write([RunHistory.read(RunFolder(folder)) for folder in folders], file)
     return file
 
 

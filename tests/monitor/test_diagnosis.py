@@ -3,8 +3,8 @@
 import pytest
 
 from covey.config import load
-from covey.monitor.diagnosis import Diagnosis, explain
-from covey.monitor.symptoms import Finding, StageInfo
+from covey.monitor.diagnosis import Diagnosis
+from covey.monitor.symptoms import Finding, StageInfo, refine_too_hard
 
 SOUND = {
     **{"reward": 0.5, "rewards/number/mean": 0.5, "rewards/number/std": 0.5, "unscored": 0},
@@ -19,7 +19,7 @@ def diagnose(lines, evaluations=(), engine=None, overrides=()):
     diagnosis = Diagnosis([setup], evaluations)
     for step, line in enumerate(lines, 1):
         diagnosis.add(SOUND | line | {"step": step})
-    return {key: case for (_, key), case in diagnosis.cases.items()}
+    return {key: case for (_, key), case in diagnosis.occurrences.items()}
 
 
 def evaluation(step, reward, half, data="a"):
@@ -118,9 +118,9 @@ def test_any_figure_may_be_null():
     ],
 )
 def test_an_unread_answer_is_told_from_a_wrong_one(text, gold, key):
-    assert explain(Finding("too_hard", "", "", ""), [(text, gold)] * 4).key == key
+    assert refine_too_hard(Finding("too_hard", "", "", ""), [(text, gold)] * 4).key == key
 
 
 def test_a_quoted_completion_holds_no_control_code():
-    found = explain(Finding("too_hard", "", "", ""), [("\x1b[J so 7", "7")] * 4)
+    found = refine_too_hard(Finding("too_hard", "", "", ""), [("\x1b[J so 7", "7")] * 4)
     assert r'"\x1b[J so 7"' in found.evidence

@@ -7,8 +7,8 @@ from statistics import fmean
 import pytest
 
 from covey.monitor import report
-from covey.monitor.diagnosis import History
-from covey.monitor.watcher import Throttle
+from covey.monitor.diagnosis import RunHistory
+from covey.monitor.live import Throttle
 from covey.run import RunFolder
 from tests import runs
 from tests.monitor.watched import embedded, lengthened, reported, train
@@ -28,7 +28,7 @@ def copy(finished, tmp_path):
 
 
 def digest(folder):
-    report.write([History.read(RunFolder(folder))], folder / "report.html")
+    report.write([RunHistory.read(RunFolder(folder))], folder / "report.html")
     return embedded(folder / "report.html")["runs"][0]
 
 

@@ -261,12 +261,12 @@ def report(
 ) -> None:
     """Write report.html for a run, or compare several in one."""
     from covey.cli import results, stderr
-    from covey.monitor.diagnosis import History
+    from covey.monitor.diagnosis import RunHistory
     from covey.monitor.report import write
     from covey.runtime import terminal
 
     with stderr.handling_errors():
-        histories = [History.named(run) for run in runs]
+        histories = [RunHistory.named(run) for run in runs]
         whole = len(runs) == 1 and Path(runs[0]).expanduser().is_dir()
         file = out or (histories[0].folder.report_path if whole else Path("report.html"))
         if file.suffix not in (".html", ".htm") or file.is_dir():

@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from covey.cli.stderr import TEACHER_KL, headline, score_name
-from covey.monitor.diagnosis import History
+from covey.monitor.diagnosis import RunHistory
 from covey.monitor.symptoms import Finding
 from covey.monitor.trial import CheckResult, Trial
 from covey.rollout.metrics import mean
@@ -33,7 +33,7 @@ def print_training(out: str, first: Evaluation | None, last: Evaluation | None) 
     answers = {"before": start, "after": last}
     lines = [
         *_sample_replies({label: result for label, result in answers.items() if result}),
-        *_diagnosis(History.read(folder)),
+        *_diagnosis(RunHistory.read(folder)),
         *_held_out_change(history, "reward", score_name(last) if last else "reward"),
         *_held_out_change(history, "teacher_kl", TEACHER_KL),
         *([labelled("The report is in ", str(report), "")] if report.is_file() else []),
@@ -78,11 +78,11 @@ def _finding_lines(finding: Finding, where: str = "") -> Iterator[Text]:
     yield labelled("  Try: ", finding.fix)
 
 
-def _diagnosis(history: History) -> Iterator[Text]:
+def _diagnosis(history: RunHistory) -> Iterator[Text]:
     """The findings that still hold. Their warnings have scrolled away, or a short run gave none."""
-    for case in history.cases():
-        if case.holds:
-            yield from _finding_lines(case.finding)
+    for occurrence in history.occurrences():
+        if occurrence.holds:
+            yield from _finding_lines(occurrence.finding)
             yield Text()
 
 
@@ -216,7 +216,7 @@ def _estimate(result: CheckResult) -> Iterator[tuple[str, str]]:
     yield "time", text + (f"; evaluations: {duration(evaluating)}" if evaluating else "")
     if any(len(trial.groups) < trial.prompts for trial in trials):
         yield "", "Scaled up from fewer groups, so a real step may be faster."
-    if any(trial.setup.algorithm["dynamic_sampling"] for trial in trials):
+    if any(trial.stage.algorithm["dynamic_sampling"] for trial in trials):
         yield "", "Dynamic sampling adds the time to replace flat groups."
     if any(trial.held_out and trial.evaluation_seconds is None for trial in trials):
         yield "", "The evaluations of an sft stage are not counted."

@@ -35,10 +35,8 @@ def score_file(
         Grader(settings.rewards, timeout=timeout, max_tokens=max_tokens) as grader,
     ):
         grader.check([example for example, _ in rows])
-        token_rewards = grader.asking_for("completion_ids") + grader.asking_for(
-            "response_token_ids"
-        )
-        episodes = [_episode(*row, token_rewards) for row in rows]
+        need_ids = grader.asking_for("completion_ids") + grader.asking_for("response_token_ids")
+        episodes = [_episode(*row, need_ids) for row in rows]
         _grade(grader, [example for example, _ in rows], episodes)
     if as_json:
         for episode in episodes:
@@ -67,13 +65,13 @@ def _settings(arguments: Sequence[str]) -> Settings:
     return load(None, [f"rewards=[{','.join(entries)}]", *overrides], {"model": "none"})
 
 
-def _episode(example: Example, text: str, token_rewards: Sequence[str]) -> Episode:
-    """A row's completion as an episode. `token_rewards` are the rewards that need its ids."""
+def _episode(example: Example, text: str, need_ids: Sequence[str]) -> Episode:
+    """A row's completion as an episode. `need_ids` names the rewards that need its token ids."""
     ids = example.columns.get("completion_ids")
     if not (isinstance(ids, list) and all(type(token) is int for token in ids)):
-        if token_rewards:
+        if need_ids:
             raise InputError(
-                f"{example.source}: the reward {token_rewards[0]!r} counts tokens, and `covey score` "
+                f"{example.source}: the reward {need_ids[0]!r} counts tokens, and `covey score` "
                 "loads no tokenizer. Give each row `completion_ids`, a list of token ids."
             )
         ids = []

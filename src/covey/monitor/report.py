@@ -1,4 +1,7 @@
-"""`report.html`: the page, its chart library and the runs' data, in one file."""
+"""Write `report.html`: one file with the page, its chart library and the runs' data.
+
+The page's HTML, CSS and JavaScript are in `page/`.
+"""
 
 import base64
 import json
@@ -17,43 +20,73 @@ from string import Template
 from typing import Any, TypeVar
 
 from covey.errors import InputError
-from covey.monitor.diagnosis import History, Line, groups, settings_of
-from covey.monitor.symptoms import Window
+from covey.monitor.diagnosis import RunHistory, read_groups, shareable_settings
+from covey.monitor.symptoms import StepWindow
 from covey.run import logs
 from covey.run.credentials import secrets_in
+from covey.run.logs import Line
 from covey.runtime.masking import masked
 from covey.types import Metrics
 
-# What the report shows of one run, as plain data whose size does not grow with the run.
-
-
 T = TypeVar("T")
 
-_POINTS = 500
-_DRAWN_APART = {"step", "eval/reward", "eval/teacher_kl"}
-_STEPS, _GROUPS = 12, 16
-_TEXT, _STEP_TEXT = 4_000, 150_000
+_MAX_POINTS = 500
+_NOT_CURVES = {"step", "eval/reward", "eval/teacher_kl"}
+_MAX_STEPS, _MAX_GROUPS = 12, 16
+_MAX_TEXT, _MAX_STEP_TEXT = 4_000, 150_000
 """Characters of one text, and of a step's groups."""
+_SCRIPTS = ("dom.js", "charts.js", "groups.js", "main.js")
 
 
-def digest(history: History, name: str) -> dict[str, Any]:
-    everything = Window(history.metrics)
+def write(histories: Sequence[RunHistory], path: Path) -> None:
+    """Write the report of one run, or the comparison of several."""
+    content = render(histories).encode()
+    # Not `files.write_file`: `covey report` and the run may both be writing at once.
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def render(histories: Sequence[RunHistory]) -> str:
+    data = {
+        "written": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
+        "runs": [run_data(h, name) for h, name in zip(histories, _names(histories), strict=True)],
+    }
+    text = json.dumps(logs.plain(data), separators=(",", ":"), allow_nan=False)
+    library, script = _plotly(), "\n".join(map(_asset, _SCRIPTS))
+    return Template(_asset("page.html")).substitute(
+        # The browser runs these two scripts and no other, whatever the data holds.
+        allowed=" ".join(map(_csp_hash, (library, script))),
+        style=_asset("style.css"),
+        data=text.replace("<", "\\u003c"),
+        library=library,
+        script=script,
+    )
+
+
+def run_data(history: RunHistory, name: str) -> dict[str, Any]:
+    """What the page shows of one run, as plain data whose size does not grow with the run."""
+    everything = StepWindow(history.metrics)
     phases = ("step", "sample", "reward", "learn", "sync")
     return {
         "name": name,
         "step": history.step,
-        "stages": [setup.first_step for setup in history.setups],
-        "settings": settings_of(history.record),
+        "stages": [stage.first_step for stage in history.stages],
+        "settings": shareable_settings(history.record),
         "engine": {key: history.record.get("engine", {}).get(key) for key in ("device", "dtype")},
         "findings": [
-            asdict(case.finding) | {"first": case.first, "last": case.last, "holds": case.holds}
-            for case in history.cases()
+            asdict(occurrence.finding)
+            | {"first": occurrence.first, "last": occurrence.last, "holds": occurrence.holds}
+            for occurrence in history.occurrences()
         ],
         "curves": _curves(history.metrics),
         "evaluations": [
             {key: line.get(key) for key in ("step", "reward", "interval", "teacher_kl", "failed")}
-            | {"yardstick": logs.comparison_key(line)}
-            for line in _spread(history.evaluations, _POINTS)
+            | {"comparison_key": logs.comparison_key(line)}
+            for line in _evenly_spaced(history.evaluations, _MAX_POINTS)
         ],
         "seconds": {phase: everything.total(f"time/{phase}") for phase in phases},
         "tokens": {kind: everything.total(f"tokens/{kind}") for kind in ("sampled", "trained")},
@@ -62,29 +95,31 @@ def digest(history: History, name: str) -> dict[str, Any]:
 
 
 def _curves(metrics: Sequence[Metrics]) -> dict[str, Any]:
-    """A long run's points are each the mean of several steps; or the largest, for a maximum."""
-    size = math.ceil(len(metrics) / _POINTS) or 1
-    windows = [Window(metrics[start : start + size]) for start in range(0, len(metrics), size)]
+    """Each metric's points. In a long run a point is the mean, or maximum, of several steps."""
+    size = math.ceil(len(metrics) / _MAX_POINTS) or 1
+    windows = [StepWindow(metrics[start : start + size]) for start in range(0, len(metrics), size)]
     values = {}
-    for key in sorted({key for line in metrics for key in line} - _DRAWN_APART):
+    for key in sorted({key for line in metrics for key in line} - _NOT_CURVES):
         pool: Callable[[list[float]], float] = max if key.endswith("max") else fmean
         with suppress(TypeError, ValueError):  # It is no number.
-            pooled = [pool(own) if (own := window.values(key)) else None for window in windows]
+            pooled = [pool(found) if (found := w.values(key)) else None for w in windows]
             if any(value is not None for value in pooled):
                 values[key] = [value and float(f"{value:.5g}") for value in pooled]
     return {"per": size, "steps": [w.lines[-1]["step"] for w in windows], "values": values}
 
 
-def _rollouts(history: History) -> list[dict[str, Any]]:
+def _rollouts(history: RunHistory) -> list[dict[str, Any]]:
+    """A sample of groups from evenly spaced steps."""
     shown = []
     secrets = secrets_in(history.record)  # An older run may have stored some.
-    for step in _spread(history.rollout_steps(), _STEPS):
-        own, size = [], 0
-        for lines in groups(history.folder, step)[:_GROUPS]:
-            own.append(_group(lines, secrets))
-            if (size := size + len(str(own[-1]))) > _STEP_TEXT:
+    for step in _evenly_spaced(history.rollout_steps(), _MAX_STEPS):
+        groups, size = [], 0
+        for lines in read_groups(history.folder, step)[:_MAX_GROUPS]:
+            groups.append(_group(lines, secrets))
+            if (size := size + len(str(groups[-1]))) > _MAX_STEP_TEXT:
                 break
-        shown += [{"step": step, "groups": own}] if own else []
+        if groups:
+            shown.append({"step": step, "groups": groups})
     return shown
 
 
@@ -114,67 +149,31 @@ def _episode(line: Line, prompt: Any, secrets: set[str]) -> dict[str, Any]:
 
 
 def _messages(value: list[dict[str, Any]] | str | None) -> list[list[str]]:
-    """Each one's role and text."""
+    """The role and text of each message. Plain text counts as one message with no role."""
     if not isinstance(value, list):
         return [] if value is None else [["", _clipped(value)]]
-    limit = max(2 * _TEXT // max(len(value), 2), 200)
+    limit = max(2 * _MAX_TEXT // max(len(value), 2), 200)
     return [
         [str(each.get("role", "")), _clipped(each.get("content") or each.get("tool_calls"), limit)]
         for each in value
     ]
 
 
-def _clipped(value: object, limit: int = _TEXT) -> str:
+def _clipped(value: object, limit: int = _MAX_TEXT) -> str:
     text, half = "" if value is None else str(value), limit // 2
     if len(text) <= limit:
         return text
     return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
 
 
-def _spread(items: Sequence[T], count: int) -> Sequence[T]:
-    """At most `count` of them, evenly spaced from the first to the last."""
+def _evenly_spaced(items: Sequence[T], count: int) -> Sequence[T]:
+    """At most `count` items, evenly spaced from the first to the last."""
     if len(items) <= count:
         return items
     return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
 
 
-# `report.html`: the page, its chart library and the runs' data, in one file.
-
-
-NAME = "report.html"
-
-_SCRIPTS = ("dom.js", "charts.js", "groups.js", "main.js")
-
-
-def write(histories: Sequence[History], path: Path) -> None:
-    content = render(histories).encode()
-    # Not `disk.write_file`: `covey report` and the run itself may both be at it.
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def render(histories: Sequence[History]) -> str:
-    data = {
-        "written": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
-        "runs": [digest(h, name) for h, name in zip(histories, _names(histories), strict=True)],
-    }
-    text = json.dumps(logs.plain(data), separators=(",", ":"), allow_nan=False)
-    library, script = _plotly(), "\n".join(map(_asset, _SCRIPTS))
-    return Template(_asset("page.html")).substitute(
-        # The browser runs these two scripts and no other, whatever the data holds.
-        allowed=" ".join(map(_hash, (library, script))),
-        style=_asset("style.css"),
-        data=text.replace("<", "\\u003c"),
-        library=library,
-        script=script,
-    )
-
-
-def _names(histories: Sequence[History]) -> list[str]:
+def _names(histories: Sequence[RunHistory]) -> list[str]:
     """The folders' names, with as many of their parents as it takes to tell them apart."""
     paths = [history.folder.path.resolve() for history in histories]
     depth = 1
@@ -191,11 +190,12 @@ def _asset(name: str) -> str:
 
 
 def _plotly() -> str:
-    """Only its JavaScript is needed, so the package is not imported."""
+    """Plotly's JavaScript, found without the slow import of its package."""
     if (spec := find_spec("plotly")) is None or spec.origin is None:
         raise InputError("The report needs plotly. Run: pip install plotly")
     return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
 
 
-def _hash(script: str) -> str:
+def _csp_hash(script: str) -> str:
+    """The entry that allows this script in a Content-Security-Policy."""
     return f"'sha256-{base64.b64encode(sha256(script.encode()).digest()).decode()}'"

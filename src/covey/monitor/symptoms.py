@@ -1,6 +1,10 @@
-"""The known reasons why a run does not learn. `docs/diagnosis.md` lists their thresholds."""
+"""The known reasons why a run does not learn, each as a rule over a stage's metrics.
+
+`findings` applies every rule. `docs/diagnosis.md` lists the thresholds.
+"""
 
 import math
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,30 +14,40 @@ from typing import Any
 from covey.backends.capabilities import capabilities
 from covey.config.sections import RewardSettings
 from covey.config.settings import Settings
+from covey.rewards.answers import final_number
+from covey.runtime.terminal import one_line
 from covey.types import Metrics
-
-# What the diagnosis goes by: a stage's settings, and the figures of its steps so far.
-
 
 WINDOW = 10
 """The most steps that count as recent."""
-_OPENING = 3
+_FIRST_STEPS = 3
+# Shares of groups, episodes or tokens.
+_SOME, _OFTEN, _MOST, _NEARLY_ALL, _ALL = 0.05, 0.1, 0.5, 0.9, 0.95
+_MIN_GROUPS, _MIN_REPLIES = 4, 2
+_ENTROPY_DROP, _LEARNT_REWARD = 20, 0.8
+_GAP_GROWTH, _NOTABLE_GAP, _WIDE_GAP = 3, 0.1, 0.5
+_PENALTIES = ("overlong", "repetition")
+_MAX_EVALUATIONS = 100
+
+WrongReply = tuple[str, str | None]
+"""A completion that was marked wrong, and its row's gold answer."""
 
 
 @dataclass(frozen=True)
 class StageInfo:
-    """One stage of a run."""
+    """The settings of one stage of a run, as far as the rules need them."""
 
     first_step: int
     settings: Settings
     algorithm: Mapping[str, Any]
     """With the preset's parts filled in."""
     engine: Mapping[str, Any]
+    """What the back end reported about itself, such as its dtype."""
 
 
 @dataclass(frozen=True)
-class Window:
-    """Consecutive steps. Any figure may be missing from any of them."""
+class StepWindow:
+    """The metrics of consecutive steps. Any metric may be missing from any step."""
 
     lines: Sequence[Metrics]
 
@@ -53,26 +67,26 @@ class Window:
         return f"steps {first} to {last}"
 
 
-class Signs:
-    """Its memory does not grow with the run, but for one number a step."""
+class StageStats:
+    """Running statistics of one stage's steps. They take only one more number for each step."""
 
-    def __init__(self, setup: StageInfo) -> None:
-        self.setup = setup
+    def __init__(self, stage: StageInfo) -> None:
+        self.stage = stage
         self.count = 0
         self.rewards: list[float | None] = []
-        """Each step's mean."""
+        """The mean reward of each step."""
         self.constant: dict[str, float | None] = {}
         """By reward, the one score that it has given. None once it has given two."""
         self.evaluations: Sequence[Mapping[str, Any]] = ()
-        self._opening: list[Metrics] = []
+        self._early: list[Metrics] = []
         self._latest: deque[Metrics] = deque(maxlen=WINDOW)
 
     def add(self, line: Metrics) -> None:
         self.count += 1
         self.rewards.append(line.get("reward"))
         self._latest.append(line)
-        if len(self._opening) < _OPENING:
-            self._opening.append(line)
+        if len(self._early) < _FIRST_STEPS:
+            self._early.append(line)
         for key, mean in line.items():
             if key.endswith("/mean") and key.startswith("rewards/") and mean is not None:
                 name = key.removeprefix("rewards/").removesuffix("/mean")
@@ -82,19 +96,19 @@ class Signs:
                 self.constant[name] = score if same and flat else None
 
     @property
-    def opening(self) -> Window:
-        """The first steps. It never overlaps `recent`, so it is empty after one step."""
-        return Window(self._opening[: self.count // 2])
+    def early(self) -> StepWindow:
+        """The first steps. They never overlap `recent`, so there are none after one step."""
+        return StepWindow(self._early[: self.count // 2])
 
     @property
-    def recent(self) -> Window:
-        """At most the later half, so that what the first steps outgrow is not held against them."""
-        return Window(list(self._latest)[-((self.count + 1) // 2) :])
+    def recent(self) -> StepWindow:
+        """The last steps. At most the later half, so that early trouble that passed is ignored."""
+        return StepWindow(list(self._latest)[-((self.count + 1) // 2) :])
 
     @property
     def groups(self) -> int:
-        """Sampled in the recent steps."""
-        recent, rollout = self.recent, self.setup.settings.rollout
+        """How many groups were sampled in the recent steps."""
+        recent, rollout = self.recent, self.stage.settings.rollout
         if rollout.prompts != "all":
             return rollout.prompts * len(recent.lines) + round(recent.total("groups/resampled"))
         sampled = (line for line in recent.lines if line.get("length/mean"))
@@ -102,27 +116,16 @@ class Signs:
         return round(episodes / rollout.group_size)
 
     def rewards_up_to(self, step: int) -> list[float]:
-        """Of the window that ends there; or that begins the stage, if the step is early."""
+        """The mean rewards of the window that ends at `step`, or of the stage's first window."""
         size = min(WINDOW, self.count // 2)
-        end = max(step - self.setup.first_step + 1, size)
+        end = max(step - self.stage.first_step + 1, size)
         return [reward for reward in self.rewards[end - size : end] if reward is not None]
-
-
-# The known reasons why a run does not learn. `docs/diagnosis.md` lists their thresholds.
-
-
-_ALL = 0.95
-_MOST = 0.5
-_OFTEN = 0.1
-_FEWEST_GROUPS = 4
-_COLLAPSE, _LEARNT = 20, 0.8
-_GAP_GROWTH, _NOTABLE_GAP, _WIDE_GAP = 3, 0.1, 0.5
-_PENALTIES = ("overlong", "repetition")
-_EVALUATIONS = 100
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem with a run: what it is, the evidence for it, and what to try."""
+
     key: str
     title: str
     evidence: str
@@ -132,30 +135,31 @@ class Finding:
         return f"{self.title}.\n  Evidence: {self.evidence}\n  Try: {self.fix}"
 
 
-def findings(signs: Signs) -> list[Finding]:
-    """Causes come before their effects."""
-    collapsed, constant = list(_entropy_collapses(signs)), list(_reward_is_constant(signs))
-    explained = collapsed or (constant and len(constant) == len(signs.constant) == 1)
+def findings(stats: StageStats) -> list[Finding]:
+    """The problems that a stage's statistics show now, with causes before their effects."""
+    collapsed, constant = list(_entropy_collapses(stats)), list(_reward_is_constant(stats))
+    explained = collapsed or (constant and len(constant) == len(stats.constant) == 1)
     return [
-        *_reward_fails(signs),
-        *_truncated(signs),
+        *_reward_fails(stats),
+        *_truncated(stats),
         *constant,
         *collapsed,
-        *([] if explained else _groups_are_flat(signs)),
-        *_gap_grows(signs),
-        *_weights_are_clipped(signs),
-        *_evaluation_falls(signs),
+        *([] if explained else _groups_are_flat(stats)),
+        *_gap_grows(stats),
+        *_weights_are_clipped(stats),
+        *_evaluation_falls(stats),
     ]
 
 
-def _groups_are_flat(signs: Signs) -> Iterator[Finding]:
-    recent, rollout = signs.recent, signs.setup.settings.rollout
+def _groups_are_flat(stats: StageStats) -> Iterator[Finding]:
+    """Nearly every group is flat: its rewards are all equal, so it gives no gradient."""
+    recent, rollout = stats.recent, stats.stage.settings.rollout
     flat = recent.mean("frac_reward_zero_std") or 0
-    if flat < _ALL or signs.groups < _FEWEST_GROUPS or _learns_from_flat_groups(signs):
+    if flat < _ALL or stats.groups < _MIN_GROUPS or _learns_from_flat_groups(stats):
         return
     right, wrong = recent.mean("groups/all_right") or 0, recent.mean("groups/all_wrong") or 0
     evidence = (
-        f"In {recent}, {flat:.0%} of {signs.groups:,} groups had equal rewards throughout "
+        f"In {recent}, {flat:.0%} of {stats.groups:,} groups had equal rewards throughout "
         f"({wrong:.0%} all wrong, {right:.0%} all right). Such a group gives no gradient."
     )
     if wrong >= 0.8 * flat:
@@ -187,24 +191,28 @@ def _groups_are_flat(signs: Signs) -> Iterator[Finding]:
         )
 
 
-def _learns_from_flat_groups(signs: Signs) -> bool:
-    """From a teacher, a reference response or a bonus. A KL penalty only holds the policy back."""
-    algorithm = signs.setup.algorithm
-    if signs.recent.values("teacher_kl") or signs.setup.settings.rollout.group_size == 1:
+def _learns_from_flat_groups(stats: StageStats) -> bool:
+    """Whether flat groups still train: by a teacher, a reference response or a bonus.
+
+    A KL penalty does not count, as it only holds the policy back.
+    """
+    algorithm = stats.stage.algorithm
+    if stats.recent.values("teacher_kl") or stats.stage.settings.rollout.group_size == 1:
         return True  # Groups of one are only allowed where they train.
     if algorithm.get("kl_in_reward"):
         return algorithm.get("inject_reference", "never") != "never"
-    return (signs.recent.mean("adv_nonzero") or 0) > _OFTEN
+    return (stats.recent.mean("adv_nonzero") or 0) > _OFTEN
 
 
-def _truncated(signs: Signs) -> Iterator[Finding]:
-    recent, settings = signs.recent, signs.setup.settings
+def _truncated(stats: StageStats) -> Iterator[Finding]:
+    """Most completions reach the token limit."""
+    recent, settings = stats.recent, stats.stage.settings
     shares = recent.values("turns/truncated") or recent.values("truncated")
     if not shares or min(fmean(shares), shares[-1]) <= _MOST:
         return
-    if signs.count < 2 * WINDOW and (signs.opening.mean("truncated") or 0) > fmean(shares) + _OFTEN:
+    if stats.count < 2 * WINDOW and (stats.early.mean("truncated") or 0) > fmean(shares) + _OFTEN:
         return  # The model is learning to be brief.
-    masked = signs.setup.algorithm.get("mask_truncated")
+    masked = stats.stage.algorithm.get("mask_truncated")
     limits = f"rollout.max_tokens ({settings.rollout.max_tokens})"
     if settings.rollout.max_episode_tokens:
         limits += f" or rollout.max_episode_tokens ({settings.rollout.max_episode_tokens})"
@@ -217,35 +225,37 @@ def _truncated(signs: Signs) -> Iterator[Finding]:
     )
 
 
-def _reward_is_constant(signs: Signs) -> Iterator[Finding]:
-    idle = {_name(reward) for reward in signs.setup.settings.rewards if not reward.weight}
-    if signs.setup.settings.env is None:
-        idle.add("env")  # With tools alone, it scores only their failures.
-    counted = {name: score for name, score in signs.constant.items() if name not in idle}
+def _reward_is_constant(stats: StageStats) -> Iterator[Finding]:
+    """A reward has given the same score to every completion."""
+    ignored = {_reward_name(reward) for reward in stats.stage.settings.rewards if not reward.weight}
+    if stats.stage.settings.env is None:
+        ignored.add("env")  # With tools alone, it scores only their failures.
+    counted = {name: score for name, score in stats.constant.items() if name not in ignored}
     for name, score in counted.items():
-        # A lone reward at 0 or 1 is a task that is too hard or too easy, and is told as that.
+        # A lone reward at 0 or 1 is a task that is too hard or too easy, and is reported as that.
         verdict = len(counted) == 1 and score in (0, 1)
         if score is None or verdict or (name in _PENALTIES and score == 0):
             continue
         yield Finding(
             f"constant/{name}",
             f"The reward {name!r} never varies",
-            f"It has given {score:g} to every completion in {signs.count:,} "
-            f"step{'s' * (signs.count > 1)}, so it teaches nothing.",
+            f"It has given {score:g} to every completion in {stats.count:,} "
+            f"step{'s' if stats.count > 1 else ''}, so it teaches nothing.",
             "Check that the prompt asks for what it looks for, and try it with `covey score`. "
             "If it is not needed, set its weight in rewards to 0.",
         )
 
 
-def _name(reward: RewardSettings) -> str:
-    """As the metrics have it, from `file.py:name` or a stored `<function name>`."""
+def _reward_name(reward: RewardSettings) -> str:
+    """A reward's name in the metrics, from `file.py:name` or a stored `<function name>`."""
     name = getattr(reward.name, "__name__", str(reward.name))
     return reward.label or name.rpartition(":")[2].removeprefix("<function ").strip("<>")
 
 
-def _reward_fails(signs: Signs) -> Iterator[Finding]:
-    recent, settings = signs.recent, signs.setup.settings
-    episodes, known = signs.groups * settings.rollout.group_size, 0.0
+def _reward_fails(stats: StageStats) -> Iterator[Finding]:
+    """A reward or the environment often raises or times out, or most episodes are unscored."""
+    recent, settings = stats.recent, stats.stage.settings
+    episodes, known = stats.groups * settings.rollout.group_size, 0.0
     keys = dict.fromkeys(key for line in recent.lines for key in line if key.endswith("/failures"))
     for part in (key.removesuffix("/failures") for key in keys):
         raised, late = recent.total(f"{part}/failures"), recent.total(f"{part}/timeouts")
@@ -255,14 +265,14 @@ def _reward_fails(signs: Signs) -> Iterator[Finding]:
         if part.startswith("rewards/"):
             subject = f"The reward {part.removeprefix('rewards/')!r}"
             limit = f"reward_timeout ({settings.reward_timeout:g} s) or the reward's own timeout"
-            mend = (
-                "If the replies are not at fault, mend the error that was shown, or set the "
+            advice = (
+                "If the replies are not at fault, advice the error that was shown, or set the "
                 'reward\'s on_error to "skip". A number there sets the score of a failure'
             )
         elif part == "env":
             subject, limit = "The environment", f"env_timeout ({settings.env_timeout:g} s)"
-            mend = (
-                "If the replies are not at fault, mend the error of env or tools that was shown, "
+            advice = (
+                "If the replies are not at fault, advice the error of env or tools that was shown, "
                 'or add { name = "env", on_error = "skip" } to rewards'
             )
         else:
@@ -272,7 +282,7 @@ def _reward_fails(signs: Signs) -> Iterator[Finding]:
             f"{subject} often fails",
             f"Of {episodes:,} episodes in {recent}, it failed for {raised:,.0f} and ran out of "
             f"time for {late:,.0f}.",
-            f"Raise {limit}." if late > raised else f"{mend}.",
+            f"Raise {limit}." if late > raised else f"{advice}.",
         )
     # Metrics with no `failed` come from a version that skipped every failure.
     skips = any(r.on_error == "skip" for r in settings.rewards) or not recent.values("failed")
@@ -288,42 +298,43 @@ def _reward_fails(signs: Signs) -> Iterator[Finding]:
         )
 
 
-def _entropy_collapses(signs: Signs) -> Iterator[Finding]:
-    """Entropy also falls as a task is learnt. It is a fault when wrong answers are locked in."""
-    opening, recent, settings = signs.opening, signs.recent, signs.setup.settings
-    start, now = opening.mean("entropy"), recent.mean("entropy")
+def _entropy_collapses(stats: StageStats) -> Iterator[Finding]:
+    """Entropy has fallen while the reward is still low, so wrong answers are locked in."""
+    early, recent, settings = stats.early, stats.recent, stats.stage.settings
+    start, now = early.mean("entropy"), recent.mean("entropy")
     mixed, reward = recent.mean("groups/mixed"), recent.mean("reward")
     if start is None or now is None or mixed is None or reward is None:
         return
     full_marks = (
         sum(max(each.weight, 0) for each in settings.rewards if each.name not in _PENALTIES) or 1
     )
-    if now * _COLLAPSE < start and mixed <= _OFTEN and reward < _LEARNT * full_marks:
+    if now * _ENTROPY_DROP < start and mixed <= _OFTEN and reward < _LEARNT_REWARD * full_marks:
         yield Finding(
             "entropy",
             "Entropy has collapsed: the model no longer tries anything new",
-            f"It fell from {start:.3g} in {opening} to {now:.3g} in {recent}. The reward is "
+            f"It fell from {start:.3g} in {early} to {now:.3g} in {recent}. The reward is "
             f"{reward:.3f}, and only {mixed:.0%} of the groups have rewards that differ.",
             f"Go back to an earlier checkpoint with start_from, and lower optimizer.lr "
             f"({settings.optimizer.lr:g}) or raise algorithm.kl "
-            f"({signs.setup.algorithm.get('kl', 0):g}).",
+            f"({stats.stage.algorithm.get('kl', 0):g}).",
         )
 
 
-def _gap_grows(signs: Signs) -> Iterator[Finding]:
-    opening, recent, settings = signs.opening, signs.recent, signs.setup.settings
-    start, now = opening.mean("gap/abs_mean"), recent.mean("gap/abs_mean") or 0
+def _gap_grows(stats: StageStats) -> Iterator[Finding]:
+    """The sampler's log-probabilities are far from the learner's, or are drifting away."""
+    early, recent, settings = stats.early, stats.recent, stats.stage.settings
+    start, now = early.mean("gap/abs_mean"), recent.mean("gap/abs_mean") or 0
     grew = start is not None and now >= max(_GAP_GROWTH * start, _NOTABLE_GAP)
     if not grew and now < _WIDE_GAP:
         return
     fixes = []
     if staleness := settings.rollout.max_staleness:
         fixes.append(f"lower rollout.max_staleness ({staleness})")
-    if signs.setup.engine.get("sampler_precision") == "int8":
+    if stats.stage.engine.get("sampler_precision") == "int8":
         fixes.append('set sampler.precision = "same"')
     if not capabilities(settings.sampler).shares_learner_model:
         fixes.append(f"check that {settings.sampler.backend} samples from the same model")
-    elif signs.setup.engine.get("dtype") == "bfloat16":
+    elif stats.stage.engine.get("dtype") == "bfloat16":
         fixes.append('set dtype = "float32"')
     yield Finding(
         "gap",
@@ -331,20 +342,21 @@ def _gap_grows(signs: Signs) -> Iterator[Finding]:
         if grew
         else "The sampler is far from the learner",
         f"In {recent}, their log-probabilities of a token differed by {now:.3g} on average"
-        + (f", up from {start:.3g} in {opening}." if grew else "."),
+        + (f", up from {start:.3g} in {early}." if grew else "."),
         ", or ".join([f"Lower optimizer.lr ({settings.optimizer.lr:g})", *fixes]) + ".",
     )
 
 
-def _weights_are_clipped(signs: Signs) -> Iterator[Finding]:
-    recent, algorithm = signs.recent, signs.setup.algorithm
+def _weights_are_clipped(stats: StageStats) -> Iterator[Finding]:
+    """Most tokens' importance weights are clipped or dropped."""
+    recent, algorithm = stats.recent, stats.stage.algorithm
     for key in ("weight", "mismatch"):
         clipped, dropped = (recent.mean(f"{key}/{how}") or 0 for how in ("clipped", "dropped"))
         if clipped + dropped <= _MOST:
             continue
         fix = f"Widen the band with algorithm.{key}.low and .high, or choose a rule per token"
         if key == "weight":
-            fix += f", or lower optimizer.lr ({signs.setup.settings.optimizer.lr:g})"
+            fix += f", or lower optimizer.lr ({stats.stage.settings.optimizer.lr:g})"
             reuse = [name for name in ("epochs", "minibatches") if algorithm.get(name, 1) > 1]
             fix += "".join(f" or algorithm.{name} ({algorithm[name]})" for name in reuse)
         yield Finding(
@@ -356,16 +368,17 @@ def _weights_are_clipped(signs: Signs) -> Iterator[Finding]:
         )
 
 
-def _evaluation_falls(signs: Signs) -> Iterator[Finding]:
-    if not signs.evaluations or signs.evaluations[-1].get("reward") is None:
+def _evaluation_falls(stats: StageStats) -> Iterator[Finding]:
+    """Held-out reward falls while training reward rises, each by more than its noise."""
+    if not stats.evaluations or stats.evaluations[-1].get("reward") is None:
         return
-    last = signs.evaluations[-1]
-    earlier = [signs.evaluations[0], *signs.evaluations[-_EVALUATIONS:]]
+    last = stats.evaluations[-1]
+    earlier = [stats.evaluations[0], *stats.evaluations[-_MAX_EVALUATIONS:]]
     alike = [e for e in earlier if e.get("data") == last.get("data") and e["reward"] is not None]
     best = max(alike, key=lambda evaluation: evaluation["reward"])
     if best["reward"] - last["reward"] <= math.hypot(_margin(best), _margin(last)):
         return
-    then, now = signs.rewards_up_to(best["step"]), signs.rewards_up_to(last["step"])
+    then, now = stats.rewards_up_to(best["step"]), stats.rewards_up_to(last["step"])
     if min(len(then), len(now)) < 2:
         return
     noise = math.sqrt(variance(then) / len(then) + variance(now) / len(now))
@@ -377,11 +390,55 @@ def _evaluation_falls(signs: Signs) -> Iterator[Finding]:
             f"{fmean(then):.3f} to {fmean(now):.3f}, and held-out reward from "
             f"{best['reward']:.3f} to {last['reward']:.3f}, by more than its 95% interval.",
             "Read the report's groups for a trick that the reward pays for. Otherwise add to "
-            f"data.train or raise algorithm.kl ({signs.setup.algorithm.get('kl', 0):g}), and go "
+            f"data.train or raise algorithm.kl ({stats.stage.algorithm.get('kl', 0):g}), and go "
             "back with start_from = RUN@best.",
         )
 
 
 def _margin(evaluation: Mapping[str, Any]) -> float:
+    """Half the width of an evaluation's 95% interval."""
     low, high = evaluation.get("interval") or (0, math.inf)
     return float(high - low) / 2
+
+
+def refine_too_hard(finding: Finding, replies: Sequence[WrongReply]) -> Finding:
+    """Replace a `too_hard` finding if the replies show that the reward cannot read the answers."""
+    known = [(text, gold) for text, gold in replies if gold]
+    if finding.key != "too_hard" or not known:
+        return finding
+    right = [(text, gold) for text, gold in known if _ends_with(text, gold)]
+    if len(right) >= max(_SOME * len(known), _MIN_REPLIES):
+        text, gold = right[0]
+        sign = (
+            f"Yet {len(right)} of {len(known)} completions that were marked wrong end with the "
+            f'gold answer, such as "{one_line(text, 80)}" for "{one_line(gold, 40)}".'
+        )
+    elif (blank := sum(_lacks_number(*reply) for reply in known)) >= _NEARLY_ALL * len(known):
+        sign = f"The gold answers are numbers, but {blank} of {len(known)} completions hold none."
+    else:
+        return finding
+    return Finding(
+        "unread",
+        "The reward cannot read the model's answers",
+        f"{finding.evidence} {sign}",
+        "Ask for the form that the reward expects, in data.system or the prompt, or name a more "
+        "lenient one in rewards, such as number or math. Try it with `covey score`.",
+    )
+
+
+def _ends_with(text: str, gold: str) -> bool:
+    """Whether a reply's last number or last line holds the gold answer."""
+    if _is_number(gold):
+        return final_number(text) == final_number(gold)
+    last_line = text.strip().rpartition("\n")[2]
+    # "A" is an option's letter, and "a" only a word.
+    flags = re.IGNORECASE if len(gold.strip()) > 1 else re.NOFLAG
+    return bool(re.search(rf"(?<!\w){re.escape(gold.strip())}(?!\w)", last_line, flags))
+
+
+def _lacks_number(text: str, gold: str) -> bool:
+    return _is_number(gold) and not any(map(str.isdigit, text))
+
+
+def _is_number(gold: str) -> bool:
+    return final_number(gold) is not None and not any(map(str.isalpha, gold))

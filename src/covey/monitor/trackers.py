@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. Each has a thread, so no fault or hang holds up a run."""
+"""Experiment trackers: send a run's metrics to TensorBoard and Weights & Biases."""
 
 import logging
 import secrets
@@ -12,10 +12,10 @@ from typing import Any, Protocol
 
 from covey.config.sections import LogSettings
 from covey.errors import RunError, missing_extra
-from covey.monitor.diagnosis import History, settings_of
+from covey.monitor.diagnosis import RunHistory, shareable_settings
 from covey.runtime import files
 
-Figures = dict[str, float]
+Scalars = dict[str, float]
 
 _SECONDS_TO_FINISH = 90
 
@@ -23,10 +23,12 @@ _logger = logging.getLogger("covey")
 
 
 class Service(Protocol):
-    next_step: int
-    """The first step that it lacks, once it is open."""
+    """A connection to one tracking service. `note` records a finding of the diagnosis as text."""
 
-    def log(self, step: int, figures: Figures) -> None: ...
+    next_step: int
+    """The first step that the service lacks."""
+
+    def log(self, step: int, scalars: Scalars) -> None: ...
 
     def note(self, step: int, key: str, text: str) -> None: ...
 
@@ -34,7 +36,9 @@ class Service(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, settings: LogSettings, history: History) -> None:
+    """Writes event files under the run's `tensorboard/` folder."""
+
+    def __init__(self, settings: LogSettings, history: RunHistory) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         folder = history.folder.path / "tensorboard" / (settings.name or "").replace("/", "-")
@@ -43,8 +47,8 @@ class TensorBoard:
         # The purge hides what a killed process logged after its last checkpoint.
         self._writer = SummaryWriter(str(folder), purge_step=self.next_step)
 
-    def log(self, step: int, figures: Figures) -> None:
-        for name, value in figures.items():
+    def log(self, step: int, scalars: Scalars) -> None:
+        for name, value in scalars.items():
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
@@ -57,7 +61,9 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, settings: LogSettings, history: History) -> None:
+    """Logs to one W&B run, whose id is kept in the run folder so that a resume continues it."""
+
+    def __init__(self, settings: LogSettings, history: RunHistory) -> None:
         import wandb
 
         online = wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
@@ -74,9 +80,9 @@ class WeightsAndBiases:
             name=settings.name or folder.name,
             id=file.read_text().strip(),
             dir=str(folder),
-            config=settings_of(history.record),
+            config=shareable_settings(history.record),
             resume="allow" if online else None,
-            reinit="create_new",  # The caller's own run, if there is one, is left alone.
+            reinit="create_new",  # The caller's run, if there is one, is left alone.
             settings=wandb.Settings(
                 console="off",
                 quiet=True,
@@ -90,12 +96,12 @@ class WeightsAndBiases:
         # Online, the service knows how far it got. Offline, each process writes the whole run.
         self.next_step: int = self._run.step
 
-    def log(self, step: int, figures: Figures) -> None:
+    def log(self, step: int, scalars: Scalars) -> None:
         if step >= self.next_step:
-            self._run.log(figures, step=step, commit=True)
+            self._run.log(scalars, step=step, commit=True)
             self.next_step = step + 1
-        elif step == self.next_step - 1:  # An evaluation after the last step. History is final.
-            self._run.summary.update(figures)
+        elif step == self.next_step - 1:  # An evaluation after the last step. RunHistory is final.
+            self._run.summary.update(scalars)
 
     def note(self, step: int, key: str, text: str) -> None:
         self._run.summary[f"diagnosis/{key}"] = text
@@ -104,29 +110,36 @@ class WeightsAndBiases:
         self._run.finish(exit_code=int(failed))
 
 
-_SERVICES: dict[str, Callable[[LogSettings, History], Service]] = {
+_SERVICES: dict[str, Callable[[LogSettings, RunHistory], Service]] = {
     "tensorboard": TensorBoard,
     "wandb": WeightsAndBiases,
 }
 
 
 def require(names: Sequence[str]) -> None:
+    """Refuse a tracker whose library is not installed, before the run starts."""
     for name in names:
         if find_spec(name) is None:
             raise missing_extra(f"log.trackers: {name!r}", name)
 
 
 class Tracker:
-    """Opens the service, and first sends it the steps of the history that it lacks."""
+    """Runs one service on a background thread, so that no fault or hang holds up training."""
 
-    def __init__(self, name: str, settings: LogSettings, history: History) -> None:
+    def __init__(self, name: str, settings: LogSettings, history: RunHistory) -> None:
         self._name = name
         self._tasks: SimpleQueue[Callable[[Service], None] | None] = SimpleQueue()
         self._failed = False
         self._thread = Thread(target=self._serve, args=(settings, [history]), daemon=True)
         self._thread.start()
 
-    def send(self, task: Callable[[Service], None]) -> None:
+    def log(self, step: int, scalars: Scalars) -> None:
+        self._send(lambda service: service.log(step, scalars))
+
+    def note(self, step: int, key: str, text: str) -> None:
+        self._send(lambda service: service.note(step, key, text))
+
+    def _send(self, task: Callable[[Service], None]) -> None:
         if self._thread.is_alive():
             self._tasks.put(task)
 
@@ -137,7 +150,7 @@ class Tracker:
         if self._thread.is_alive():
             _logger.warning("log.trackers: %s does not answer, and may lack steps.", self._name)
 
-    def _serve(self, settings: LogSettings, once: list[History]) -> None:
+    def _serve(self, settings: LogSettings, once: list[RunHistory]) -> None:
         service = None
         try:
             service = self._open(settings, once.pop())  # The thread must not keep the history.
@@ -148,27 +161,29 @@ class Tracker:
             _logger.warning(
                 "log.trackers: %s failed, and training goes on without it: %s. The run folder "
                 "has every figure.",
-                *(self._name, str(error).rstrip(".") or type(error).__name__),
+                self._name,
+                str(error).rstrip(".") or type(error).__name__,
             )
             if service is not None:
                 with suppress(Exception):
                     service.close(failed=True)
 
-    def _open(self, settings: LogSettings, history: History) -> Service:
+    def _open(self, settings: LogSettings, history: RunHistory) -> Service:
+        """Connect to the service, and send it the steps of the history that it lacks."""
         service = _SERVICES[self._name](settings, history)
-        steps: dict[int, Figures] = defaultdict(dict)
+        steps: dict[int, Scalars] = defaultdict(dict)
         for line in history.evaluations:
-            steps[line["step"]] |= figures(line, "eval/")
+            steps[line["step"]] |= scalars_of(line, "eval/")
         for line in history.metrics:
-            steps[line["step"]] |= figures(line)
+            steps[line["step"]] |= scalars_of(line)
         first = service.next_step
         for step in sorted(step for step in steps if step >= first):
             service.log(step, steps[step])
         return service
 
 
-def figures(line: Mapping[str, Any], prefix: str = "") -> Figures:
-    """The numbers in a line of metrics, or of evaluations."""
+def scalars_of(line: Mapping[str, Any], prefix: str = "") -> Scalars:
+    """The numbers in a line of metrics or evaluations, by names such as `eval/interval/low`."""
     return dict(_numbers({key: value for key, value in line.items() if key != "step"}, prefix))
 
 

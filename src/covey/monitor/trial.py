@@ -1,10 +1,9 @@
-"""What `covey check` finds out, and what it makes of that."""
+"""The result of `covey check`: a trial step of each stage, with its findings and estimates."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from covey.monitor.diagnosis import explain
-from covey.monitor.symptoms import Finding, Signs, StageInfo, findings
+from covey.monitor.symptoms import Finding, StageInfo, StageStats, findings, refine_too_hard
 from covey.replies import parts_of
 from covey.rewards.failures import ENV, advice
 from covey.runtime.terminal import one_line
@@ -15,37 +14,39 @@ _MANY, _NEARLY_ALL = 0.2, 0.9
 
 @dataclass(frozen=True)
 class Trial:
-    """Of one stage."""
+    """One stage's trial step, which may have fewer prompts than a real step."""
 
-    setup: StageInfo
+    stage: StageInfo
     """With `rollout.prompts` as the trial had it."""
     references: Sequence[Group]
-    """Graded, each with its reference response as the one episode."""
+    """Graded groups whose only episode is the row's reference response."""
     groups: Sequence[Group]
     metrics: Metrics
     episode: Sequence[tuple[bool, int, str]]
-    """One episode in pieces: whether a piece is trained on, its number of tokens, and its text."""
+    """One episode's segments: whether each is trained on, its number of tokens, and its text."""
     steps: int
     prompts: int
-    """In a real step."""
+    """The number of prompts in a real step."""
     held_out: int
     """Completions to sample in all the stage's evaluations."""
 
     @property
     def step_seconds(self) -> float:
+        """The estimated time of a real step."""
         sync = self.metrics["time/sync"]
         return float((self.metrics["time/step"] - sync) * self.prompts / len(self.groups) + sync)
 
     @property
     def evaluation_seconds(self) -> float | None:
-        """None if the trial sampled nothing to go by."""
+        """The estimated time of all the stage's evaluations. None if the trial sampled nothing."""
         sampled = sum(not episode.injected for group in self.groups for episode in group.episodes)
         seconds = self.metrics["time/sample"] + self.metrics["time/reward"]
         return self.held_out * seconds / sampled if sampled else None
 
     def findings(self) -> list[Finding]:
-        signs = Signs(self.setup)
-        signs.add(self.metrics | {"step": 0})
+        """The problems that the reference responses and the trial step show."""
+        stats = StageStats(self.stage)
+        stats.add(self.metrics | {"step": 0})
         wrong = [
             (parts_of(episode).content, group.example.answer)
             for group in self.groups
@@ -53,11 +54,11 @@ class Trial:
             for episode in group.episodes
             if episode.reward is not None and episode.reward <= 0.5 and not episode.failed
         ]
-        found = [f for f in findings(signs) if not (f.key == "truncated" and self._can_be_brief)]
+        found = [f for f in findings(stats) if not (f.key == "truncated" and self._can_be_brief)]
         if all(episode.failed for group in self.groups for episode in group.episodes):
             found = [f for f in found if not f.key.startswith(("too_hard", "constant/"))]
-        explained = (self._with_failed_reply(explain(finding, wrong)) for finding in found)
-        return [*self._of_references(), *explained]
+        explained = (self._with_failed_reply(refine_too_hard(finding, wrong)) for finding in found)
+        return [*self._reference_findings(), *explained]
 
     def _with_failed_reply(self, finding: Finding) -> Finding:
         """Add a reply and its error to a finding about failures."""
@@ -79,19 +80,22 @@ class Trial:
         )
 
     @property
-    def _too_long(self) -> int:
-        limit = self.setup.settings.rollout.max_tokens
+    def _long_references(self) -> int:
+        """How many reference responses exceed `rollout.max_tokens`."""
+        limit = self.stage.settings.rollout.max_tokens
         return sum(_longest_reply(group.episodes[0]) > limit for group in self.references)
 
     @property
     def _can_be_brief(self) -> bool:
-        """Right answers are known to fit, and some completions end: training will do the rest."""
+        """Whether training can cure truncation: the references fit, and some replies end."""
         return (
-            bool(self.references) and not self._too_long and self.metrics["truncated"] < _NEARLY_ALL
+            bool(self.references)
+            and not self._long_references
+            and self.metrics["truncated"] < _NEARLY_ALL
         )
 
-    def _of_references(self) -> Iterator[Finding]:
-        count, limit = len(self.references), self.setup.settings.rollout.max_tokens
+    def _reference_findings(self) -> Iterator[Finding]:
+        count, limit = len(self.references), self.stage.settings.rollout.max_tokens
         failed = [group for group in self.references if _earns_nothing(group.episodes[0])]
         if failed and len(failed) >= _MANY * count:
             example = failed[0].example
@@ -104,11 +108,11 @@ class Trial:
                 "Check that rewards can read their form, and that data.columns names the right "
                 "answer and response.",
             )
-        if 2 * self._too_long > count:
+        if 2 * self._long_references > count:
             yield Finding(
                 "long_references",
                 "A right answer may not fit",
-                f"{self._too_long} of {count} reference responses are longer than the limit.",
+                f"{self._long_references} of {count} reference responses are longer than the limit.",
                 f"Raise rollout.max_tokens ({limit}).",
             )
 
@@ -123,8 +127,10 @@ def _longest_reply(episode: Episode) -> int:
 
 @dataclass(frozen=True)
 class CheckResult:
+    """Everything that `covey check` prints."""
+
     summary: Mapping[str, str]
-    """As training shows it at the start."""
+    """The summary that training shows when it starts."""
     trials: Sequence[Trial]
     peak_memory: Mapping[str, int]
     """Bytes that this process took, by device."""

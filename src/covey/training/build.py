@@ -13,7 +13,7 @@ from covey.contracts import Progress
 from covey.errors import InputError
 from covey.models.identity import Identity, labelled
 from covey.models.source import ModelSource
-from covey.monitor import watching
+from covey.monitor.live import RunMonitor
 from covey.rewards.model import reward_model
 from covey.rewards.registry import is_model
 from covey.run import RunFolder, resuming
@@ -145,7 +145,9 @@ def training(
 ) -> Iterator[Loop]:
     """A loop that is ready to run, from its folder's newest checkpoint. Leaving saves the model."""
     with set_up(settings, progress) as setup:
-        progress = setup.job.resources.enter_context(watching(settings, setup.folder, progress))
+        progress = setup.job.resources.enter_context(
+            RunMonitor(settings.log, setup.folder, progress)
+        )
         with resumed(setup, progress, callbacks) as loop:
             yield loop
             finish(setup, loop.journal)

@@ -19,7 +19,7 @@ from covey.config.settings import Settings
 from covey.contracts import Progress, Sampler
 from covey.errors import InputError
 from covey.learning import DynamicSampling
-from covey.monitor import watching
+from covey.monitor.live import RunMonitor
 from covey.run import episode_files, lock, resuming
 from covey.run.checkpoints import Checkpoint
 from covey.runtime import files, signals
@@ -264,7 +264,7 @@ class Phases:
         elif not checkpointer.has_all_updates(self.point):
             raise self._too_early("trained", "train")
         with (
-            watching(setup.settings, folder, self.progress) as progress,
+            RunMonitor(setup.settings.log, folder, self.progress) as progress,
             build.resumed(setup, progress, machines=self._no_servers()) as loop,
         ):
             loop.run(until=self.step)

@@ -48,12 +48,12 @@ function seriesOf(chart) {
     return runs.flatMap((run, index) => {
       const points = run.evaluations.filter((point) => known(point[chart.heldOut]));
       // A stage with other held-out data or rewards has a line of its own.
-      return [...new Set(points.map((point) => point.yardstick))].map((yardstick) => {
-        const own = points.filter((point) => point.yardstick === yardstick);
+      return [...new Set(points.map((point) => point.comparison_key))].map((comparisonKey) => {
+        const line = points.filter((point) => point.comparison_key === comparisonKey);
         return {
-          name: comparing ? run.name : "held out", colour: index, x: own.map((point) => point.step),
-          y: own.map((point) => point[chart.heldOut]),
-          intervals: chart.heldOut === "reward" && own.map((point) => point.interval),
+          name: comparing ? run.name : "held out", colour: index, x: line.map((point) => point.step),
+          y: line.map((point) => point[chart.heldOut]),
+          intervals: chart.heldOut === "reward" && line.map((point) => point.interval),
         };
       });
     });
@@ -81,7 +81,7 @@ function tracesOf(chart, series) {
     return [{ ...line, ...area, y: smooth ? smoothed(series) : y }];
   }
   if (intervals) {
-    const [low, high] = [0, 1].map((end) => intervals.map((own, at) => own?.[end] ?? y[at]));
+    const [low, high] = [0, 1].map((end) => intervals.map((bounds, at) => bounds?.[end] ?? y[at]));
     const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
     const bars = {
       array: high.map((end, at) => end - y[at]), arrayminus: low.map((end, at) => y[at] - end),
@@ -129,7 +129,7 @@ function addChart(chart) {
   const series = seriesOf(chart);
   if (!series.length && !chart.absent) return false;
   const named = !comparing && !chart.heldOut && series.length > 1;
-  const keys = named ? series.map((own) => key(colourName(own.colour), own.name)) : chart.note;
+  const keys = named ? series.map((line) => key(colourName(line.colour), line.name)) : chart.note;
   chart.plot = el("div.plot");
   byId("charts").append(el("div.card.chart",
     el("div.heading", el("h3", chart.title), series.length > 0 && el("div.legend", keys)),

@@ -85,11 +85,11 @@ function listGroups() {
 
 function showGroups() {
   const run = byId("group-run"), step = byId("group-step");
-  run.append(...runs.map((own, index) => new Option(own.name, index)));
+  run.append(...runs.map(({ name }, index) => new Option(name, index)));
   run.hidden = !comparing;
   run.onchange = () => {
     const { rollouts } = runs[run.value];
-    step.replaceChildren(...rollouts.map((own, index) => new Option(`Step ${own.step}`, index)));
+    step.replaceChildren(...rollouts.map((rollout, index) => new Option(`Step ${rollout.step}`, index)));
     step.selectedIndex = rollouts.length - 1;
     step.hidden = !rollouts.length;
     listGroups();

@@ -28,7 +28,7 @@ function findingCard(run, { title, evidence, fix, first, last, holds }) {
 
 function showDiagnosis() {
   const cards = (holds) => runs.flatMap((run) =>
-    run.findings.filter((finding) => finding.holds === holds).map((own) => findingCard(run, own)));
+    run.findings.filter((finding) => finding.holds === holds).map((finding) => findingCard(run, finding)));
   const clear = runs.filter((run) => !run.findings.some((finding) => finding.holds));
   const ended = clear.every((run) => run.step >= run.settings.steps);
   const verdict = el("div.card.finding.clear", el("div.title",
@@ -47,7 +47,7 @@ function change(run, metric, format) {
 
 function heldOut(run, measure) {
   const points = run.evaluations.filter((point) => known(point[measure]));
-  const last = points.at(-1), first = points.find((point) => point.yardstick === last.yardstick);
+  const last = points.at(-1), first = points.find((point) => point.comparison_key === last.comparison_key);
   const shown = (point) => figure(point?.[measure]) + (point?.failed ? ` (${count(point.failed)} failed)` : "");
   return [...new Set([first, last])].map(shown).join(" → ");
 }
@@ -73,22 +73,22 @@ function showSummary() {
 function timeCard(run, slowest) {
   const { seconds, tokens, step } = run;
   const parts = Object.entries(PHASES).map(([phase, name]) => [name, seconds[phase]]);
-  const sum = parts.reduce((total, [, own]) => total + own, 0);
+  const sum = parts.reduce((total, [, time]) => total + time, 0);
   if (seconds.step - sum > 0.01 * seconds.step) parts.push(["other", seconds.step - sum]);
   const whole = Math.max(sum, seconds.step), colours = [5, 6, 3, 4, 7].map(colourName);
   const rate = (kind, phase) => tokens[kind] > 0 && seconds[phase] > 0 &&
     `${count(tokens[kind] / seconds[phase])} tokens ${kind} a second`;
   const facts = [rate("sampled", "sample"), rate("trained", "learn"),
     sum > 1.05 * seconds.step && "sampling overlaps learning"];
-  const segments = parts.map(([, own], at) =>
-    styled(el("i"), { width: `${(100 * own) / whole}%`, background: `var(${colours[at]})` }));
+  const segments = parts.map(([, time], at) =>
+    styled(el("i"), { width: `${(100 * time) / whole}%`, background: `var(${colours[at]})` }));
   return el("div.card",
     el("div.heading",
       el("h3", comparing && [run.name, ": "], `${duration(seconds.step / step)} a step`),
       el("span.quiet", facts.filter(Boolean).join(" · "))),
     styled(el("div.bar", segments), { width: `${(100 * seconds.step) / step / slowest}%` }),
-    el("div.legend", parts.map(([name, own], at) =>
-      key(colours[at], `${name} ${duration(own / step)} (${Math.round((100 * own) / whole)}%)`))));
+    el("div.legend", parts.map(([name, time], at) =>
+      key(colours[at], `${name} ${duration(time / step)} (${Math.round((100 * time) / whole)}%)`))));
 }
 
 function showTime() {
