@@ -19,12 +19,12 @@ import types, numpy
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
+def fresh_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(plugins, "_loaded", {})
     monkeypatch.setattr(plugins, "_contents", {})
-    monkeypatch.setattr(user_code, "_ended", {})
+    monkeypatch.setattr(user_code, "_past_runs", {})
     yield
     forget_modules(tmp_path)
 
@@ -75,6 +75,7 @@ CLASS = "class J:\n def __init__(self, n): self.n = n\n def __call__(self, c): r
         "T = {'a': $}\ndef judge(c): return T.get(c)",
         "T = {'a': $}\ndef judge(c): return sum(T.values())",
         "T = {'values': 1, 'a': $}\ndef judge(c): return sum(T.values())",
+        "T = {'a': 0, 'ab': $}\ndef judge(c): return T.get('a' + c)",
         "T = {'items': $}\ndef judge(c): return T['items']",
         "T = [str(n) for n in range(5000)]\nT[1] = $\ndef judge(c): return c in T",
         "T = [0, $]\ndef judge(c): return T[1]",
@@ -258,10 +259,10 @@ def test_each_setting_that_takes_code_is_covered():
 
 def test_it_is_the_same_in_another_process_and_folder():
     script = (
-        "import pathlib, covey.config, covey.run.user_code as own\n"
+        "import pathlib, covey.config, covey.run.user_code as code\n"
         "HERE, WORDS = pathlib.Path('words').resolve(), {'a', 'b', 'c', 'd'}\n"
         "judge = lambda c: (HERE, WORDS, c in {'e', 'f', 'g'})\n"
-        "print(own.code_identity(covey.config.load({'model': 'm', 'rewards': [judge]})))"
+        "print(code.code_identity(covey.config.load({'model': 'm', 'rewards': [judge]})))"
     )
 
     def printed(seed):

@@ -15,7 +15,7 @@ from covey.errors import InputError
 from covey.replies import saved_parts
 from covey.rewards import Grader
 from covey.rewards.failures import advice, count_failures
-from covey.run.credentials import mask_in_messages
+from covey.run.load_settings import mask_credentials
 from covey.runtime.terminal import figure, shortfall, visible
 from covey.types import Episode, Example, Finish, Group
 
@@ -27,7 +27,7 @@ def score_file(
 ) -> None:
     """Print the scores of a file's completions. `arguments` are rewards and column settings."""
     settings = _settings(arguments)
-    mask_in_messages(settings)
+    mask_credentials(settings)
     rows = data.scorable(file, settings.data.columns)
     # What a reward function prints must not get between the reader and the JSON.
     with (

@@ -19,8 +19,8 @@ from typing import Any
 from covey.rewards.failures import HELD_UP
 from covey.rewards.function import finishes
 from covey.runtime import plugins
+from covey.runtime.credentials import masked
 from covey.runtime.event_loop import EventLoopThread
-from covey.runtime.masking import masked
 from covey.runtime.notices import CallMonitor
 
 TIMED_OUT = "timed out"

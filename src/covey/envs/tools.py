@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
-from transformers.utils.chat_template_utils import parse_google_format_docstring
 
 from covey.envs.calls import then
 from covey.errors import InputError
@@ -83,6 +82,9 @@ class _Untitled(GenerateJsonSchema):
 @lru_cache(maxsize=256)
 def _describe(function: Callable[..., Any], bound: bool) -> tuple[type[BaseModel], dict[str, Any]]:
     """A model of its arguments, and its schema as chat templates take it."""
+    # Imported late, so that the commands can check their settings before transformers loads.
+    from transformers.utils.chat_template_utils import parse_google_format_docstring
+
     inner = getattr(function, "func", function)
     name = getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
     description, notes, _ = parse_google_format_docstring(inspect.getdoc(inner) or "")

@@ -16,8 +16,8 @@ from covey.errors import InputError
 from covey.monitor.symptoms import WINDOW, Finding, StageInfo, StageStats, findings, refine_too_hard
 from covey.replies import split_reply
 from covey.run import RunFolder, logs
-from covey.run.credentials import redact
 from covey.run.logs import Line
+from covey.runtime.credentials import redact
 from covey.types import Metrics
 
 _ENOUGH_GROUPS = 24
@@ -205,8 +205,8 @@ def _stages(record: dict[str, Any]) -> list[StageInfo]:
     later = [stage["algorithm"] for stage in record.get("later_stages", [])]
     algorithms = [record.get("algorithm", {}), *later]
     stages, step = [], 1
-    stages = resolve_stages(load(stored.settings_of(record)))
-    for (settings, _), algorithm in zip(stages, algorithms, strict=False):
+    resolved = resolve_stages(load(stored.settings_of(record)))
+    for (settings, _), algorithm in zip(resolved, algorithms, strict=False):
         stages.append(StageInfo(step, settings, algorithm, record.get("engine", {})))
         step += settings.steps
     return stages

@@ -23,9 +23,8 @@ from covey.errors import InputError
 from covey.monitor.diagnosis import RunHistory, read_groups, shareable_settings
 from covey.monitor.symptoms import StepWindow
 from covey.run import logs
-from covey.run.credentials import secrets_in
 from covey.run.logs import Line
-from covey.runtime.masking import masked
+from covey.runtime.credentials import masked, secrets_in
 from covey.types import Metrics
 
 T = TypeVar("T")

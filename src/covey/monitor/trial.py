@@ -80,7 +80,7 @@ class Trial:
         )
 
     @property
-    def _long_references(self) -> int:
+    def _overlong_count(self) -> int:
         """How many reference responses exceed `rollout.max_tokens`."""
         limit = self.stage.settings.rollout.max_tokens
         return sum(_longest_reply(group.episodes[0]) > limit for group in self.references)
@@ -90,7 +90,7 @@ class Trial:
         """Whether training can cure truncation: the references fit, and some replies end."""
         return (
             bool(self.references)
-            and not self._long_references
+            and not self._overlong_count
             and self.metrics["truncated"] < _NEARLY_ALL
         )
 
@@ -108,11 +108,11 @@ class Trial:
                 "Check that rewards can read their form, and that data.columns names the right "
                 "answer and response.",
             )
-        if 2 * self._long_references > count:
+        if 2 * self._overlong_count > count:
             yield Finding(
                 "long_references",
                 "A right answer may not fit",
-                f"{self._long_references} of {count} reference responses are longer than the limit.",
+                f"{self._overlong_count} of {count} reference responses are longer than the limit.",
                 f"Raise rollout.max_tokens ({limit}).",
             )
 

@@ -17,7 +17,7 @@ from covey.rewards.failures import ENV, Graded, Member, OnError, members, narrow
 from covey.rewards.function import Failure, Result, RewardCall
 from covey.rewards.registry import ResolvedReward, find
 from covey.rewards.runner import Runner, Started
-from covey.runtime.masking import masked
+from covey.runtime.credentials import masked
 from covey.types import Episode, Example, Group
 
 if TYPE_CHECKING:

@@ -37,8 +37,8 @@ from covey.rewards.registry import ResolvedReward
 from covey.rewards.symbolic import Math
 from covey.rewards.worker import UnsendableError, WorkerSetup, pack, pack_function, usual_workers
 from covey.runtime import rpc
+from covey.runtime.credentials import masked
 from covey.runtime.event_loop import EventLoopThread
-from covey.runtime.masking import masked
 from covey.runtime.notices import CallMonitor
 from covey.runtime.processes import python_command
 

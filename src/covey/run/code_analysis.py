@@ -1,270 +1,91 @@
-"""Find the values that a function of the user's reads, without running any code."""
+"""Static analysis of the user's code: its normalised source, and the variables that it reads.
+
+Nothing here runs that code. Functions are analysed from their bytecode, since one from a notebook
+has no source file.
+"""
 
 import ast
 import copy
 import dis
-import inspect
-import json
-import math
-import os
 import re
 import sys
-import tempfile
-import time
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from datetime import date, datetime, timedelta
 from functools import lru_cache
-from hashlib import scrypt, sha256
-from numbers import Number
-from pathlib import Path, PurePath
-from string import Template
-from types import CodeType, FunctionType, MemberDescriptorType
+from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
-from covey.run.credentials import is_clear_credential, is_credential
 from covey.runtime import plugins
-from covey.runtime.masking import MARK, without_url_credentials
-from covey.runtime.plugins import is_local
+from covey.runtime.credentials import MARK, is_clear_credential, without_url_credentials
 
-# The content of numbers, texts, paths and arrays, as text that any process gives alike.
-
-
-_ARRAY_ITEMS = 2**22
-_CONTAINER_ITEMS = 2**20
-_RECENT_SECONDS = 30 * 24 * 3600
-_SHORTEST_VARIABLE = 8
-_RANDOM_NAME = re.compile(r"(?<=/)tmp[a-z0-9_]{8}(?![^/.])")
-"""A name that `tempfile` makes up."""
-
-
-def digest(content: str | bytes) -> str:
-    data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
-    return sha256(data).hexdigest()[:16]
-
-
-@lru_cache(maxsize=1024)
-def slow_digest(fast_digest: str) -> str:
-    """The digest to store. It may cover a weak password, so each guess has to be costly."""
-    return scrypt(fast_digest.encode(), salt=b"covey", n=2**13, r=8, p=1, dklen=8).hex()
-
-
-def is_scalar(value: Any) -> bool:
-    return isinstance(value, str | bytes | Number | PurePath | date | None)
-
-
-def content(value: Any) -> str | None:
-    """None for a value that is made of other values, or has no content that lasts."""
-    if isinstance(value, str | PurePath):
-        return _text(str(value))
-    if isinstance(value, bytes | bytearray):
-        return digest(bytes(value))
-    if isinstance(value, float) and abs(value - time.time()) < _RECENT_SECONDS:
-        return "a time"
-    if isinstance(value, datetime) and value.microsecond:
-        return "a time"
-    if isinstance(value, int):
-        return f"{value:x}" if value.bit_length() > 64 else repr(value)
-    if isinstance(value, Number | range | slice | date | timedelta | None):
-        return str(value)
-    if isinstance(value, re.Pattern):
-        return repr((value.pattern, value.flags))
-    if isinstance(value, Template):
-        return repr(value.template)
-    return _array(value)
-
-
-def large_content(container: Any) -> str | None:
-    """A quick digest of a container of JSON data, or None. A huge container is sampled."""
-    try:
-        if isinstance(container, set | frozenset):
-            items = sorted(container)
-        else:
-            items = list(sorted(container.items()) if isinstance(container, dict) else container)
-        sample = json.dumps(items[:: len(items) // _CONTAINER_ITEMS + 1], sort_keys=True)
-    except (TypeError, ValueError, RecursionError):
-        return None
-    return f"{len(items)} {digest(sample)}"
-
-
-def is_environment_credential(value: Any) -> bool:
-    """Whether a text is a credential from the environment. A short one may match by chance."""
-    # `PWD` holds a path.
-    if not isinstance(value, str) or len(value) < _SHORTEST_VARIABLE or value.startswith(os.sep):
-        return False
-    return any(text == value and is_credential(name) for name, text in os.environ.items())
-
-
-def _text(text: str) -> str:
-    """A path in the working directory counts as relative, so that a project can move."""
-    if text.startswith(os.sep):
-        if (path := PurePath(text)).is_relative_to(Path.cwd()):
-            return f"the path {path.relative_to(Path.cwd())}"
-        if path.is_relative_to(tempfile.gettempdir()):
-            text = _RANDOM_NAME.sub("*", text)
-    return repr(without_url_credentials(text))
-
-
-def _array(value: Any) -> str | None:
-    """A huge array counts by its shape and an evenly spaced sample."""
-    numpy, torch, pandas = map(sys.modules.get, ("numpy", "torch", "pandas"))
-    if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
-        return digest(value.iloc[:: len(value) // 50_000 + 1].to_csv()) + str(value.shape)
-    is_tensor = torch and isinstance(value, torch.Tensor)
-    if not (is_tensor or (numpy and isinstance(value, numpy.ndarray | numpy.generic))):
-        return None
-    if is_tensor and (value.is_meta or value.is_sparse):
-        return None
-    sample = value.reshape(-1)[:: math.prod(value.shape) // _ARRAY_ITEMS + 1]
-    if is_tensor:
-        sample = sample.detach().cpu().double().numpy()
-    if sample.dtype.hasobject:
-        data = repr([content(item) for item in sample]).encode()
-    else:
-        data = sample.tobytes()
-    return f"{tuple(value.shape)} {digest(data)}"
-
-
-# What a compiled function reads and imports. It needs no source file.
-
-
-_VARIABLES = ("GLOBAL", "NAME", "DEREF")
 _PADDING = ("NOP", "EXTENDED_ARG", "RESUME", "PUSH_NULL", "PRECALL")
+_VOLATILE = re.compile(
+    r"\b((time|monotonic|perf_counter)(_ns)?\(\)|(now|utcnow|today|strftime)\("
+    r"|mk[ds]temp|gettempdir|\w*Temporary(File|Directory)|uuid[14]|getpid|gethostname|cpu_count"
+    r"|getsockname|server_(port|address))"
+)
+"""Calls whose result differs from one process to the next."""
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
-@dataclass(frozen=True)
-class Access:
-    """One use of a variable, such as `config.limits["long"]`."""
+class Read(NamedTuple):
+    """One read of a global or closure variable, such as `config.limits["long"]`."""
 
     variable: str
     is_global: bool
-    keys: tuple[str | int, ...] = ()
+    keys: tuple[str | int, ...]
     """The attributes and constant subscripts that follow the variable."""
 
 
-def nested(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of each function, class and comprehension inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
+@lru_cache(maxsize=1024)
+def reads(code: CodeType) -> list[Read]:
+    """Every read of a global or closure variable in a function and in those nested inside it."""
+    found = []
+    for inner in _nested(code):
+        instructions = [i for i in _instructions(inner) if i.opname != "COPY"]
+        for index, instruction in enumerate(instructions):
+            name, is_global = instruction.argval, instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+            is_cell = instruction.opname == "LOAD_DEREF"
+            if is_global or (is_cell and name in code.co_freevars and name in inner.co_freevars):
+                found.append(Read(name, is_global, tuple(_keys(instructions[index + 1 :]))))
+    return found
 
 
 def imports(code: CodeType) -> Iterator[str]:
-    """The dotted names that a function's own `import` statements name."""
+    """The dotted names that the `import` statements inside a function name."""
     module = ""
-    for inner in nested(code):
-        for instruction in dis.get_instructions(inner):
+    for inner in _nested(code):
+        for instruction in _instructions(inner):
             if instruction.opname == "IMPORT_NAME":
                 yield (module := instruction.argval)
             elif instruction.opname == "IMPORT_FROM":
                 yield f"{module}.{instruction.argval}"
 
 
-def bytecode_listing(code: CodeType) -> str:
-    """The instructions as text, without line numbers, file names or docstrings."""
-    instructions = [i for i in dis.get_instructions(code) if i.opname not in _PADDING]
-    lines = [repr((code.co_varnames, code.co_argcount, code.co_kwonlyargcount))]
-    for instruction in instructions:
-        value = instruction.argval
-        if instruction.opcode in dis.hasjrel:
-            value = sum(other.offset < value for other in instructions)
-        elif instruction.opcode in dis.hasconst and instruction.arg is not None:
-            value = code.co_consts[instruction.arg]
-        if isinstance(value, CodeType):
-            value = bytecode_listing(value)
-        elif isinstance(value, frozenset):
-            value = sorted(map(repr, value))
-        lines.append(f"{instruction.opname} {value!r}")
-    return "\n".join(lines)
+def file_source(file: Path) -> str:
+    """A file's normalised source."""
+    return _normalised(plugins.parse(plugins.read(file)))
 
 
-@lru_cache(maxsize=1024)
-def accesses(code: CodeType) -> list[Access]:
-    """Every use of a variable in a function."""
-    found = []
-    for inner in nested(code):
-        own = _accesses(inner)
-        outer = {*inner.co_freevars} if inner is not code else None
-        found += [each for each in own if outer is None or each.is_global or each.variable in outer]
-    return found
+def function_source(code: CodeType) -> str:
+    """A function's normalised source or, if no file still holds that code, its bytecode as text."""
+    listing = _bytecode_listing(code)
+    node = _functions_by_bytecode(plugins.read(Path(code.co_filename))).get(listing)
+    return _normalised(node) if node else listing
 
 
-def _accesses(code: CodeType) -> list[Access]:
-    instructions = [i for i in dis.get_instructions(code) if i.opname not in _PADDING]
-    # The instructions of `a.b[c].d(e)` that act on `a` all start where `a` does in the source.
-    chains = defaultdict(list)
-    for index, instruction in enumerate(instructions):
-        chains[_span(instruction)[0]].append(index)
-    found = []
-    for index, instruction in enumerate(instructions):
-        verb, _, kind = instruction.opname.partition("_")
-        if verb == "LOAD" and kind.startswith(_VARIABLES):
-            chain = [later for later in chains[_span(instruction)[0]] if later > index]
-            keys = tuple(_keys(instructions, chain, index))
-            found.append(Access(instruction.argval, kind in ("GLOBAL", "NAME"), keys))
-    return found
-
-
-def _keys(instructions: list[dis.Instruction], chain: list[int], last: int) -> Iterator[str | int]:
-    """The attributes and constant subscripts that follow the variable loaded at `last`."""
-    for index in chain:
-        name, key = instructions[index].opname, instructions[index].argval
-        if name.startswith(("CALL", "STORE", "DELETE")):
-            return
-        if name.endswith(("SUBSCR", "_SLICE")) or instructions[index].argrepr == "[]":
-            key = _constant(instructions[last + 1 : index])
-        elif not name.endswith(("_ATTR", "_METHOD")):
-            continue
-        elif key == "get" and instructions[index + 2].opname != "LOAD_ATTR":
-            key = _constant(instructions[index + 1 : index + 2])
-        if key is None:
-            return
-        yield key
-        last = index
-
-
-def _constant(instructions: list[dis.Instruction]) -> str | int | None:
-    """The text or number that the instructions load, if that is all they do."""
-    match [each for each in instructions if each.opname != "COPY"]:
-        case [only] if only.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            return only.argval if isinstance(only.argval, str | int) else None
-    return None
-
-
-def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
-    line, end_line, column, end_column = (each or 0 for each in instruction.positions or [0] * 4)
-    return (line, column), (end_line, end_column)
-
-
-# The user's source code in a normal form: no comments, layout, docstrings or credentials.
-
-
-_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_VOLATILE = re.compile(
-    r"\b((time|monotonic|perf_counter)(_ns)?\(\)|(now|utcnow|today|strftime)\("
-    r"|mk[ds]temp|gettempdir|\w*Temporary(File|Directory)|uuid[14]|getpid|gethostname|cpu_count"
-    r"|getsockname|server_(port|address))"
-)
-
-
-def of_file(file: Path) -> str:
-    return _normal(plugins.parse(plugins.read(file)))
-
-
-def of_function(code: CodeType) -> str:
-    """A function's source if its file still holds that very code, and otherwise its bytecode."""
-    listing = bytecode_listing(code)
-    node = _functions(plugins.read(Path(code.co_filename))).get(listing)
-    return _normal(node) if node else listing
-
-
-def starts_training(file: Path) -> bool:
-    """Whether a file calls `covey.train`, and so holds settings that a resume may change."""
-    return _starts_training(plugins.read(file))
+@lru_cache(maxsize=512)
+def calls_train(source: bytes) -> bool:
+    """Whether a file's source uses `covey.train`, which makes the file a training script."""
+    for node in ast.walk(plugins.parse(source)):
+        match node:
+            case ast.Attribute(value=ast.Name(id="covey"), attr="train"):
+                return True
+            case ast.ImportFrom(module="covey") if any(n.name == "train" for n in node.names):
+                return True
+    return False
 
 
 def volatile_names(namespace: Mapping[str, Any]) -> set[str]:
@@ -277,17 +98,6 @@ def volatile_names(namespace: Mapping[str, Any]) -> set[str]:
     elif namespace.get("__name__") == "__main__" and "-c" in sys.orig_argv[:-1]:
         sources = [sys.orig_argv[sys.orig_argv.index("-c") + 1]]
     return {name for source in sources for name in _volatile_names(source)}
-
-
-@lru_cache(maxsize=512)
-def _starts_training(source: bytes) -> bool:
-    nodes = list(ast.walk(plugins.parse(source)))
-    imported = (n.names for n in nodes if isinstance(n, ast.ImportFrom) and n.module == "covey")
-    return any(alias.name == "train" for names in imported for alias in names) or any(
-        isinstance(node, ast.Attribute)
-        and (getattr(node.value, "id", None), node.attr) == ("covey", "train")
-        for node in nodes
-    )
 
 
 @lru_cache(maxsize=512)
@@ -306,7 +116,7 @@ def _volatile_names(source: str | bytes) -> set[str]:
 
 
 def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
-    """Each expression that is given a name: by assignment, keyword, default or a dict's key."""
+    """Each name and its expression, from assignments, keywords, defaults and dict keys."""
     for node in ast.walk(tree):
         pairs: list[tuple[Any, ast.expr | None]] = []
         if isinstance(node, ast.Assign):
@@ -328,12 +138,13 @@ def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
 
 
 @lru_cache(maxsize=512)
-def _normal(original: ast.AST) -> str:
+def _normalised(original: ast.AST) -> str:
+    """Source text without comments, layout, docstrings or credentials."""
     tree = copy.deepcopy(original)
     if isinstance(tree, ast.FunctionDef | ast.AsyncFunctionDef):
         tree.decorator_list = []  # What a decorator returns is followed as a value.
     for name, value in _bindings(tree):
-        for text in _texts(value) if is_clear_credential(name) else ():
+        for text in _string_literals(value) if is_clear_credential(name) else ():
             # `token = "yes"` is ordinary code, whereas a real token has digits.
             if name != "token" or re.search(r"\d", str(text.value)):
                 text.value = MARK
@@ -341,35 +152,38 @@ def _normal(original: ast.AST) -> str:
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             node.value = without_url_credentials(node.value)
         elif isinstance(body := getattr(node, "body", None), list):
-            body[:] = [line for line in body if not (isinstance(line, ast.Expr) and _texts(line))]
+            body[:] = [
+                line for line in body if not (isinstance(line, ast.Expr) and _string_literals(line))
+            ]
     return ast.unparse(tree)
 
 
-def _texts(node: ast.AST | None) -> list[ast.Constant]:
-    """The literal texts that an expression consists of."""
+def _string_literals(node: ast.AST | None) -> list[ast.Constant]:
+    """The string literals of an expression that is a literal, or a container of literals."""
     if isinstance(node, ast.Constant):
         return [node] if isinstance(node.value, str) else []
     if isinstance(node, ast.Expr):
-        return _texts(node.value)
+        return _string_literals(node.value)
     parts = node.values if isinstance(node, ast.Dict) else getattr(node, "elts", [])
-    return [text for part in parts for text in _texts(part)]
+    return [text for part in parts for text in _string_literals(part)]
 
 
 @lru_cache(maxsize=128)
-def _functions(source: bytes) -> dict[str, _Function]:
-    """Each function of a file, by the listing of its bytecode."""
+def _functions_by_bytecode(source: bytes) -> dict[str, _Function]:
+    """The syntax tree of each function in a file, by the listing of its bytecode."""
     tree = plugins.parse(source)
     nodes = [node for node in ast.walk(tree) if isinstance(node, _Function)]
     with warnings.catch_warnings(action="ignore"):
         module = compile(tree, "", "exec", dont_inherit=True)
     found = {}
-    for code in nested(module):
+    for code in _nested(module):
         if matches := [node for node in nodes if _defines(node, code)]:
-            found[bytecode_listing(code)] = matches[-1]  # Of nested lambdas, the innermost.
+            found[_bytecode_listing(code)] = matches[-1]  # Of nested lambdas, the innermost.
     return found
 
 
 def _defines(node: _Function, code: CodeType) -> bool:
+    """Whether a definition compiles to this code object. Lambdas on one line differ by column."""
     if not isinstance(node, ast.Lambda):
         first = min(each.lineno for each in (node, *node.decorator_list))
         return (node.name, first) == (code.co_name, code.co_firstlineno)
@@ -384,62 +198,57 @@ def _defines(node: _Function, code: CodeType) -> bool:
     )
 
 
-# Find the values that a function of the user's reads, without running any code.
+def _keys(following: list[dis.Instruction]) -> Iterator[str | int]:
+    """The chain of `.name`, `["key"]` and `.get("key")` with which these instructions begin."""
+    match following:
+        case [attribute, key, *rest] if attribute.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            if attribute.argval != "get" or key.opname == "LOAD_ATTR":
+                yield attribute.argval
+                yield from _keys([key, *rest])
+            # In `.get("a" + b)`, a later instruction starts at the constant, which is then no key.
+            elif _is_key(key) and _start(key) not in map(_start, rest):
+                yield key.argval
+        case [key, use, *rest] if _is_key(key):
+            if use.opname == "BINARY_SUBSCR" or use.argrepr == "[]":
+                yield key.argval
+                yield from _keys(rest)
 
 
-MISSING: Any = object()
+def _is_key(instruction: dis.Instruction) -> bool:
+    is_constant = instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+    return is_constant and isinstance(instruction.argval, str | int)
 
 
-class Place(NamedTuple):
-    """Where a value is kept: in a namespace, a closure cell, an object or a container."""
-
-    owner: Any
-    key: Any
-    value: Any
-    name: str
-    """As the code spells it, such as `config.sign`."""
+def _start(instruction: dis.Instruction) -> tuple[int | None, int | None] | None:
+    positions = instruction.positions
+    return (positions.lineno, positions.col_offset) if positions else None
 
 
-def is_users(function: FunctionType) -> bool:
-    """Whether a function is the user's own. One from a notebook or `exec` has no file."""
-    file = function.__globals__.get("__file__")
-    return function.__globals__.get("__name__") == "__main__" or not file or is_local(file)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
 
 
-def defaults(function: FunctionType) -> dict[str, Any]:
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
-    by_position = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
-    return dict(by_position) | (function.__kwdefaults__ or {})
+def _bytecode_listing(code: CodeType) -> str:
+    """The instructions as text, without line numbers, file names or docstrings."""
+    instructions = _instructions(code)
+    lines = [repr((code.co_varnames, code.co_argcount, code.co_kwonlyargcount))]
+    for instruction in instructions:
+        value = instruction.argval
+        if instruction.opcode in dis.hasjrel:
+            value = sum(other.offset < value for other in instructions)
+        elif instruction.opcode in dis.hasconst and instruction.arg is not None:
+            value = code.co_consts[instruction.arg]
+        if isinstance(value, CodeType):
+            value = _bytecode_listing(value)
+        elif isinstance(value, frozenset):
+            value = sorted(map(repr, value))
+        lines.append(f"{instruction.opname} {value!r}")
+    return "\n".join(lines)
 
 
-def places(function: FunctionType, access: Access) -> Iterator[Place]:
-    """The variable's place, then each key's, as far as they lead without running code."""
-    name, free = access.variable, function.__code__.co_freevars
-    if access.is_global:
-        place = Place(function.__globals__, name, function.__globals__.get(name, MISSING), name)
-    else:
-        cell = (function.__closure__ or ())[free.index(name)]
-        place = Place(cell, name, MISSING, name)
-        with suppress(ValueError):  # The cell is still empty.
-            place = Place(cell, name, cell.cell_contents, name)
-    yield place
-    for key in access.keys:
-        if (owner := place.value) is MISSING:
-            return
-        if isinstance(owner, dict) and not hasattr(type(owner), str(key)):
-            place = Place(owner, key, dict.get(owner, key, MISSING), f"{place.name}[{key!r}]")
-        elif isinstance(key, str):
-            place = Place(owner, key, attribute(owner, key), f"{place.name}.{key}")
-        else:
-            return
-        yield place
-
-
-def attribute(owner: Any, name: str) -> Any:
-    """An attribute as it is stored: no property or `__getattr__` runs."""
-    if name == "__class__":
-        return owner if isinstance(owner, type) else type(owner)
-    value = inspect.getattr_static(owner, name, MISSING)
-    if isinstance(value, MemberDescriptorType) and not isinstance(owner, type):
-        return getattr(owner, name, MISSING)
-    return value
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of each function, class and comprehension inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)

@@ -1,4 +1,8 @@
-"""From a config or a run folder to what the commands and the Python functions work on."""
+"""Load the settings for a command or a Python call, from a config or from a run folder.
+
+On a resume, each setting that the user never gave keeps its stored value. A later version's better
+default, preset or recipe then neither blocks an old run nor changes it.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,16 +17,19 @@ from covey.config.loading import read_run
 from covey.config.schema import leaves
 from covey.config.settings import Provenance, Settings, at_step, resolve_stages
 from covey.errors import InputError
-from covey.run import credentials
 from covey.run.checkpoints import Checkpoint
 from covey.run.folder import locate
 from covey.run.resuming import NeedsNewRun, run_to_resume
+from covey.runtime import credentials
 
-# On a resume, keep the stored value of each setting that the user never gave.
-#
-# A later version's better default, preset or recipe then neither blocks an old run nor changes it.
+Config = str | Path | Mapping[str, Any] | None
 
-
+# The settings that each use of a run needs. One that was not stored must be given again.
+_FOR_SAMPLING = ("data.system", "data.template", "data.chat_template")
+_FOR_GRADING = (*_FOR_SAMPLING, "rewards", "env", "tools", "teachers", "data.eval")
+_FOR_TRAINING = (*_FOR_GRADING, "model", "tokenizer", "data", "algorithm", "sampler", "learner")
+_OBJECTS = ("model", "tokenizer", "data.train", "data.eval")
+_FUNCTION = re.compile(r"<function [\w<>]+>")
 _LENGTH = {"steps", "epochs"}
 _FIRST_DEFAULTS = {
     "steps": 100,
@@ -64,8 +71,58 @@ _FIRST_DEFAULTS = {
 """The defaults of covey 0.1, whose runs do not say what was given. All others were empty or 0."""
 
 
+def for_training(
+    config: Config, overrides: Sequence[str] = (), keywords: Mapping[str, Any] | None = None
+) -> Settings:
+    """The settings to train with. `RUN@300` with a new `out` implies `start_from=RUN@300`."""
+    settings = _checked(load(config, overrides, keywords, stored_defaults=stored_defaults))
+    folder, label = stored.find_run(_as_path_text(config)) or (None, None)
+    if folder and label is not None:
+        if Path(str(settings.out)).resolve() == folder.resolve():
+            locate(_as_path_text(config))  # Offer only a checkpoint that is there.
+            problem = (
+                f"{config}: a run goes on only from its newest checkpoint: covey train {folder}"
+            )
+            raise NeedsNewRun(problem, folder, label)
+        settings = settings.model_copy(update={"start_from": f"{folder}@{label}"})
+    if folder:
+        for stage in resolve_stages(settings):
+            _refuse_what_was_not_stored(stage.settings, _FOR_TRAINING)
+    return settings
+
+
+def for_inference(
+    config: Config,
+    overrides: Sequence[str] = (),
+    keywords: Mapping[str, Any] | None = None,
+    *,
+    grades: bool,
+) -> tuple[Settings, Checkpoint | None]:
+    """The settings to sample with, and the checkpoint if `config` names a run.
+
+    They are those of the checkpoint's stage, or else of the last stage, with the overrides on top.
+    `grades` says whether the rewards will be needed too.
+    """
+    settings = _checked(load(config, overrides, keywords, over_stages=True))
+    _, checkpoint = locate(_as_path_text(config)) or (None, None)
+    if checkpoint and settings.lora != load(config).lora:
+        raise InputError(f"{config} was trained with other lora settings. Leave them as they are.")
+    settings = at_step(settings, checkpoint.step if checkpoint else None)
+    if checkpoint:
+        _refuse_what_was_not_stored(settings, _FOR_GRADING if grades else _FOR_SAMPLING)
+    return settings, checkpoint
+
+
+def mask_credentials(settings: Settings) -> None:
+    """Keep the credentials of the settings and of the environment out of errors and warnings."""
+    in_stages = [reward for stage in settings.stages for reward in stage.rewards or []]
+    sections = [*settings.rewards, *in_stages, settings.env]
+    options = [section.options for section in sections if section]
+    credentials.remember_secrets([options, settings.sampler.launch])
+
+
 def stored_defaults(folder: Path, now: Provenance, values: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, the stored values that the run in `folder` keeps. `values` are those set."""
+    """By dotted key, the stored settings that a resume keeps. `values` are those set now."""
     if (record := run_to_resume(folder)) is None:
         return {}
     stored_values = leaves(read_run(folder).values)
@@ -112,61 +169,13 @@ def _not_first_defaults(values: dict[str, Any]) -> set[str]:
     }
 
 
-# From a config or a run folder to what the commands and the Python functions work on.
-
-
-Config = str | Path | Mapping[str, Any] | None
-
-_FOR_SAMPLING = ("data.system", "data.template", "data.chat_template")
-_FOR_GRADING = (*_FOR_SAMPLING, "rewards", "env", "tools", "teachers", "data.eval")
-_FOR_TRAINING = (*_FOR_GRADING, "model", "tokenizer", "data", "algorithm", "sampler", "learner")
-_OBJECTS = ("model", "tokenizer", "data.train", "data.eval")
-_FUNCTION = re.compile(r"<function [\w<>]+>")
-
-
-def for_training(
-    config: Config, overrides: Sequence[str] = (), keywords: Mapping[str, Any] | None = None
-) -> Settings:
-    """`RUN@300` with another `out` is that run's settings, with `start_from` that checkpoint."""
-    settings = _checked(load(config, overrides, keywords, stored_defaults=stored_defaults))
-    folder, label = stored.find_run(_text(config)) or (None, None)
-    if folder and label is not None:
-        if Path(str(settings.out)).resolve() == folder.resolve():
-            locate(_text(config))  # Offer only a checkpoint that is there.
-            problem = (
-                f"{config}: a run goes on only from its newest checkpoint: covey train {folder}"
-            )
-            raise NeedsNewRun(problem, folder, label)
-        settings = settings.model_copy(update={"start_from": f"{folder}@{label}"})
-    for own, _ in resolve_stages(settings) if folder else ():
-        _refuse_what_was_not_stored(own, _FOR_TRAINING)
-    return settings
-
-
-def for_inference(
-    config: Config,
-    overrides: Sequence[str] = (),
-    keywords: Mapping[str, Any] | None = None,
-    *,
-    grades: bool,
-) -> tuple[Settings, Checkpoint | None]:
-    """The settings of the checkpoint's stage, or of the last, with the overrides on top."""
-    settings = _checked(load(config, overrides, keywords, over_stages=True))
-    _, checkpoint = locate(_text(config)) or (None, None)
-    if checkpoint and settings.lora != load(config).lora:
-        raise InputError(f"{config} was trained with other lora settings. Leave them as they are.")
-    settings = at_step(settings, checkpoint.step if checkpoint else None)
-    if checkpoint:
-        _refuse_what_was_not_stored(settings, _FOR_GRADING if grades else _FOR_SAMPLING)
-    return settings, checkpoint
-
-
-def _text(config: Config) -> str:
+def _as_path_text(config: Config) -> str:
     return str(config) if isinstance(config, str | Path) else ""
 
 
 def _checked(settings: Settings) -> Settings:
-    credentials.mask_in_messages(settings)
+    """Start masking the settings' credentials, and refuse a run folder given as a model."""
+    mask_credentials(settings)
     if isinstance(settings.model, str) and stored.find_run(settings.model):
         raise InputError(
             f"model: {settings.model} is a run, not a model. Give it in place of the config, as in "
@@ -183,7 +192,8 @@ def _checked(settings: Settings) -> Settings:
 
 
 def _refuse_what_was_not_stored(settings: Settings, needed: Sequence[str]) -> None:
-    for key, text in _texts(settings):
+    """Refuse a `needed` setting for which the run holds only a Python object's name or a mark."""
+    for key, text in _strings(settings):
         if not any(re.match(rf"{re.escape(name)}\b", key) for name in needed):
             continue
         if _FUNCTION.fullmatch(text) or (key in _OBJECTS and stored.is_placeholder(text)):
@@ -198,13 +208,13 @@ def _refuse_what_was_not_stored(settings: Settings, needed: Sequence[str]) -> No
             )
 
 
-def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+def _strings(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
     """Every string in the settings, with its key."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, BaseModel | dict):
         for name, item in dict(value).items():
-            yield from _texts(item, f"{key}.{name}".removeprefix("."))
+            yield from _strings(item, f"{key}.{name}".removeprefix("."))
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _texts(item, f"{key}[{index}]" if isinstance(item, BaseModel) else key)
+            yield from _strings(item, f"{key}[{index}]" if isinstance(item, BaseModel) else key)

@@ -23,7 +23,7 @@ from covey.config import load, stored
 from covey.config.sections import HOSTED_BACKENDS
 from covey.config.settings import Settings, StageSettings
 from covey.run import logs
-from covey.run.credentials import MARK, redact
+from covey.runtime.credentials import MARK, redact
 
 RunRecord = dict[str, Any]
 

@@ -17,11 +17,11 @@ from covey.config import stored
 from covey.config.sections import CheckpointSettings
 from covey.errors import InputError
 from covey.run import lock, logs
-from covey.run.credentials import redact
 from covey.run.folder import RunFolder
 from covey.run.record import RunRecord, allowed_changes, code_changes, experiment_changes
 from covey.run.start_from import StartFrom, incompatibilities
 from covey.runtime import files
+from covey.runtime.credentials import redact
 
 _MAX_LISTED = 12
 

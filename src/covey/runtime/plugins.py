@@ -23,7 +23,7 @@ from types import ModuleType
 from typing import Any
 
 from covey.errors import InputError, suggest
-from covey.runtime.masking import masked
+from covey.runtime.credentials import masked
 from covey.seeds import derive
 
 _LIBRARIES = [

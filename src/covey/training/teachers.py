@@ -13,7 +13,7 @@ from covey.errors import InputError
 from covey.models.source import ModelSource, inspect_model
 from covey.rollout.generate import EpisodeGenerator
 from covey.rollout.teachers import Teacher, TeacherModel, Teachers, teacher_prompts
-from covey.run.credentials import redact
+from covey.runtime.credentials import redact
 from covey.training import common
 from covey.types import Example
 

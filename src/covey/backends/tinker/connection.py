@@ -17,7 +17,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait
 from tinker.lib.base_url import resolve_base_url
 
 from covey.errors import InputError, RunError
-from covey.run.credentials import redact
+from covey.runtime.credentials import redact
 
 _SHORT_TIMEOUT = 60
 """Seconds to wait to connect, and for any call once another has timed out."""

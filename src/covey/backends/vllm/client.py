@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from covey.errors import InputError, RunError
 from covey.models.source import ModelSource
-from covey.run.credentials import redact
+from covey.runtime.credentials import redact
 from covey.types import NO_TOKEN, Completion, Request, Sampling, TopK
 
 NAME_PREFIX = "covey-"

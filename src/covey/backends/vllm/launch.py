@@ -24,7 +24,7 @@ from covey.backends.vllm.client import MASKED, BadRequest, VllmClient, parse_url
 from covey.config.sections import SamplerSettings
 from covey.errors import InputError, RunError
 from covey.models.source import ModelSource
-from covey.run.credentials import redact
+from covey.runtime.credentials import redact
 from covey.runtime.processes import ChildProcess
 from covey.types import Sampling
 

@@ -4,8 +4,8 @@ import pytest
 
 from covey.errors import InputError
 from covey.run import RunFolder, load_settings, resuming
-from covey.run.credentials import MARK, redact, secrets_in
-from covey.runtime import masking
+from covey.runtime import credentials
+from covey.runtime.credentials import MARK, redact, secrets_in
 from tests import runs
 from tests.monitor.watched import train
 from tests.run.folders import contents, groups, record, write_weights
@@ -96,7 +96,7 @@ def test_the_secrets_are_what_is_hidden():
 def test_an_exception_that_quotes_a_secret_reaches_no_file_or_warning(
     tiny_model, tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr(masking, "_known", set())
+    monkeypatch.setattr(credentials, "_remembered", set())
     monkeypatch.setenv("JUDGE_API_KEY", "made-up-2")
     calls = []
 
