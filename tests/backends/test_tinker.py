@@ -256,7 +256,7 @@ def test_a_loss_that_raises_or_is_not_finite_leaves_the_learner_usable(offer, tm
 
 
 def test_an_overflow_on_the_service_costs_only_its_own_update(offer, tmp_path_factory, monkeypatch):
-    def overflowing(*arguments, score=microbatches.score):
+    def overflowing(*arguments, score=microbatches.chunk_logprobs):
         return [replace(own, logprobs=own.logprobs * math.nan) for own in score(*arguments)]
 
     def update():
@@ -266,7 +266,7 @@ def test_an_overflow_on_the_service_costs_only_its_own_update(offer, tmp_path_fa
     with ExitStack() as resources:
         learner = Subject(offer, resources, tmp_path_factory).learner
         with monkeypatch.context() as patch:
-            patch.setattr(microbatches, "score", overflowing)
+            patch.setattr(microbatches, "chunk_logprobs", overflowing)
             assert math.isnan(update())
         assert 0 < update() < math.inf
 

@@ -61,14 +61,14 @@ class Offer:
 
     def needs(self, **overrides):
         optimizer = _FORGETFUL_ADAM if "sgd" in self.lacks else {"name": "sgd"}
-        own = {
+        defaults = {
             "model": self.folder,
             "device": "cpu",
             "dtype": "float32",
             "lora": {"rank": 4},
             "optimizer": optimizer | {"max_grad_norm": 0},
         }
-        settings = Settings.model_validate(merge(merge(own, dict(self.settings)), overrides))
+        settings = Settings.model_validate(merge(merge(defaults, dict(self.settings)), overrides))
         samplings = [settings.rollout.sampling]
         return BackendSpec(settings, inspect_model(self.folder), 128, samplings, 64, reference=True)
 
@@ -107,7 +107,7 @@ class Subject:
 
     def nudge(self, *traces):
         """A large update."""
-        self.learner.backward(traces, lambda _, own: -own.logprobs[:, 0].mean() / len(traces))
+        self.learner.backward(traces, lambda _, scores: -scores.logprobs[:, 0].mean() / len(traces))
         self.learner.step(lr=0.5)
 
     def exported(self):

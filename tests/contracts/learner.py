@@ -107,19 +107,19 @@ class LearnerContract(Contract):
         sampling, prompt = sampling if sampling.reshapes else back_end.heated(0.7), (0, 5, 6, 2)
         asked = [back_end.request(prompt, n, 12, sampling, head_size=head_size) for n in range(6)]
         for completion in back_end.sample(asked):
-            own = alone = trace(prompt, completion.tokens, sampling)
+            sequence = alone = trace(prompt, completion.tokens, sampling)
             recorded = completion.logprobs[:, None]
             if head := completion.head:
-                targets = torch.cat([own.targets, head.ids], dim=1)
-                own = replace(own, targets=targets, complete=head.complete)
+                targets = torch.cat([sequence.targets, head.ids], dim=1)
+                sequence = replace(sequence, targets=targets, complete=head.complete)
                 recorded = torch.cat([recorded, head.logprobs], dim=1)
-            [scores] = back_end.learner.logprobs([own])
+            [scores] = back_end.learner.logprobs([sequence])
             back_end.assert_close(scores.logprobs, recorded)
             back_end.assert_close(scores.untruncated, plain_scores(back_end.plain, alone)[:, 0])
 
     def test_an_empty_slot_scores_minus_infinity_and_leaves_the_gradient_finite(self, back_end):
         asked = TrainSequence([0, 5, 6], [0, 0, 1], torch.tensor([[6, NO_TOKEN]]))
-        [scores] = back_end.learner.backward([asked], lambda _, own: own.logprobs[0, 0])
+        [scores] = back_end.learner.backward([asked], lambda _, scores: scores.logprobs[0, 0])
         assert scores.logprobs[0, 1] == -math.inf
         back_end.learner.step(lr=0.1)
         assert 0 < (trained(back_end.exported()) - trained(back_end.plain)).norm() < math.inf

@@ -63,8 +63,8 @@ class ScorerContract(Contract):
         ]
         score = back_end.sampler.score
         found = back_end.together(score(t.tokens, t.mask, t.sampling.temperature) for t in asked)
-        for own, scores in zip(asked, found, strict=True):
-            back_end.assert_close(scores, plain_scores(back_end.plain, own)[:, 0])
+        for sequence, scores in zip(asked, found, strict=True):
+            back_end.assert_close(scores, plain_scores(back_end.plain, sequence)[:, 0])
 
     def test_a_mask_of_zeros_has_no_scores(self, back_end):
         scores = back_end.wait(back_end.sampler.score([0, 5, 6], [0, 0, 0], 1.0))
@@ -200,9 +200,13 @@ class SamplerContract(ScorerContract):
         updated, asked = back_end.exported(), requests(back_end, max_episode_tokens=60)
         asked += [
             back_end.request(
-                (*own.tokens, 2), 0, 4, shared_prefix_len=len(request.prompt), max_episode_tokens=60
+                (*sequence.tokens, 2),
+                0,
+                4,
+                shared_prefix_len=len(request.prompt),
+                max_episode_tokens=60,
             )
-            for request, own in zip(first, traces, strict=True)
+            for request, sequence in zip(first, traces, strict=True)
         ]
         moved = plain_scores(updated, traces[0]) - plain_scores(back_end.plain, traces[0])
         assert moved.abs().max() > 2 * back_end.tolerance

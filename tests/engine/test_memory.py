@@ -1,220 +1,123 @@
-"""Running out of memory costs time, and changes no result."""
+"""However little memory there is, the results are the same."""
 
-import asyncio
-import mmap
-import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from covey.config.settings import OptimizerSettings
-from covey.engine.sampler import DecodeBatch
-from covey.errors import RunError
-from covey.kernels import hardware
-from covey.models.fast.decoder import Decoder
-from covey.types import Request
-from tests import engines, runs
+from covey.engine.memory import Footprint, MemoryBudget
+from covey.types import Request, Sampling
+from tests import engines, tiny
 from tests.engines import sample, spy, trace
 
-FAMILIES = [("llama", 4), ("qwen2", 0), ("gpt2", 0)]
-REQUESTS = [Request((0, *range(5, 7 + n // 4)), n, 4 + n % 5, 0, head_size=2) for n in range(16)]
-EPISODES = [
-    trace((0, 5, 6, 7, 2), random.Random(n).choices(range(3, 50), k=n)) for n in (30, 3, 12, 21)
-]
+FAMILIES = [("llama", 4), ("qwen2", 0), ("gpt2", 4), ("gemma2", 0)]
 
 
-@pytest.fixture(autouse=True)
-def no_collecting(monkeypatch):
-    """With these libraries loaded, each collection takes a tenth of a second."""
-    monkeypatch.setattr(hardware, "gc", type("Nothing", (), {"collect": lambda: None}))
+def episodes(sampling=None):
+    generator = torch.Generator().manual_seed(0)
+    lengths = [30, 3, 12, 7, 21, 2, 9, 16]
+    completions = [torch.randint(3, 50, [n], generator=generator).tolist() for n in lengths]
+    return [trace((0, 5, 6, 7, 2), completion, sampling) for completion in completions]
 
 
-def exhaust():
-    torch.empty(2**60, dtype=torch.uint8)
-
-
-class Failing(TorchDispatchMode):
-    """The real allocator refuses at the given operations, counting those that allocate."""
-
-    def __init__(self, at=(), larger_than=None):
-        super().__init__()
-        self.at, self.larger_than, self.count = at, larger_than, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function._schema.is_mutable or function.is_view:
-            return function(*args, **kwargs or {})
-        self.count += 1
-        if self.count in self.at:
-            exhaust()
-        result = function(*args, **kwargs or {})
-        if self.larger_than and torch.is_tensor(result) and result.nbytes > self.larger_than:
-            exhaust()
-        return result
-
-
-def loss(index, scores):
-    return (index - 1.5) * scores.logprobs.mean()
-
-
-def test_each_kind_of_refusal_is_known():
-    for allocate in (exhaust, lambda: bytearray(2**60), lambda: mmap.mmap(-1, 2**60)):
-        with pytest.raises((RuntimeError, MemoryError, OSError)) as refused:
-            allocate()
-        assert hardware.is_out_of_memory(refused.value)
-    assert hardware.is_out_of_memory(torch.OutOfMemoryError("CUDA"))
-    assert not any(
-        map(hardware.is_out_of_memory, (RuntimeError("shapes"), OSError(28, "full"), KeyError()))
-    )
+def gradient(built, sampling=None):
+    built.learner.backward(episodes(sampling), lambda i, scores: (i - 3) * scores.logprobs.mean())
+    return engines.gradient(built.parameters)
 
 
 @pytest.mark.parametrize(("family", "rank"), FAMILIES)
-def test_a_failure_anywhere_counts_each_gradient_once(
-    tiny_model, monkeypatch, caplog, family, rank
+@pytest.mark.parametrize("tokens", [52, 20])
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_micro_batches_and_recomputing_leave_the_gradient_alone(
+    tiny_model, monkeypatch, family, rank, tokens, kernels
 ):
+    monkeypatch.setenv("COVEY_KERNELS", kernels)
+    roomy = engines.build(tiny_model(family), rank=rank)
+    expected = gradient(roomy)
+    memory = tokens * roomy.engine.budget.footprint.activations
+    tight = engines.build(tiny_model(family), rank=rank, memory=memory)
+    calls = spy(monkeypatch, type(tight.engine.network.bind(tight.parameters)), "hidden_states")
+    binds = spy(monkeypatch, type(tight.engine.network), "bind")
+    assert (gradient(tight) - expected).norm() < 1e-5 * expected.norm()
+    assert len(calls) >= 3
+    assert len(binds) == 1
+    assert {options["recompute"] for _, options in calls} == {tokens == 20}
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(top_k=20, repetition_penalty=1.3)])
+@pytest.mark.parametrize(("family", "rank"), FAMILIES)
+def test_the_output_layer_sees_a_few_rows_at_a_time(
+    tiny_model, monkeypatch, family, rank, sampling
+):
+    expected = gradient(engines.build(tiny_model(family), rank=rank), sampling)
+    monkeypatch.setattr(MemoryBudget, "logit_rows", 8)
     built = engines.build(tiny_model(family), rank=rank)
-    monkeypatch.setattr(type(built.engine.budget), "enough_tokens", 40)
-
-    def gradient(failing):
-        learner = built.engine.learner(OptimizerSettings(name="sgd"))
-        learner.discard()
-        learner.backward(EPISODES[1:2], loss)
-        with failing:
-            scores = learner.backward(EPISODES, loss)
-        return engines.gradient(built.parameters), engines.flat(own.logprobs for own in scores)
-
-    expected, logprobs = gradient(counting := Failing())
-    for at in range(1, counting.count, counting.count // 12):
-        caplog.clear()
-        found, scores = gradient(Failing(at=(at, at + counting.count // 4)))
-        assert (found - expected).norm() < 1e-5 * expected.norm(), at
-        torch.testing.assert_close(scores, logprobs, atol=1e-5, rtol=0)
-        assert "Out of memory while learning" in caplog.text
+    calls = spy(monkeypatch, type(built.engine.network.bind(built.parameters)), "logits")
+    assert (gradient(built, sampling) - expected).norm() < 1e-5 * expected.norm()
+    assert {hidden_states.shape[1] for (hidden_states,), _ in calls} == {32}
+    assert max(len(hidden_states) for (hidden_states,), _ in calls) == 8
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_the_learner_shrinks_until_it_fits_and_stays_there(tiny_model, caplog, family):
-    built, batch = (
-        engines.build(tiny_model(family)),
-        [trace((0, first), range(3, 30)) for first in range(16)],
-    )
-    built.learner.backward(batch, loss)
-    expected = engines.gradient(built.parameters)
-    with Failing(larger_than=60_000):
-        built.learner.backward(batch, loss)
-        assert "Out of memory" in caplog.text
-        caplog.clear()
-        built.learner.backward(batch, loss)
-    assert not caplog.text
-    assert (engines.gradient(built.parameters) / 3 - expected).norm() < 1e-5 * expected.norm()
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("max_episode_tokens", [0, 50])
-def test_the_sampler_goes_on_with_fewer_rows_and_the_same_tokens(
-    tiny_model, monkeypatch, caplog, family, max_episode_tokens
-):
-    built, asked = (
-        engines.build(tiny_model(family)),
-        [replace(r, max_episode_tokens=max_episode_tokens) for r in REQUESTS],
-    )
-    sample(built.sampler, asked[:1])
-    built.sampler.release()
-    with Failing() as counting:
-        expected = sample(built.sampler, asked)
-    for at in (1, counting.count // 2, counting.count * 9 // 10):
-        sampler, batches = built.engine.exact_sampler(), spy(monkeypatch, DecodeBatch, "__init__")
-        with Failing(at=[at]):
-            found = sample(sampler, asked)
-        assert [own.tokens for own in found] == [own.tokens for own in expected]
-        for own, before in zip(found, expected, strict=True):
-            torch.testing.assert_close(own.head.logprobs, before.head.logprobs, atol=1e-4, rtol=0)
-        first, second = (built.engine.budget.of_cache(args[2]) for args, _ in batches)
-        assert second < 0.6 * first
-    assert caplog.text.count("Out of memory while sampling") == 3
-
-
-def test_scoring_shrinks_too(tiny_model, caplog):
-    built = engines.build(tiny_model())
-
-    async def scores():
-        return await asyncio.gather(*(built.sampler.score(t.tokens, t.mask, 1) for t in EPISODES))
-
-    expected = asyncio.run(scores())
-    with Failing(larger_than=20_000):
-        found = asyncio.run(scores())
-    torch.testing.assert_close(found, expected)
-    assert "Out of memory while scoring" in caplog.text
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_when_nothing_fits_it_says_so_and_can_be_used_again(tiny_model, monkeypatch, family):
-    built = engines.build(tiny_model(family))
-    turns = [replace(request, max_episode_tokens=50) for request in REQUESTS]
-    twins = [trace((0,), [5])] * 2
-    for work, what in [
-        (lambda: built.learner.backward(EPISODES, loss), "learning from one episode"),
-        (lambda: built.learner.backward(twins, loss), "learning from"),
-        (lambda: built.learner.logprobs(EPISODES), "scoring one episode|preparing"),
-        (lambda: built.learner.weights(1), "copying the trained weights"),
-        (lambda: sample(built.sampler, REQUESTS), "sampling one completion"),
-        (lambda: sample(built.sampler, turns), "sampling one completion"),
-    ]:
-        with Failing(larger_than=100), pytest.raises(RunError, match=f"({what}).*max_tokens"):
-            work()
-    batches = spy(monkeypatch, DecodeBatch, "__init__")
-    sample(built.sampler, REQUESTS)
-    assert [capacity.seqs for (_, _, capacity, _), _ in batches] == [len(REQUESTS)]
-
-
-def test_another_error_is_not_tried_again(tiny_model):
-    calls = []
-    with pytest.raises(ZeroDivisionError):
-        engines.build(tiny_model()).learner.backward(
-            EPISODES, lambda i, _: calls.append(i) or 1 / 0
+def test_a_small_cache_samples_the_same(tiny_model, family):
+    sampling = Sampling(temperature=1.5, repetition_penalty=1.2)
+    asked = [
+        Request((0, *range(5, 6 + seed // 5)), seed, 4 + seed % 7 * 3, 0, sampling, head_size=3)
+        for seed in range(25)
+    ]
+    tight = engines.build(tiny_model(family), memory=40_000 if family == "llama" else 200_000)
+    assert 1 < tight.engine.budget.capacity(asked).seqs < 5
+    roomy = sample(engines.build(tiny_model(family)).sampler, asked)
+    for completion, expected in zip(sample(tight.sampler, asked), roomy, strict=True):
+        assert completion.tokens == expected.tokens
+        torch.testing.assert_close(
+            completion.head.logprobs, expected.head.logprobs, atol=1e-4, rtol=0
         )
-    assert len(calls) == 1
 
 
-def test_a_run_that_meets_a_limit_ends_with_the_same_weights(tiny_model, tmp_path, monkeypatch):
-    settings = {"optimizer": {"name": "sgd", "lr": 0.5}}
-    expected = runs.trained_tensors(runs.train(tiny_model(), tmp_path / "roomy", **settings))
-    forward = Decoder.embed
-
-    def limited(self, tokens, *args, **kwargs):
-        if len(tokens) > 30:
-            exhaust()
-        return forward(self, tokens, *args, **kwargs)
-
-    monkeypatch.setattr(Decoder, "embed", limited)
-    found = runs.trained_tensors(runs.train(tiny_model(), tmp_path / "tight", **settings))
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+def test_the_cache_stays_within_memory_however_many_wait():
+    budget = MemoryBudget(
+        10**6, Footprint(cache=100, activations=1, recomputed=1, logits=10), False
+    )
+    request = Request((1,) * 200, 0, 300, 0)
+    for count in (1, 64, 6400):
+        fit = budget.capacity([replace(request, prompt=(n // 8,) * 200) for n in range(count)])
+        assert (fit.prompts * 200 + fit.seqs * 300) * 100 <= 10**6
+    assert fit.seqs > 16
 
 
-@pytest.mark.parametrize(("family", "rank"), FAMILIES)
-def test_sampling_and_learning_at_once_do_not_disturb_each_other(tiny_model, family, rank):
-    built = engines.build(tiny_model(family), rank=rank, overlaps=True, memory=60_000)
-    expected = sample(built.sampler, REQUESTS[:4])
-    built.learner.backward(EPISODES, loss)
-    built.learner.step(lr=0.5)
-    built.learner.backward(EPISODES, loss)
-    gradient, done = engines.gradient(built.parameters), threading.Event()
+def test_the_general_path_counts_a_copy_of_the_prompt_for_each_row(tiny_model):
+    budget = replace(engines.build(tiny_model("gpt2")).engine.budget, memory=4 * 10**6)
+    fit = budget.capacity([Request((n // 16,) * 200, n, 8, 0) for n in range(128)])
+    assert 0 < fit.seqs * 208 * budget.footprint.cache <= budget.memory
 
-    def keep_sampling():
-        while not done.is_set():
-            for own, before in zip(sample(built.sampler, REQUESTS[:4]), expected, strict=True):
-                assert torch.equal(own.logprobs, before.logprobs)
 
-    with ThreadPoolExecutor(1) as thread:
-        sampling = thread.submit(keep_sampling)
-        try:
-            for _ in range(3):
-                built.learner.discard()
-                built.learner.backward(EPISODES, loss)
-                assert torch.equal(engines.gradient(built.parameters), gradient)
-        finally:
-            done.set()
-        sampling.result()
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        ("llama", "auto"),
+        ("llama", "plain"),
+        ("qwen3", "plain"),
+        ("gpt2", "auto"),
+        ("gemma2", "auto"),
+    ],
+)
+def test_the_footprint_covers_what_autograd_keeps(tiny_model, monkeypatch, family, kernels):
+    monkeypatch.setenv("COVEY_KERNELS", kernels)
+    built, kept = engines.build(tiny_model(family, num_hidden_layers=8)), {}
+    # Where a prompt is shared, it must cost nothing more for each of its completions.
+    prompt = (7,) * 200 if family in tiny.FAST_FAMILIES else ()
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    def bytes_for(count):
+        kept.clear()
+        policy = built.engine.network.bind(built.parameters)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            policy.hidden_states([(*prompt, first, *range(15)) for first in range(count)])
+        return sum(storage.nbytes() for storage in kept.values())
+
+    per_token = (bytes_for(8) - bytes_for(4)) / (4 * 16)
+    assert per_token < built.engine.budget.footprint.activations < 4 * per_token

@@ -16,7 +16,7 @@ def seqs(prompts, members, max_tokens=5):
     )
 
 
-def test_a_finished_rows_place_goes_to_a_waiting_one_without_a_second_prefill():
+def test_a_finished_rows_slot_goes_to_a_waiting_one_without_a_second_prefill():
     scheduler, waiting = Scheduler(CacheCapacity(1, 1, seqs=2, seq_tokens=5)), seqs(1, 3)
     assert scheduler.admit(waiting) == {0: (0,)}
     first, second = scheduler.running
@@ -31,7 +31,7 @@ def test_a_request_that_does_not_fit_waits():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_places_are_never_shared_wrongly_and_each_prompt_is_prefilled_once(seed):
+def test_slots_are_never_shared_wrongly_and_each_prompt_is_prefilled_once(seed):
     rng = random.Random(seed)
     capacity = CacheCapacity(rng.randint(1, 3), 1, rng.randint(1, 9), 5)
     scheduler, waiting = Scheduler(capacity), seqs(6, 4)
@@ -59,7 +59,7 @@ def finish(scheduler, seq, *tokens):
     scheduler.retire(seq, keep=True)
 
 
-def test_a_turn_takes_its_episodes_place_ahead_of_those_who_wait_for_one():
+def test_a_turn_takes_its_episodes_slot_ahead_of_those_who_wait_for_one():
     scheduler = Scheduler(CacheCapacity(1, 1, seqs=2, seq_tokens=50, turn_tokens=5))
     short, long, third = (waiting := deque(turn(0) for _ in range(3)))
     scheduler.admit(waiting)
@@ -71,7 +71,7 @@ def test_a_turn_takes_its_episodes_place_ahead_of_those_who_wait_for_one():
 
 
 @pytest.mark.parametrize("could_grow", [False, True])
-def test_a_slow_episode_loses_its_place_unless_the_cache_could_grow(could_grow):
+def test_a_slow_episode_loses_its_slot_unless_the_cache_could_grow(could_grow):
     scheduler = Scheduler(CacheCapacity(1, 1, 1, 50, turn_tokens=5, could_grow=could_grow))
     slow, other = (waiting := deque([turn(0), turn(1)]))
     scheduler.admit(waiting)
@@ -82,7 +82,7 @@ def test_a_slow_episode_loses_its_place_unless_the_cache_could_grow(could_grow):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_place_always_holds_what_its_row_is_told(seed):
+def test_a_slot_always_holds_what_its_row_is_told(seed):
     rng = random.Random(seed)
     scheduler = Scheduler(CacheCapacity(rng.randint(1, 3), 1, rng.randint(1, 9), 50, turn_tokens=5))
     waiting, thinking = deque(turn(p) for p in range(4) for _ in range(4)), []

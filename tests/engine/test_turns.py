@@ -75,7 +75,7 @@ def assert_plain(folder, built, episodes):
         for request, completion in turns:
             start, count = len(request.prompt), len(completion.tokens)
             mask[start : start + count] = [1] * count
-        sampled = torch.tensor([token for _, own in turns for token in own.tokens])
+        sampled = torch.tensor([token for _, actual in turns for token in actual.tokens])
         expected = plain_logprobs(plain, last.tokens, mask).gather(1, sampled[:, None])[:, 0]
         found = torch.cat([completion.logprobs for _, completion in turns])
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
@@ -84,8 +84,8 @@ def assert_plain(folder, built, episodes):
 def distinct_tokens(episodes):
     """Each opening once, and all that follows it in each episode but for the last token."""
     lasts = [turns[-1] for turns in episodes]
-    own = sum(len(r.prompt) - r.shared_prefix_len + len(c.tokens) - 1 for r, c in lasts)
-    return own + sum(map(len, {r.prompt[: r.shared_prefix_len] for r, _ in lasts}))
+    actual = sum(len(r.prompt) - r.shared_prefix_len + len(c.tokens) - 1 for r, c in lasts)
+    return actual + sum(map(len, {r.prompt[: r.shared_prefix_len] for r, _ in lasts}))
 
 
 def sum_of_prefixes(episodes):
@@ -236,8 +236,10 @@ def test_the_pace_of_environments_changes_no_bit(tiny_model, precision):
     firsts = first_turns(sampling=Sampling(repetition_penalty=1.2))
     quick = play(built.sampler, firsts)
     built.sampler.release()
-    for own, expected in zip(play(built.sampler, firsts, think), quick, strict=True):
-        assert all(map(torch.equal, *([c.logprobs for _, c in turns] for turns in (own, expected))))
+    for actual, expected in zip(play(built.sampler, firsts, think), quick, strict=True):
+        assert all(
+            map(torch.equal, *([c.logprobs for _, c in turns] for turns in (actual, expected)))
+        )
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -25,8 +25,8 @@ def forest(count, longest):
     rng, sequences = random.Random(count), [()]
     for _ in range(count):
         parent = rng.choice(sequences)
-        own = rng.choices(range(50), k=rng.randint(1, longest))
-        sequences.append((*parent[: rng.randint(0, len(parent))], *own))
+        part = rng.choices(range(50), k=rng.randint(1, longest))
+        sequences.append((*parent[: rng.randint(0, len(parent))], *part))
     return pack(sequences[1:], CPU)
 
 
@@ -57,13 +57,16 @@ def test_decoding(native, dtype, heads, kv_heads, head_dim):
     shape = KVCacheShape(
         2, kv_heads, head_dim, prompts=3, prompt_tokens=131, seqs=21, seq_tokens=67
     )
-    fast, plain = native.kv_cache(shape, dtype, CPU), REFERENCE.kv_cache(shape, torch.float32, CPU)
+    fast, reference = (
+        native.kv_cache(shape, dtype, CPU),
+        REFERENCE.kv_cache(shape, torch.float32, CPU),
+    )
     prompt_lengths = [131, 1, 64]
     qkv = torch.randn(140, heads + 2 * kv_heads, head_dim).to(dtype)
     for slot, length in enumerate(prompt_lengths):
         nodes = torch.randperm(140)[:length]
         fast.store_prompt(1, slot, qkv, nodes)
-        plain.store_prompt(1, slot, qkv.float(), nodes)
+        reference.store_prompt(1, slot, qkv.float(), nodes)
 
     rng, lengths = random.Random(0), [0] * 21
     for step in range(67):
@@ -71,10 +74,10 @@ def test_decoding(native, dtype, heads, kv_heads, head_dim):
             lengths[5:9] = [0] * 4  # New rows take over these places.
         slots = [0, *rng.sample(range(1, 21), rng.choice([0, 3, 20]))]
         prompts = [min(slot % 10, 2) for slot in slots]
-        own = [lengths[slot] for slot in slots]
-        rows = rows_of(slots, own, prompts, [prompt_lengths[prompt] for prompt in prompts])
+        part = [lengths[slot] for slot in slots]
+        rows = rows_of(slots, part, prompts, [prompt_lengths[prompt] for prompt in prompts])
         new = qkv[torch.randperm(140)[: len(slots)]]
-        assert_near(fast.attend(1, new, rows), plain.attend(1, new.float(), rows), dtype)
+        assert_near(fast.attend(1, new, rows), reference.attend(1, new.float(), rows), dtype)
         for slot in slots:
             lengths[slot] += 1
 
@@ -83,11 +86,11 @@ def test_decoding(native, dtype, heads, kv_heads, head_dim):
 def test_a_run_of_tokens_is_one_step_after_another(native, dtype, heads, kv_heads, head_dim):
     shape = KVCacheShape(1, kv_heads, head_dim, prompts=2, prompt_tokens=70, seqs=3, seq_tokens=150)
     fast, stepped = native.kv_cache(shape, dtype, CPU), native.kv_cache(shape, dtype, CPU)
-    plain = REFERENCE.kv_cache(shape, torch.float32, CPU)
+    reference = REFERENCE.kv_cache(shape, torch.float32, CPU)
     qkv = torch.randn(200, heads + 2 * kv_heads, head_dim).to(dtype)
-    for cache, own in ((fast, qkv), (stepped, qkv), (plain, qkv.float())):
-        cache.store_prompt(0, 0, own, torch.arange(70))
-        cache.store_prompt(0, 1, own, torch.arange(3))
+    for cache, part in ((fast, qkv), (stepped, qkv), (reference, qkv.float())):
+        cache.store_prompt(0, 0, part, torch.arange(70))
+        cache.store_prompt(0, 1, part, torch.arange(3))
     for runs in (
         [PrefillChunk(2, 0, 61, 0, 70), PrefillChunk(0, 0, 1, 1, 3)],
         [
@@ -98,7 +101,7 @@ def test_a_run_of_tokens_is_one_step_after_another(native, dtype, heads, kv_head
     ):
         new = qkv[torch.randperm(200)[: sum(run.tokens for run in runs)]]
         found = fast.extend(0, new, runs)
-        assert_near(found, plain.extend(0, new.float(), runs), dtype)
+        assert_near(found, reference.extend(0, new.float(), runs), dtype)
         steps = [
             rows_of([run.slot], [at], [run.prompt_slot], [run.prompt_length])
             for run in runs
@@ -115,7 +118,7 @@ def test_a_run_outside_the_cache_is_refused(native, dtype, run):
         cache.extend(0, torch.zeros(1, 4, 8, dtype=dtype), [PrefillChunk(*run)])
 
 
-def test_a_place_forgets_the_broken_row_that_held_it(native, dtype):
+def test_a_slot_forgets_the_broken_row_that_held_it(native, dtype):
     cache = native.kv_cache(KVCacheShape(1, 1, 8, 1, 4, 1, 4), dtype, CPU)
     qkv = torch.randn(3, 4, 8).to(dtype)
 

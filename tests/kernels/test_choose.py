@@ -35,7 +35,7 @@ def test_native_kernels_are_for_the_cpu(dtype):
         pytest.param("gcc -Dfloat=broken", "'gcc' failed: ", marks=needs_gcc),
     ],
 )
-def test_without_a_build_plain_kernels_run(monkeypatch, tmp_path, caplog, compiler, reason):
+def test_without_a_build_reference_kernels_run(monkeypatch, tmp_path, caplog, compiler, reason):
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with caplog.at_level(logging.WARNING, "covey"):
@@ -47,7 +47,7 @@ def test_without_a_build_plain_kernels_run(monkeypatch, tmp_path, caplog, compil
     assert not list(tmp_path.glob("covey/*"))
 
 
-def test_plain_kernels_can_be_asked_for(monkeypatch):
+def test_reference_kernels_can_be_asked_for(monkeypatch):
     monkeypatch.setenv("COVEY_KERNELS", "plain")
     assert type(kernels.choose(CPU, torch.float32)) is Kernels
     monkeypatch.setenv("COVEY_KERNELS", "plane")

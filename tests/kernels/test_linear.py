@@ -30,7 +30,7 @@ def adapters(matrices, spans):
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs", "spans"), SIZES)
-def test_equals_plain(native, dtype, rows, inputs, outputs, spans):
+def test_equals_the_reference(native, dtype, rows, inputs, outputs, spans):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
     bias = torch.randn(outputs).to(dtype)
 
@@ -60,7 +60,7 @@ def test_a_bfloat16_checkpoint_takes_half_the_memory_and_changes_no_bit(
     assert [layer.packed.weight.depth for layer in layers] == [inputs // 2, inputs]
 
 
-def test_plain_equals_merged_weight():
+def test_the_reference_equals_merged_weight():
     torch.manual_seed(0)
     weight, bias, x = torch.randn(9, 5), torch.randn(9), torch.randn(4, 5)
     spans = [(0, 3, 2), (5, 4, 1)]
@@ -131,7 +131,7 @@ def test_wrong_tensors_are_refused(native, dtype):
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs", "spans"), SIZES)
-def test_int8_equals_plain(native, dtype, rows, inputs, outputs, spans):
+def test_int8_equals_the_reference(native, dtype, rows, inputs, outputs, spans):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
     bias, x = torch.randn(outputs).to(dtype), torch.randn(rows, inputs).to(dtype)
     low_ranks = adapters(adapter_matrices(inputs, spans), spans)

@@ -91,7 +91,7 @@ def test_sample(native, dtype, size, head_size, temperature):
         assert all(len(ids[ids >= 0].unique()) == (ids >= 0).sum() for ids in sampled.head_ids)
 
 
-def test_extreme_uniforms_never_draw_an_impossible_token(native, dtype):
+def test_extreme_uniforms_never_sample_an_impossible_token(native, dtype):
     logits = torch.full((2, 2000), -torch.inf, dtype=dtype)
     logits[:, 600:1100] = torch.randn(500)
     uniforms = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
@@ -100,7 +100,7 @@ def test_extreme_uniforms_never_draw_an_impossible_token(native, dtype):
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_broken_logits_draw_a_real_token_with_no_probability(native, dtype, temperature):
+def test_broken_logits_sample_a_real_token_with_no_probability(native, dtype, temperature):
     logits = torch.randn(4, 600).to(dtype)
     logits[0, 5], logits[1, 599], logits[2], logits[3] = torch.nan, torch.inf, -torch.inf, torch.nan
     sampled = native.sample(logits, torch.rand(4, dtype=torch.float64), temperature, 4)

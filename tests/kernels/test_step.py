@@ -71,8 +71,8 @@ def test_a_fused_step_gives_the_bits_of_the_decoders_loop(native, dtype, options
 
 def test_only_native_parts_are_fused(native, dtype):
     layers, cache = decoder_of(native, dtype).layers, native.kv_cache(SHAPE, dtype, CPU)
-    plain = replace(layers[1], mlp_out=REFERENCE.linear(torch.ones(WIDTH, INNER), None))
-    assert native.fuse([layers[0], plain], EPS, cache) is None
+    reference = replace(layers[1], mlp_out=REFERENCE.linear(torch.ones(WIDTH, INNER), None))
+    assert native.fuse([layers[0], reference], EPS, cache) is None
     assert native.fuse(layers, EPS, REFERENCE.kv_cache(SHAPE, dtype, CPU)) is None
 
 

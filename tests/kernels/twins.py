@@ -1,4 +1,4 @@
-"""Compare a kernel with its plain twin, which runs in float32 on the same rounded inputs."""
+"""Compare a kernel with its reference twin, which runs in float32 on the same rounded inputs."""
 
 import torch
 

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from covey.cli import main
 from tests import runs, tiny
-from tests.engine.test_own_model import assert_sampled_by, logits
+from tests.models.test_source import assert_sampled_by, logits
 
 
 def covey_export(*arguments):

@@ -1,4 +1,4 @@
-"""Puts a model, a path and a memory budget together, for a sampler and a learner to share."""
+"""Load a model, choose its path and kernels, and fit a memory budget for sampler and learner."""
 
 import logging
 from collections.abc import Mapping
@@ -27,8 +27,8 @@ from covey.models.network import Network
 from covey.models.source import ModelSource, PlainModel
 from covey.types import Weights
 
-# Gradients, AdamW's two moments, the sampler's snapshot, the reference, and each side's copy in
-# the compute dtype.
+# Copies of the trained weights, in float32: the gradient, AdamW's two moments, the sampler's
+# snapshot, the reference policy, and the sampler's and the learner's casts to the compute dtype.
 _COPIES_OF_TRAINED = 6
 _LEAST_MEMORY = 64 * 2**20
 
@@ -36,6 +36,8 @@ _logger = logging.getLogger("covey")
 
 
 class Engine:
+    """One loaded model, from which the built-in sampler and learner are made."""
+
     @hardware.needed_for("loading the model")
     def __init__(
         self,
@@ -55,22 +57,25 @@ class Engine:
         copies: float | None = None,
         share: float = 1.0,
     ) -> None:
-        """Load the weights.
+        """Load the weights and size the memory budget.
 
-        `lora` None trains nothing. `longest` is the most tokens that an episode can have.
-        `precision` "auto" is int8 where that works well.
-        `memory` is a working budget in bytes, to use if that much is free. Unless it `learns`, none
-        is set aside for an optimizer; `copies` is how many of the trained weights to allow for
-        instead. `share` is this process's part of the free memory.
-        With `routes`, experts can be recorded and replayed. With `overlaps`, the sampler runs
-        while the learner learns.
+        - `lora`: None trains nothing, and rank 0 trains every weight.
+        - `longest`: the most tokens that an episode can have.
+        - `precision`: the sampler's. "auto" is int8 where that works well.
+        - `memory`: a working budget in bytes, which is used if that much is free.
+        - `learns`: whether to reserve memory for gradients and an optimizer.
+        - `copies`: how many copies of the trained weights to reserve, in place of that estimate.
+        - `routes`: whether a mixture of experts' routing is recorded and replayed.
+        - `overlaps`: whether the sampler runs while the learner does, which halves each one's
+          budget.
+        - `share`: this process's fraction of the free memory.
         """
         threads.share_cpus(self)
         self._source = source
         self._overlaps = overlaps
         self.device = hardware.choose_device(device)
         if dtype == "auto" and isinstance(source.module, PlainModel):
-            dtype = "float32"  # Nothing says that it was written for anything else.
+            dtype = "float32"  # A plain module may not work in any other dtype.
         self.dtype = hardware.choose_dtype(dtype, self.device)
         with ThreadPoolExecutor(1) as background:  # On first use, kernels take seconds to compile.
             chosen = background.submit(kernels.choose, self.device, self.dtype)
@@ -97,33 +102,36 @@ class Engine:
         self.budget = self._fit_budget(memory, copies, share)
 
     def sampler(self) -> BuiltinSampler:
-        return self._sampler(self.int8, yields=not self._overlaps)
+        """A sampler in the configured precision. It has no weights until `load` is called."""
+        return self._sampler(self.int8, releases_cache=not self._overlaps)
 
     def learner(
         self, optimizer: OptimizerSettings | Optimizer, *, reference: bool = False
     ) -> BuiltinLearner:
-        """With `reference`, it can also score by the weights as they are now."""
+        """A learner. With `reference`, it keeps the present weights as the reference policy."""
         # A new adapter adds exactly nothing, so under LoRA this keeps no second model.
         start = {name: p.detach().clone() for name, p in self._parameters.items() if reference}
         return BuiltinLearner(self.trained, self.network, self.budget, optimizer, start or None)
 
     def exact_sampler(self, version: int = 0) -> BuiltinSampler:
-        """Samples in the learner's precision from the weights as they are, until they change."""
-        sampler = self._sampler(int8=False, yields=True)
+        """A sampler in the learner's precision, valid until the trained weights next change."""
+        sampler = self._sampler(int8=False, releases_cache=True)
         sampler.load(Weights(version, {name: p.detach() for name, p in self._parameters.items()}))
         return sampler
 
     def restore(self, checkpoint: Path) -> None:
+        """Load a checkpoint's weights, without its optimizer state."""
         self.trained.restore(checkpoint)
         if self.trained.merged:
             self.network.refresh()
 
     def rebase(self, frozen: Mapping[str, Tensor]) -> None:
-        """Take on `Weights.merged`, from a learner in another process."""
+        """Replace the base weights with `Weights.merged` from a learner in another process."""
         self.trained.rebase(frozen)
         self.network.refresh()
 
     def describe(self) -> Mapping[str, Any]:
+        """The facts for the start-up summary."""
         return {
             "device": self.device.type,
             "dtype": str(self.dtype).removeprefix("torch."),
@@ -135,22 +143,20 @@ class Engine:
             "memory": self.budget.memory,
         }
 
-    def _sampler(self, int8: bool, *, yields: bool) -> BuiltinSampler:
-        """One that `yields` gives up an idle cache to whoever computes next."""
+    def _sampler(self, int8: bool, *, releases_cache: bool) -> BuiltinSampler:
+        """With `releases_cache`, the sampler's idle KV cache is freed when other work starts."""
         sampler = BuiltinSampler(self.network, self._source, self.budget, int8)
-        if yields:
+        if releases_cache:
             hardware.cache_holders.add(sampler)
         return sampler
 
     def _can_int8(self, chosen: Kernels) -> bool:
-        """It is a second copy of the frozen weights, so only where memory is plentiful."""
-        roomy = 4 * self.all_weights < hardware.free_memory(self.device)
-        return chosen.fast_int8 and roomy and not self._unsupported_reason
+        """Whether "auto" means int8, which needs a second copy of the frozen weights."""
+        has_room = 4 * self.all_weights < hardware.free_memory(self.device)
+        return chosen.fast_int8 and has_room and not self._unsupported_reason
 
     def _build_network(self, chosen: Kernels, *, merges: bool, routes: bool) -> Network:
-        if (
-            self._unsupported_reason or routes
-        ):  # No model of the fast path has any, which this reports.
+        if self._unsupported_reason or routes:  # Its `Routers` refuses a dense model.
             return GeneralNetwork(unwrap(self.model), chosen, self.dtype, routes=routes)
         return FastNetwork(unwrap(self.model), Packing(chosen, self.dtype, self.int8, merges))
 

@@ -1,4 +1,4 @@
-"""The built-in learner."""
+"""The built-in learner and its optimizer."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,70 +20,6 @@ from covey.models.network import Network
 from covey.runtime import signals
 from covey.types import Logprobs, TrainSequence, Weights
 
-# The optimizer of the trained parameters, with clipping and state that is only tensors.
-
-
-class Optimizer:
-    def __init__(self, parameters: Mapping[str, Tensor], settings: OptimizerSettings) -> None:
-        self._names = list(parameters)
-        self._parameters = list(parameters.values())
-        self._max_norm = settings.max_grad_norm
-        decay = settings.weight_decay
-        self._inner: torch.optim.Optimizer
-        if settings.name == "sgd":
-            self._inner = torch.optim.SGD(self._parameters, weight_decay=decay)
-        else:
-            self._inner = torch.optim.AdamW(
-                self._parameters,
-                betas=settings.betas,
-                eps=settings.eps,
-                weight_decay=decay,
-                fused=True,
-            )
-
-    def configure(self, settings: OptimizerSettings) -> None:
-        """Change AdamW's hyperparameters and the clipping norm, and keep the moments."""
-        self._max_norm = settings.max_grad_norm
-        self._inner.param_groups[0].update(
-            betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay
-        )
-
-    def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing moves."""
-        norm = self._norm()
-        if math.isfinite(norm):
-            if self._max_norm:
-                clip_grads_with_norm_(self._parameters, self._max_norm, norm)
-            self._inner.param_groups[0]["lr"] = lr
-            self._inner.step()
-        self.discard()
-        return float(norm)
-
-    def discard(self) -> None:
-        self._inner.zero_grad()
-
-    def state(self) -> dict[str, Tensor]:
-        """Keyed `parameter/field`."""
-        return {
-            f"{self._names[index]}/{field}": tensor
-            for index, fields in self._inner.state_dict()["state"].items()
-            for field, tensor in fields.items()
-        }
-
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        indices = {name: index for index, name in enumerate(self._names)}
-        state: dict[int, dict[str, Tensor]] = {}
-        for key, tensor in tensors.items():
-            name, field = key.rsplit("/", 1)
-            state.setdefault(indices[name], {})[field] = tensor.clone()
-        self._inner.load_state_dict(self._inner.state_dict() | {"state": state})
-
-    def _norm(self) -> Tensor:
-        return get_total_norm([p.grad for p in self._parameters if p.grad is not None])
-
-
-# The built-in learner.
-
 
 class Trainable(Protocol):
     """The weights that a learner trains: a `TrainedModel`, or an adapter of `covey serve`."""
@@ -98,15 +34,17 @@ class Trainable(Protocol):
 
 
 class BuiltinLearner:
+    """Trains the model in this process. `contracts.Learner` documents the methods."""
+
     def __init__(
         self,
         model: Trainable,
         network: Network,
         budget: MemoryBudget,
-        optimizer: OptimizerSettings | Optimizer,
+        optimizer: "OptimizerSettings | Optimizer",
         reference: Mapping[str, Tensor] | None,
     ) -> None:
-        """`reference` is the trained tensors as they were at the start, if anyone needs them."""
+        """`reference` holds the trained tensors' starting values, if the algorithm needs them."""
         self._model = model
         self._network = network
         self._runner = MicroBatchRunner(network, budget)
@@ -124,7 +62,7 @@ class BuiltinLearner:
             raise RuntimeError("This learner was built without a reference.")
         tensors = self._reference if reference and self._reference else self._parameters
         if reference:  # The sampler's experts were another model's choice.
-            batch = [replace(trace, routes=None) for trace in batch]
+            batch = [replace(seq, routes=None) for seq in batch]
         with hardware.needed_for("preparing the weights"):
             policy = self._network.bind({name: t.detach() for name, t in tensors.items()})
         return _in_order(self._runner.forward(policy, batch))
@@ -165,8 +103,74 @@ class BuiltinLearner:
 
 
 def _in_order(parts: Iterable[Mapping[int, Logprobs]]) -> list[Logprobs]:
+    """Gather the micro-batches' log-probabilities in the batch's order."""
     scores: dict[int, Logprobs] = {}
     for part in parts:
         scores |= part
         signals.check()  # A whole batch can take minutes.
     return [scores[index] for index in range(len(scores))]
+
+
+class Optimizer:
+    """AdamW or SGD with gradient clipping, whose state is a flat dictionary of tensors."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], settings: OptimizerSettings) -> None:
+        self._names = list(parameters)
+        self._parameters = list(parameters.values())
+        self._max_norm = settings.max_grad_norm
+        decay = settings.weight_decay
+        self._inner: torch.optim.Optimizer
+        if settings.name == "sgd":
+            self._inner = torch.optim.SGD(self._parameters, weight_decay=decay)
+        else:
+            self._inner = torch.optim.AdamW(
+                self._parameters,
+                betas=settings.betas,
+                eps=settings.eps,
+                weight_decay=decay,
+                fused=True,
+            )
+
+    def configure(self, settings: OptimizerSettings) -> None:
+        """Change AdamW's hyperparameters and the clipping norm, and keep the moments."""
+        self._max_norm = settings.max_grad_norm
+        self._inner.param_groups[0].update(
+            betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay
+        )
+
+    def step(self, lr: float) -> float:
+        """Clip, apply and clear the gradient, and return its norm before clipping.
+
+        A gradient whose norm is not finite is only cleared.
+        """
+        norm = self._norm()
+        if math.isfinite(norm):
+            if self._max_norm:
+                clip_grads_with_norm_(self._parameters, self._max_norm, norm)
+            self._inner.param_groups[0]["lr"] = lr
+            self._inner.step()
+        self.discard()
+        return float(norm)
+
+    def discard(self) -> None:
+        self._inner.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """The optimizer's state, keyed as `parameter name/field`."""
+        return {
+            f"{self._names[index]}/{field}": tensor
+            for index, fields in self._inner.state_dict()["state"].items()
+            for field, tensor in fields.items()
+        }
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Load what `state` returned. An empty mapping resets the optimizer."""
+        indices = {name: index for index, name in enumerate(self._names)}
+        state: dict[int, dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            name, field = key.rsplit("/", 1)
+            state.setdefault(indices[name], {})[field] = tensor.clone()
+        self._inner.load_state_dict(self._inner.state_dict() | {"state": state})
+
+    def _norm(self) -> Tensor:
+        return get_total_norm([p.grad for p in self._parameters if p.grad is not None])

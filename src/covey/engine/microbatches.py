@@ -1,10 +1,10 @@
-"""Forward and backward passes over traces, in micro-batches that fit in memory."""
+"""Forward and backward passes over a batch, in micro-batches that fit in memory.
+
+Logits are the largest tensors, so the output layer and the loss run on chunks of a micro-batch.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -19,107 +19,22 @@ from covey.maths.truncation import reshape
 from covey.models.network import Network, Policy
 from covey.types import Logprobs, TrainSequence
 
-# From the output layer's inputs to log-probabilities, a chunk of rows at a time.
-
-
-def logit_chunks(traces: Sequence[TrainSequence], rows: int) -> Iterator[slice]:
-    """Runs of traces that can share a chunk of `rows` rows. A longer trace is a run of its own."""
-    start = used = 0
-    for index, trace in enumerate(traces):
-        first = traces[start]
-        alike = (trace.sampling, trace.targets.shape[1]) == (first.sampling, first.targets.shape[1])
-        if index > start and (not alike or used + len(trace.targets) > rows):
-            yield slice(start, index)
-            start, used = index, 0
-        used += len(trace.targets)
-    yield slice(start, len(traces))
-
-
-def scored_positions(trace: TrainSequence) -> list[int]:
-    return [position for position, trained in enumerate(trace.mask) if trained]
-
-
-def inputs(trace: TrainSequence) -> Tokens:
-    """The tokens that the scored ones depend on."""
-    positions = scored_positions(trace)
-    if not positions or positions[0] == 0 or len(positions) != len(trace.targets):
-        raise ValueError("A trace needs a prompt, and one row of targets per masked token.")
-    return tuple(trace.tokens[: positions[-1]])
-
-
-def score(
-    policy: Policy,
-    kernels: Kernels,
-    hidden_states: Tensor,
-    traces: Sequence[TrainSequence],
-    rows: int,
-) -> list[Logprobs]:
-    """Scores on the CPU for one bundle, whose features [n, width] are in the traces' order."""
-    sampling = traces[0].sampling
-    targets = torch.cat([trace.targets for trace in traces]).to(hidden_states.device)
-
-    def chunk(hidden_states: Tensor, part: slice) -> Tensor:
-        """[rows, k + 1]: the targets' log-probabilities, then column 0's without truncation."""
-        logits = policy.logits(hidden_states)
-        if not sampling.reshapes:
-            logprobs = kernels.logprobs(logits, targets[part], sampling.temperature)
-            return torch.cat([logprobs, logprobs[:, :1]], dim=1)
-        seen = _seen(traces, logits, part) if sampling.repetition_penalty != 1 else None
-        only = _complete(traces)[part].to(logits.device)
-        reshaped = reshape(logits, sampling, seen, targets[part], only)
-        plain = Kernels()  # It leaves the logits intact, and here they are read twice.
-        logprobs = plain.logprobs(reshaped, targets[part], sampling.temperature)
-        untruncated = plain.logprobs(logits, targets[part, :1], sampling.temperature)
-        return torch.cat([logprobs, untruncated], dim=1)
-
-    if len(hidden_states) <= rows:
-        table = chunk(hidden_states, slice(None))
-    else:
-        # The loss needs the whole episode first, so each chunk's logits are made again for it.
-        parts = [slice(start, start + rows) for start in range(0, len(hidden_states), rows)]
-        table = torch.cat(
-            [checkpoint(chunk, hidden_states[p], p, use_reentrant=False) for p in parts]
-        )
-    tables = table.cpu().split([len(trace.targets) for trace in traces])
-    return [Logprobs(own[:, :-1], own[:, -1]) for own in tables]
-
-
-def _complete(traces: Sequence[TrainSequence]) -> Tensor:
-    def flags(trace: TrainSequence) -> Tensor:
-        unknown = torch.zeros(len(trace.targets), dtype=torch.bool)
-        return unknown if trace.complete is None else trace.complete
-
-    return torch.cat([flags(trace) for trace in traces])
-
-
-def _seen(traces: Sequence[TrainSequence], logits: Tensor, part: slice) -> Tensor:
-    """Like the logits, but bool: the tokens that came before each row's."""
-    first_use = torch.full((len(traces), logits.shape[1]), 2**30, dtype=torch.int32)
-    cells = []
-    for owner, trace in enumerate(traces):
-        positions = torch.arange(len(trace.tokens), dtype=torch.int32)
-        first_use[owner].scatter_reduce_(0, torch.tensor(trace.tokens), positions, "amin")
-        cells += [(owner, position) for position in scored_positions(trace)]
-    owners, positions = torch.tensor(cells[part], device=logits.device).T
-    return first_use.to(logits.device)[owners] < positions[:, None]
-
-
-# Forward and backward passes over traces, in micro-batches that fit in memory.
-
 
 @dataclass(frozen=True)
 class _MicroBatch:
-    """A micro-batch."""
-
-    traces: Mapping[int, TrainSequence]
-    """By their index in the batch."""
+    sequences: Mapping[int, TrainSequence]
+    """Keyed by their index in the whole batch."""
     recompute: bool
-    owed: dict[str, Tensor]
-    """The parameters that have not had its gradient yet."""
+    """Whether to use activation checkpointing."""
 
 
 class MicroBatchRunner:
-    """A micro-batch that runs out of memory is done again in smaller ones, as are all after it."""
+    """Runs forward and backward passes over a batch, one micro-batch at a time.
+
+    Running out of memory halves the budget, for this batch and all later ones. A forward pass then
+    continues with the sequences that are left. A backward pass restarts the batch, because the
+    failed micro-batch may have added its gradient to only some of the parameters.
+    """
 
     def __init__(self, network: Network, budget: MemoryBudget) -> None:
         self._network = network
@@ -128,16 +43,19 @@ class MicroBatchRunner:
     def forward(
         self, policy: Policy, batch: Sequence[TrainSequence]
     ) -> Iterator[dict[int, Logprobs]]:
-        """Scores by index, a micro-batch at a time."""
-        return self._each(batch, policy, {}, None)
+        """Yield each micro-batch's log-probabilities, keyed by index in the batch."""
+        return self._run_batch(batch, policy, {}, None)
 
     def backward(
         self, parameters: Mapping[str, Tensor], batch: Sequence[TrainSequence], loss: Loss
     ) -> Iterator[dict[int, Logprobs]]:
-        """The same, while each micro-batch's gradient is added to the parameters'."""
-        return self._each(batch, None, parameters, loss)
+        """Like `forward`, but also add the loss's gradient to each parameter's `grad`.
 
-    def _each(
+        After a restart, an index is yielded again.
+        """
+        return self._run_batch(batch, None, parameters, loss)
+
+    def _run_batch(
         self,
         batch: Sequence[TrainSequence],
         policy: Policy | None,
@@ -145,128 +63,202 @@ class MicroBatchRunner:
         loss: Loss | None,
     ) -> Iterator[dict[int, Logprobs]]:
         hardware.reclaim()
-        micro_batches, before = self._split(dict(enumerate(batch)), parameters), self._budget
-        while micro_batches:
-            micro_batch = micro_batches.pop(0)
+        initial_budget, trained = self._budget, list(parameters.values())
+        pending = self._split(dict(enumerate(batch)))
+        # Training makes one backward call for each optimizer step, so it has none to copy.
+        earlier_grads: dict[Tensor, Tensor] | None = None
+        while pending:
             try:
+                if earlier_grads is None:
+                    earlier_grads = {p: p.grad.clone() for p in trained if p.grad is not None}
                 with torch.set_grad_enabled(loss is not None):
                     policy = policy or self._network.bind(parameters)
-                    scores = self._run(policy, micro_batch, loss)
+                    scores = self._run_micro_batch(policy, pending[0], trained, loss)
             except Exception as error:
                 if not hardware.is_out_of_memory(error):
                     raise
             else:
+                del pending[0]
                 yield scores
                 continue
-            self._shrink(micro_batch, before, learning=loss is not None)
-            micro_batches = list(self._split_again([micro_batch, *micro_batches]))
+            if earlier_grads is not None:
+                _restore_grads(trained, earlier_grads)
+            self._shrink(pending[0], initial_budget, learning=loss is not None)
+            unfinished = {i: seq for part in pending for i, seq in part.sequences.items()}
+            pending = self._split(unfinished if loss is None else dict(enumerate(batch)))
 
-    def _split(
-        self, traces: Mapping[int, TrainSequence], owed: Mapping[str, Tensor]
-    ) -> list[_MicroBatch]:
-        budget, entries = self._budget, list(traces.items())
-        sequences = [inputs(trace) for trace in traces.values()]
-        recompute = any(len(tokens) > budget.token_limit(recompute=False) for tokens in sequences)
+    def _split(self, sequences: Mapping[int, TrainSequence]) -> list[_MicroBatch]:
+        budget, entries = self._budget, list(sequences.items())
+        inputs = [input_tokens(seq) for seq in sequences.values()]
+        recompute = any(len(tokens) > budget.token_limit(recompute=False) for tokens in inputs)
         limit = budget.token_limit(recompute=recompute)
-        parts = self._network.split(sequences, limit=limit, enough=budget.enough_tokens)
-        return [
-            _MicroBatch(dict(entries[at] for at in part), recompute, dict(owed)) for part in parts
-        ]
+        parts = self._network.split(inputs, limit=limit, enough=budget.enough_tokens)
+        return [_MicroBatch(dict(entries[at] for at in part), recompute) for part in parts]
 
-    def _split_again(self, micro_batches: Sequence[_MicroBatch]) -> Iterator[_MicroBatch]:
-        """Traces can share a micro-batch only if the same parameters still lack their gradient."""
-        for _, group in groupby(micro_batches, key=lambda micro_batch: micro_batch.owed.keys()):
-            alike = list(group)
-            traces = {
-                index: trace for micro_batch in alike for index, trace in micro_batch.traces.items()
-            }
-            yield from self._split(traces, alike[0].owed)
-
-    def _shrink(self, micro_batch: _MicroBatch, before: MemoryBudget, *, learning: bool) -> None:
-        budget, count = self._budget, len(micro_batch.traces)
-        sequences = [inputs(trace) for trace in micro_batch.traces.values()]
-        tokens = self._network.count_tokens(sequences)
+    def _shrink(self, failed: _MicroBatch, initial_budget: MemoryBudget, *, learning: bool) -> None:
+        """Halve the budget after a micro-batch ran out of memory, or raise if that cannot help."""
+        budget, count = self._budget, len(failed.sequences)
+        tokens = self._network.count_tokens(list(map(input_tokens, failed.sequences.values())))
         episodes = f"{count} episodes" if count > 1 else "one episode"
-        failed = f"{'learning from' if learning else 'scoring'} {episodes} of {tokens:,} tokens"
-        if (count == budget.logit_rows == 1 and micro_batch.recompute) or not budget.memory:
-            self._budget = before  # Other batches need not crawl for this one's sake.
-            raise hardware.exhausted(failed)
-        self._budget = budget.halved(budget.of_pass(tokens, recompute=micro_batch.recompute))
-        hardware.recover(failed)
+        activity = f"{'learning from' if learning else 'scoring'} {episodes} of {tokens:,} tokens"
+        if (count == budget.logit_rows == 1 and failed.recompute) or not budget.memory:
+            self._budget = initial_budget  # One oversized batch should not slow all later ones.
+            raise hardware.exhausted(activity)
+        self._budget = budget.halved(budget.of_pass(tokens, recompute=failed.recompute))
+        hardware.recover(activity)
 
-    def _run(
-        self, policy: Policy, micro_batch: _MicroBatch, loss: Loss | None
+    def _run_micro_batch(
+        self, policy: Policy, micro_batch: _MicroBatch, trained: list[Tensor], loss: Loss | None
     ) -> dict[int, Logprobs]:
-        """Each bundle's logits are gone before the next one's are made."""
-        indices, traces = list(micro_batch.traces), list(micro_batch.traces.values())
-        compute = partial(
-            policy.hidden_states, [inputs(t) for t in traces], recompute=micro_batch.recompute
+        """Run the decoder layers once, then the output layer and the loss a chunk at a time."""
+        indices, sequences = list(micro_batch.sequences), list(micro_batch.sequences.values())
+        routes = [seq.routes for seq in sequences]
+        hidden_states, nodes = policy.hidden_states(
+            [input_tokens(seq) for seq in sequences],
+            recompute=micro_batch.recompute,
+            routes=routes if any(r is not None for r in routes) else (),
         )
-        routes = [trace.routes for trace in traces]
-        hidden_states, nodes = (
-            compute() if all(r is None for r in routes) else compute(routes=routes)
-        )
-        # A token is predicted at the node before it.
+        # A token is predicted from the hidden state of the token before it.
         rows = [
-            own[[position - 1 for position in scored_positions(trace)]]
-            for trace, own in zip(traces, nodes, strict=True)
+            seq_nodes[[position - 1 for position in scored_positions(seq)]]
+            for seq, seq_nodes in zip(sequences, nodes, strict=True)
         ]
         hidden_states = hidden_states.index_select(0, torch.cat(rows))
-        gradient = None if loss is None else _Gradient(hidden_states, micro_batch.owed)
-        starts, chunk = offsets([len(own) for own in rows]), self._budget.logit_rows
+        backward = None if loss is None else _TwoStageBackward(hidden_states, trained)
+        starts, max_rows = offsets(list(map(len, rows))), self._budget.logit_rows
         results = {}
-        for bundle in logit_chunks(traces, chunk):
-            part = slice(starts[bundle.start], starts[bundle.stop])
+        for chunk in _logit_chunks(sequences, max_rows):
+            part = slice(starts[chunk.start], starts[chunk.stop])
             leaf = hidden_states[part].detach().requires_grad_(loss is not None)
-            found = score(policy, self._network.kernels, leaf, traces[bundle], chunk)
-            scores = dict(zip(indices[bundle], found, strict=True))
-            if loss is not None and gradient:
-                losses = [loss(index, own) for index, own in scores.items()]
-                gradient.add(torch.stack(losses).sum(), leaf, part)
-            for index, own in scores.items():
-                results[index] = Logprobs(own.logprobs.detach(), own.untruncated.detach())
-        if gradient:
-            gradient.deliver()
+            found = chunk_logprobs(policy, self._network.kernels, leaf, sequences[chunk], max_rows)
+            by_index = dict(zip(indices[chunk], found, strict=True))
+            if loss is not None and backward:
+                losses = [loss(index, scores) for index, scores in by_index.items()]
+                backward.through_output_layer(torch.stack(losses).sum(), leaf, part)
+            for index, scores in by_index.items():
+                results[index] = Logprobs(scores.logprobs.detach(), scores.untruncated.detach())
+        if backward:
+            backward.through_decoder()
         return results
 
 
-class _Gradient:
-    """A micro-batch's gradient, which each parameter receives whole or not at all.
+class _TwoStageBackward:
+    """A backward pass cut at the hidden states, so that each chunk's logits are freed at once."""
 
-    So a second try after a failure needs no copy of what had accumulated before.
-    """
-
-    def __init__(self, hidden_states: Tensor, owed: dict[str, Tensor]) -> None:
+    def __init__(self, hidden_states: Tensor, trained: list[Tensor]) -> None:
         self._hidden_states = hidden_states
-        self._owed = owed
+        self._trained = trained
         self._hidden_grad = torch.zeros_like(hidden_states)
-        self._of_output_layer: dict[Tensor, Tensor] = {}
+        self._output_grads: dict[Tensor, Tensor] = {}
 
-    def add(self, loss: Tensor, leaf: Tensor, part: slice) -> None:
-        """Go back through the output layer, to `leaf`, which stands for `part` of the features."""
+    def through_output_layer(self, loss: Tensor, leaf: Tensor, part: slice) -> None:
+        """Backpropagate one chunk's loss to `leaf`, a detached `part` of the hidden states."""
         if not loss.requires_grad:
             return
-        parameters, held = list(self._owed.values()), self._of_output_layer
-        of_leaf, *others = torch.autograd.grad(loss, [leaf, *parameters], allow_unused=True)
-        if of_leaf is not None:
-            self._hidden_grad[part] = of_leaf
-        for parameter, own in zip(parameters, others, strict=True):
-            if own is not None:
-                held[parameter] = held[parameter].add_(own) if parameter in held else own
+        leaf_grad, *grads = torch.autograd.grad(loss, [leaf, *self._trained], allow_unused=True)
+        if leaf_grad is not None:
+            self._hidden_grad[part] = leaf_grad
+        sums = self._output_grads
+        for parameter, grad in zip(self._trained, grads, strict=True):
+            if grad is not None:
+                sums[parameter] = sums[parameter].add_(grad) if parameter in sums else grad
 
-    def deliver(self) -> None:
-        """Go back through the rest, and strike off each parameter as it gets its share."""
-        roots, owed = self._of_output_layer, self._owed
+    def through_decoder(self) -> None:
+        """Backpropagate all chunks through the decoder layers, into the parameters' `grad`."""
+        roots = self._output_grads
         if self._hidden_states.requires_grad:
             roots[self._hidden_states] = self._hidden_grad
-        if not (roots and owed):
-            return
-        with ExitStack() as hooks:
-            for name, parameter in owed.items():
-                paid = partial(_strike, owed, name)
-                hooks.callback(parameter.register_post_accumulate_grad_hook(paid).remove)
-            torch.autograd.backward(list(roots), list(roots.values()), inputs=list(owed.values()))
+        if roots and self._trained:
+            torch.autograd.backward(list(roots), list(roots.values()), inputs=self._trained)
 
 
-def _strike(owed: dict[str, Tensor], name: str, _parameter: Tensor) -> None:
-    owed.pop(name, None)
+def _restore_grads(parameters: list[Tensor], earlier: Mapping[Tensor, Tensor]) -> None:
+    """Put back the earlier gradients without allocating. A parameter that had none gets None."""
+    for parameter in parameters:
+        if parameter in earlier and parameter.grad is not None:
+            parameter.grad.copy_(earlier[parameter])
+        else:
+            parameter.grad = None
+
+
+def scored_positions(seq: TrainSequence) -> list[int]:
+    """The positions at which the loss mask is set."""
+    return [position for position, trained in enumerate(seq.mask) if trained]
+
+
+def input_tokens(seq: TrainSequence) -> Tokens:
+    """The tokens that the model must read: all before the last scored token."""
+    positions = scored_positions(seq)
+    if not positions or positions[0] == 0 or len(positions) != len(seq.targets):
+        raise ValueError("A trace needs a prompt, and one row of targets per masked token.")
+    return tuple(seq.tokens[: positions[-1]])
+
+
+def _logit_chunks(sequences: Sequence[TrainSequence], max_rows: int) -> Iterator[slice]:
+    """Group neighbours that share their sampling settings into at most `max_rows` rows of logits.
+
+    A sequence with more scored tokens than that is a chunk by itself.
+    """
+    start = used = 0
+    for index, seq in enumerate(sequences):
+        first = sequences[start]
+        alike = (seq.sampling, seq.targets.shape[1]) == (first.sampling, first.targets.shape[1])
+        if index > start and (not alike or used + len(seq.targets) > max_rows):
+            yield slice(start, index)
+            start, used = index, 0
+        used += len(seq.targets)
+    yield slice(start, len(sequences))
+
+
+def chunk_logprobs(
+    policy: Policy,
+    kernels: Kernels,
+    hidden_states: Tensor,
+    sequences: Sequence[TrainSequence],
+    max_rows: int,
+) -> list[Logprobs]:
+    """One chunk's log-probabilities on the CPU, from its hidden states [scored tokens, hidden]."""
+    sampling = sequences[0].sampling
+    targets = torch.cat([seq.targets for seq in sequences]).to(hidden_states.device)
+
+    def compute(hidden_states: Tensor, part: slice) -> Tensor:
+        """[rows, k + 1]: the k targets' log-probabilities, then the first target's untruncated."""
+        logits = policy.logits(hidden_states)
+        if not sampling.reshapes:
+            logprobs = kernels.logprobs(logits, targets[part], sampling.temperature)
+            return torch.cat([logprobs, logprobs[:, :1]], dim=1)
+        seen = _seen_tokens(sequences, logits, part) if sampling.repetition_penalty != 1 else None
+        complete = torch.cat(list(map(_complete_flags, sequences)))[part].to(logits.device)
+        reshaped = reshape(logits, sampling, seen, targets[part], complete)
+        reference = Kernels()  # Unlike the fast kernels, it leaves the logits intact for reuse.
+        logprobs = reference.logprobs(reshaped, targets[part], sampling.temperature)
+        untruncated = reference.logprobs(logits, targets[part, :1], sampling.temperature)
+        return torch.cat([logprobs, untruncated], dim=1)
+
+    if len(hidden_states) <= max_rows:
+        table = compute(hidden_states, slice(None))
+    else:
+        # The loss needs the whole episode first, so the backward pass recomputes the logits.
+        parts = [slice(start, start + max_rows) for start in range(0, len(hidden_states), max_rows)]
+        table = torch.cat(
+            [checkpoint(compute, hidden_states[part], part, use_reentrant=False) for part in parts]
+        )
+    tables = table.cpu().split([len(seq.targets) for seq in sequences])
+    return [Logprobs(rows[:, :-1], rows[:, -1]) for rows in tables]
+
+
+def _complete_flags(seq: TrainSequence) -> Tensor:
+    """[scored tokens] bool: whether the targets hold every token that truncation kept."""
+    return torch.zeros(len(seq.targets), dtype=torch.bool) if seq.complete is None else seq.complete
+
+
+def _seen_tokens(sequences: Sequence[TrainSequence], logits: Tensor, part: slice) -> Tensor:
+    """[rows, vocabulary] bool: the tokens before each row's token, for the repetition penalty."""
+    first_use = torch.full((len(sequences), logits.shape[1]), 2**30, dtype=torch.int32)
+    cells = []
+    for owner, seq in enumerate(sequences):
+        positions = torch.arange(len(seq.tokens), dtype=torch.int32)
+        first_use[owner].scatter_reduce_(0, torch.tensor(seq.tokens), positions, "amin")
+        cells += [(owner, position) for position in scored_positions(seq)]
+    owners, positions = torch.tensor(cells[part], device=logits.device).T
+    return first_use.to(logits.device)[owners] < positions[:, None]

@@ -1,4 +1,13 @@
-"""What this machine offers: a device, a dtype and memory."""
+"""Fit PyTorch's OpenMP threads to the CPUs, and stop them spinning against other processes.
+
+OpenMP's threads spin while they wait for one another. That is fastest on an idle machine, but
+beside a busy process it spends the CPU time that the awaited thread needs.
+
+The wait policy cannot be set once PyTorch is imported. But GNU OpenMP documents that it hardly
+spins while it manages more threads than there are CPUs. So while other processes are busy, covey
+holds a team of that many sleeping threads. The threads that compute, and so the results, stay the
+same.
+"""
 
 import ctypes
 import os
@@ -13,25 +22,13 @@ import torch
 
 from covey.runtime import machine
 
-# Fit PyTorch's threads to the CPUs, and keep them from spinning against other processes.
-#
-# OpenMP's threads spin while they wait for one another. That is fastest on an idle machine. Beside
-# a
-# busy process, it spends the very CPU time that the awaited thread needs.
-#
-# The wait policy cannot be set once PyTorch is imported. But GNU OpenMP documents that it hardly
-# spins while it manages more threads than there are CPUs. So while other processes are busy, covey
-# holds a team of that many sleeping threads. The threads that compute, and so the results, stay
-# the same.
-
-
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_CHECKS = 0.25
 _CROWDED = 0.3
-"""By how many CPUs the other processes and our threads must exceed those that there are."""
+"""The CPUs are crowded once other processes and our threads need this many more than exist."""
 
 
 def fit_to_cpus() -> int:
-    """Lower PyTorch's threads to the usable CPUs, unless the user has chosen. Returns how many."""
+    """Lower PyTorch's thread count to the usable CPUs, unless the user set it, and return it."""
     if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > machine.usable_cpus():
         torch.set_num_threads(machine.usable_cpus())
     return torch.get_num_threads()
@@ -47,18 +44,19 @@ def share_cpus(owner: object) -> None:
 
 
 def _watch(openmp: ctypes.CDLL, done: threading.Event) -> None:
-    looks = _crowding(done)
-    for crowded in looks:
+    """Hold a sleeping team for as long as the CPUs are crowded."""
+    checks = _crowding(done)
+    for crowded in checks:
         if crowded:
             with sleeping_team(openmp):
-                next((still for still in looks if not still), None)
+                next((still for still in checks if not still), None)
 
 
 def _crowding(done: threading.Event) -> Iterator[bool]:
-    """At each look, whether other processes left too few CPUs for our threads since the last."""
+    """Yield at each interval whether other processes left too few CPUs for our threads."""
     cpus = machine.allowed_cpus()
     then, used_then = time.monotonic(), _seconds_used_by_others(cpus)
-    while not done.wait(_SECONDS_BETWEEN_LOOKS):
+    while not done.wait(_SECONDS_BETWEEN_CHECKS):
         now, used = time.monotonic(), _seconds_used_by_others(cpus)
         others = (used - used_then) / (now - then)
         then, used_then = now, used
@@ -88,7 +86,7 @@ def sleeping_team(openmp: ctypes.CDLL) -> Iterator[None]:
 
 
 def _gnu_openmp() -> ctypes.CDLL | None:
-    """The library, if it is the one that PyTorch has loaded."""
+    """The GNU OpenMP library, if PyTorch has loaded it."""
     try:
         return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
     except (OSError, AttributeError):

@@ -1,4 +1,8 @@
-"""The operations that a step spends its time in, in plain PyTorch and tuned for the CPU."""
+"""The operations that a step spends its time in, and the choice of their implementation.
+
+`reference.Kernels` defines each one in PyTorch. A faster implementation, such as the C of
+`native/`, subclasses it, overrides what it speeds up, and is tested against it.
+"""
 
 import functools
 import logging
@@ -15,7 +19,7 @@ _log = logging.getLogger("covey")
 
 
 def choose(device: torch.device, dtype: torch.dtype) -> Kernels:
-    """The fastest kernels that work here, unless COVEY_KERNELS=plain asks for PyTorch's."""
+    """The fastest kernels that work here, unless COVEY_KERNELS=plain asks for the reference."""
     wanted = os.environ.get("COVEY_KERNELS") or "auto"
     if wanted not in ("auto", "plain"):
         raise InputError(f"COVEY_KERNELS is {wanted!r}. Set it to 'auto' or 'plain', or unset it.")

@@ -1,4 +1,4 @@
-"""What this machine offers: a device, a dtype and memory."""
+"""The compute device: choose it and its dtype, measure its memory, and handle running out."""
 
 import errno
 import gc
@@ -14,20 +14,20 @@ import torch
 from covey.errors import InputError, RunError
 from covey.runtime.machine import container_headroom
 
-# What this machine offers: a device, a dtype and memory.
-
 
 def choose_device(name: str) -> torch.device:
+    """The device for the `device` setting. "auto" prefers CUDA, then MPS, then the CPU."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     if name == "auto":
         name = next(kind for kind, found in present.items() if found)
     if not present[name]:
         raise InputError(f'device: PyTorch finds no {name} device here. Set device = "auto".')
-    # By number, since the current device is set for each thread apart.
+    # With an index, because each thread has a current device of its own.
     return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """The compute dtype for the `dtype` setting. "auto" is bfloat16 where that is fast."""
     wanted = _has_bfloat16(device) if name == "auto" else name == "bfloat16"
     return torch.bfloat16 if wanted else torch.float32
 
@@ -40,7 +40,7 @@ def int8_pays(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that this process can still take."""
+    """How many more bytes this process can allocate on the device."""
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
@@ -51,7 +51,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def _has_bfloat16(device: torch.device) -> bool:
-    """Whether bfloat16 products have instructions of their own. Emulated, they are far slower."""
+    """Whether the device multiplies bfloat16 in hardware. Emulation is far slower."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "mps":
@@ -61,59 +61,64 @@ def _has_bfloat16(device: torch.device) -> bool:
     return has_instructions and torch.backends.mkldnn.is_available()
 
 
-# Running out of memory: how to tell, how to make room, and what to say.
-
-
 # Only CUDA's allocator has an exception of its own. These are the CPU's, MPS's and libraries'.
-_SYMPTOMS = ("DefaultCPUAllocator", "out of memory", "std::bad_alloc", "ALLOC_FAILED")
+_OUT_OF_MEMORY_MESSAGES = ("DefaultCPUAllocator", "out of memory", "std::bad_alloc", "ALLOC_FAILED")
 
 
 class CacheHolder(Protocol):
+    """An object that keeps memory for reuse, and can give it up on request."""
+
     def release(self) -> None:
         """Free whatever is held only in case it is needed again."""
 
 
 cache_holders: WeakSet[CacheHolder] = WeakSet()
-"""Those in this process who hold memory between their turns, which the next in turn may need."""
+"""The objects in this process that `reclaim` asks to free their memory."""
 
 
 def reclaim() -> None:
+    """Free all memory that is only kept for reuse."""
     for holder in list(cache_holders):
         holder.release()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error is a failed allocation, on any device."""
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     foreign = isinstance(error, RuntimeError) and not isinstance(error, RunError)
-    return foreign and any(symptom in str(error) for symptom in _SYMPTOMS)
+    return foreign and any(symptom in str(error) for symptom in _OUT_OF_MEMORY_MESSAGES)
 
 
-def recover(failed: str) -> None:
-    """Call it outside the `except` block, whose traceback holds on to the failed tensors."""
-    logging.getLogger("covey").warning("Out of memory while %s. Going on with less.", failed)
+def recover(activity: str) -> None:
+    """Warn that `activity` ran out of memory, and free what can be freed before a retry.
+
+    Call it outside the `except` block, whose traceback keeps the failed tensors alive.
+    """
+    logging.getLogger("covey").warning("Out of memory while %s. Going on with less.", activity)
     reclaim()
     gc.collect()
-    reclaim()  # What was just collected may have gone to a borrower.
+    reclaim()  # What was just collected may have gone to a cache holder.
     torch.cuda.empty_cache()
 
 
-def exhausted(failed: str) -> RunError:
+def exhausted(activity: str) -> RunError:
+    """The error for work that runs out of memory at its smallest size."""
     return RunError(
-        f"Out of memory while {failed}, which cannot be made any smaller. Close other programs on "
+        f"Out of memory while {activity}, which cannot be made any smaller. Close other programs on "
         "this device, or use shorter episodes (rollout.max_tokens), a lower lora.rank above 0, "
         'quantize = "nf4", or a smaller model.'
     )
 
 
 @contextmanager
-def needed_for(doing: str) -> Iterator[None]:
-    """For work that has no batch to shrink."""
+def needed_for(activity: str) -> Iterator[None]:
+    """Turn running out of memory into a clear error, around work that has no batch to shrink."""
     try:
         yield
     except Exception as error:
         if is_out_of_memory(error):
-            raise exhausted(doing) from error
+            raise exhausted(activity) from error
         raise

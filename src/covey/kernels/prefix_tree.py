@@ -1,4 +1,4 @@
-"""Pack token sequences so that every distinct prefix is computed once."""
+"""Pack token sequences into a prefix tree, so that each shared prefix is computed once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,6 +32,7 @@ class PrefixTree:
 
 
 def pack(sequences: Sequence[Tokens], device: torch.device) -> PrefixTree:
+    """Build the prefix tree of the sequences."""
     tokens: list[int] = []
     positions: list[int] = []
     paths: list[int] = []
@@ -60,10 +61,10 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> PrefixTree:
 
 
 def split(sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[int]]:
-    """Indices of the sequences, cut into trees of at most `limit` nodes.
+    """Divide the sequences' indices into micro-batches whose trees have at most `limit` nodes.
 
-    From half of `enough` nodes on, a tree ends where the next would repeat little of it. A
-    sequence that is longer than the limit is a tree of its own.
+    Once a tree has `enough / 2` nodes, it ends wherever the next tree would repeat little of it. A
+    sequence that is longer than the limit is a tree by itself.
     """
     trees: list[list[int]] = []
     size = 0
@@ -79,17 +80,17 @@ def split(sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[
 
 
 def count_nodes(sequences: Sequence[Tokens]) -> int:
-    """The number of nodes in their tree."""
+    """The number of nodes in the sequences' prefix tree."""
     return sum(len(sequences[index]) - shared for index, shared in sorted_with_overlap(sequences))
 
 
 def offsets(sizes: Sequence[int]) -> list[int]:
-    """Where each of consecutive runs starts, and where the last ends."""
+    """The running totals of `sizes`, from 0: where each segment starts, and where the last ends."""
     return list(accumulate(sizes, initial=0))
 
 
 def sorted_with_overlap(sequences: Sequence[Tokens]) -> Iterator[tuple[int, int]]:
-    """Each sequence's index in sorted order, and the tokens it shares with the one before."""
+    """Yield each sequence's index in sorted order, and its common prefix's length with the last."""
     previous: Tokens = ()
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         pairs = enumerate(zip(previous, sequences[index], strict=False))

@@ -1,4 +1,4 @@
-"""Every kernel in plain PyTorch. These run on any device, and define what faster ones must give."""
+"""The reference kernels in PyTorch. They run on any device, and define what faster ones give."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -15,15 +15,12 @@ from covey.kernels.kv_cache import DecodeSlots, KVCache, KVCacheShape
 from covey.kernels.prefix_tree import PrefixTree
 from covey.types import NO_TOKEN
 
-# A linear layer with low-rank adapters, in plain PyTorch.
-
-
 ROTATION = 64
-"""Before rounding to int8, inputs are rotated in runs of this many, to spread their outliers."""
+"""Before rounding to int8, each block of this many values is rotated, to spread its outliers."""
 
 
 class LoraWeights(NamedTuple):
-    """Adds `scale * x @ down.T @ up.T` to the outputs from `start` on."""
+    """A LoRA adapter: adds `scale * x @ down.T @ up.T` to the output columns from `start` on."""
 
     down: Tensor
     """[rank, inputs] float32."""
@@ -34,14 +31,14 @@ class LoraWeights(NamedTuple):
 
 
 def scaled(tensor: Tensor, scale: float) -> Tensor:
-    """Unlike a product, it saves no tensor, so any number of backward passes can use it."""
+    """`tensor * scale`, saving nothing for autograd, so that many backward passes can share it."""
     return tensor.new_zeros(()).add(tensor, alpha=scale)
 
 
 class Linear:
-    """`x @ weight.T + bias`, plus adapters.
+    """A linear layer, `x @ weight.T + bias`, with any LoRA adapters.
 
-    Adapters stay apart from the weight: merged into bfloat16, a small update would round away.
+    Adapters are not merged into the weight, because a small update would round away in bfloat16.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -51,16 +48,16 @@ class Linear:
         self._low_rank: tuple[Tensor, Tensor] | None = None
 
     def with_lora(self, adapters: Sequence[LoraWeights]) -> Self:
-        """The same weight, shared, with these adapters."""
-        twin = copy(self)
+        """A layer that shares this layer's weight, and has these adapters."""
+        adapted = copy(self)
         if adapters:
             down = torch.cat([adapter.down for adapter in adapters])
-            up = torch.cat([self._widened(adapter) for adapter in adapters], dim=1)
-            twin._low_rank = down.to(self.dtype), up.to(self.dtype)
-        return twin
+            up = torch.cat([self._padded_up(adapter) for adapter in adapters], dim=1)
+            adapted._low_rank = down.to(self.dtype), up.to(self.dtype)
+        return adapted
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[tokens, inputs] to [tokens, outputs]."""
+        """Map x [tokens, inputs] to [tokens, outputs]."""
         y = self._product(x)
         if self._low_rank is None:
             return y
@@ -74,13 +71,14 @@ class Linear:
     def _product(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
 
-    def _widened(self, adapter: LoraWeights) -> Tensor:
+    def _padded_up(self, adapter: LoraWeights) -> Tensor:
+        """The adapter's scaled `up` matrix, padded with zeros to [outputs, rank]."""
         after = self.outputs - adapter.start - len(adapter.up)
         return functional.pad(scaled(adapter.up, adapter.scale), (0, 0, adapter.start, after))
 
 
 class Int8Linear(Linear):
-    """For sampling: the weight and each input row are rounded to int8. Adapters are not."""
+    """A linear layer for sampling, which rounds its weight and inputs, but no adapter, to int8."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight, bias)
@@ -112,15 +110,49 @@ def _hadamard(device: torch.device) -> Tensor:
     return (matrix / ROTATION**0.5).to(device)
 
 
-# A transformer layer's weights, as the kernels hold them.
+class NF4Linear(Linear):
+    """Several 4-bit bitsandbytes layers with one input, each dequantized only for its product."""
+
+    def __init__(self, parts: Sequence[Any], bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(torch.empty(0, dtype=dtype), bias)
+        self._parts = parts
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.out_features for part in self._parts)
+
+    def _product(self, x: Tensor) -> Tensor:
+        y = torch.cat([_NF4Product.apply(x, part.weight) for part in self._parts], dim=1)
+        return y if self.bias is None else y + self.bias
+
+
+class _NF4Product(torch.autograd.Function):
+    """A product that dequantizes its weight again in the backward pass, instead of saving it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any) -> Tensor:
+        ctx.weight = weight
+        return x @ _dequantize(weight, x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ _dequantize(ctx.weight, grad.dtype), None
+
+
+def _dequantize(weight: Any, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.data, weight.quant_state).to(dtype)
 
 
 FusedLayers = Callable[[Tensor, Tensor, Tensor, Tensor, DecodeSlots], tuple[Tensor, Tensor]]
-"""Takes the stream and its pending update through every layer, given cos, sin and the rows."""
+"""All layers of a decode step: (residual, update, cos, sin, slots) to (residual, update)."""
 
 
 @dataclass(frozen=True)
 class LayerWeights:
+    """The weights of one decoder layer, prepared for the kernels."""
+
     attention_norm: Tensor
     qkv: Linear
     qk_norms: tuple[Tensor, Tensor] | None
@@ -130,22 +162,22 @@ class LayerWeights:
     mlp_out: Linear
 
 
-# Every kernel in plain PyTorch. These run on any device, and define what faster ones must give.
-
-
 class SampledTokens(NamedTuple):
-    """One token for each of R rows. Floats are float32."""
+    """One sampled token for each of B sequences, as [B] tensors. Floats are float32."""
 
     tokens: Tensor
     logprobs: Tensor
     entropy: Tensor
     head_ids: Tensor
-    """[R, k], likeliest first."""
+    """[B, k]: the top-k tokens, likeliest first."""
     head_logprobs: Tensor
 
 
 class Kernels:
-    """Activations are in the compute dtype, except the residual stream, which is float32."""
+    """The interface of all kernels, and its reference implementation.
+
+    Activations are in the compute dtype, except the residual, which is float32.
+    """
 
     name = "PyTorch"
     fast_int8 = False
@@ -161,34 +193,40 @@ class Kernels:
     def fuse(
         self, layers: Sequence[LayerWeights], eps: float, cache: KVCache
     ) -> FusedLayers | None:
-        """A decoding step's layers as one call, if that is faster than a kernel at a time."""
+        """A decode step's layers as one call, or None if fusing them would be no faster."""
         return None
 
     def add_norm(
         self, residual: Tensor, update: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        """The stream [T, hidden] plus an update, and its RMS norm. The weight is float32."""
+        """Add `update` to the residual [T, hidden]; return the sum and its RMS norm.
+
+        The norm's weight is float32.
+        """
         residual = residual + update
         return residual, functional.rms_norm(residual, weight.shape, weight, eps).to(update.dtype)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        """[T, 2 width] to [T, width]."""
+        """The SwiGLU activation, from gate and up [T, 2 width] to [T, width]."""
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
     def apply_rope(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> Tensor:
-        """Rotary positions for the queries and keys of qkv [T, heads + 2 kv_heads, head_dim].
+        """Apply rotary embeddings to the queries and keys of qkv [T, heads + 2 kv_heads, head_dim].
 
         cos and sin are [T, head_dim / 2] float32. The caller must not use qkv again.
         """
-        turning, values = qkv.split([qkv.shape[1] - kv_heads, kv_heads], dim=1)
-        first, second = turning.chunk(2, dim=-1)
+        queries_and_keys, values = qkv.split([qkv.shape[1] - kv_heads, kv_heads], dim=1)
+        first, second = queries_and_keys.chunk(2, dim=-1)
         cos, sin = cos[:, None], sin[:, None]
-        turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-        return torch.cat([turned.to(qkv.dtype), values], dim=1)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        return torch.cat([rotated.to(qkv.dtype), values], dim=1)
 
     def attend(self, qkv: Tensor, tree: PrefixTree, kv_heads: int) -> Tensor:
-        """Attention from each node to its ancestors and itself: [T, heads * head_dim]."""
+        """Attention from each node of a prefix tree to itself and its ancestors.
+
+        qkv is [T, heads + 2 kv_heads, head_dim], and the result is [T, heads * head_dim].
+        """
         if not qkv.requires_grad:
             return _attend(qkv, tree, kv_heads)
         # Autograd would keep a copy of the prompt's keys and values for every branch.
@@ -206,10 +244,10 @@ class Kernels:
     def sample(
         self, logits: Tensor, uniforms: Tensor, temperature: float, head_size: int
     ) -> SampledTokens:
-        """Draw from logits [R, vocabulary], which may hold -inf, by inverting the CDF in id order.
+        """Sample from logits [B, vocabulary] by inverting the CDF in id order.
 
-        uniforms is [R] float64 in [0, 1). At temperature 0, take the likeliest token, and report
-        the probabilities of temperature 1.
+        Logits may be -inf. uniforms is [B] float64 in [0, 1). Temperature 0 takes the likeliest
+        token, and reports the probabilities of temperature 1. `head_size` is the top-k's k.
         """
         logprobs = (logits.float() / (temperature or 1.0)).log_softmax(-1)
         probs = logprobs.exp()
@@ -249,38 +287,3 @@ def _invert_cdf(probs: Tensor, uniforms: Tensor) -> Tensor:
     fractions = (uniforms * 2.0**30).long().to(probs.device)[:, None]
     thresholds = (cdf[:, -1:] >> 30) * fractions
     return torch.searchsorted(cdf, thresholds, right=True).clamp(max=probs.shape[1] - 1)
-
-
-class NF4Linear(Linear):
-    """Layers with one input, side by side. Each is widened only for the length of a product."""
-
-    def __init__(self, parts: Sequence[Any], bias: Tensor | None, dtype: torch.dtype) -> None:
-        super().__init__(torch.empty(0, dtype=dtype), bias)
-        self._parts = parts
-
-    @property
-    def outputs(self) -> int:
-        return sum(part.out_features for part in self._parts)
-
-    def _product(self, x: Tensor) -> Tensor:
-        y = torch.cat([_NF4Product.apply(x, part.weight) for part in self._parts], dim=1)
-        return y if self.bias is None else y + self.bias
-
-
-class _NF4Product(torch.autograd.Function):
-    """Widens the weight again in the backward pass, where autograd would have kept it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any) -> Tensor:
-        ctx.weight = weight
-        return x @ _widened(weight, x.dtype).T
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ _widened(ctx.weight, grad.dtype), None
-
-
-def _widened(weight: Any, dtype: torch.dtype) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(weight.data, weight.quant_state).to(dtype)

@@ -16,17 +16,17 @@ from covey.runtime import hub_commits
 def resolve(
     model: str | None, adapters: Sequence[str], revision: str | None = None
 ) -> tuple[str, list[str], dict[str, str | None]]:
-    """The base model, the adapters to merge into it in order, and the hub commit of each."""
+    """Return the base model, the adapters to merge into it in order, and each one's hub commit."""
     pins: dict[str, str | None] = _chain(model, "model", revision) if model else {"": None}
     base, *chain = pins
     for adapter in adapters:
         name = locate(adapter, "adapters")
         if _base_of(name, "adapters", commit_of(name, None)) is None:
             raise InputError(f"adapters: {adapter!r} has no adapter_config.json, so is no adapter.")
-        # Its own base is only a name here, and may well be a folder on another machine.
-        own_pins = _chain(name, "adapters", None, strict=False)
-        pins = own_pins | pins
-        root, *links = own_pins
+        # The adapter's base is not loaded, and may be a folder on another machine.
+        adapter_pins = _chain(name, "adapters", None, strict=False)
+        pins = adapter_pins | pins
+        root, *links = adapter_pins
         links = links or [name]  # It names no base.
         if base and not chain and Path(root).name != Path(base).name:
             logging.getLogger("covey").warning(
@@ -55,7 +55,10 @@ def refuse_revision(model: object, revision: str | None) -> None:
 
 
 def locate(name: str, key: str) -> str:
-    """A hub id, or an absolute folder so that a saved adapter finds its base from anywhere."""
+    """Return a hub id as it is, and a folder as an absolute path. `key` is the setting's name.
+
+    With an absolute path, a saved adapter finds its base from any working directory.
+    """
     path = Path(name).expanduser()
     if name and path.is_dir():
         return str(path.resolve())
@@ -69,7 +72,7 @@ def weight_files(folder: str) -> list[Path]:
 
 
 def fingerprint(name: str) -> str:
-    """A digest of samples of a folder's weight files. Any other name stands for itself."""
+    """A digest of samples of a folder's weight files. A hub id is returned unchanged."""
     if not Path(name).is_dir():
         return name
     digest = blake2b(digest_size=8)
@@ -84,7 +87,7 @@ def fingerprint(name: str) -> str:
 
 @contextmanager
 def explained(name: str, key: str = "model") -> Iterator[None]:
-    """Turns the libraries' many ways of failing to read a model into one message."""
+    """Turn the libraries' many errors in reading a model into one `InputError` with a fix."""
     try:
         yield
     except (InputError, MemoryError):
@@ -110,7 +113,7 @@ def explained(name: str, key: str = "model") -> Iterator[None]:
 def _chain(
     name: str, key: str, revision: str | None, *, strict: bool = True
 ) -> dict[str, str | None]:
-    """Each link from the base model to `name`, with its commit. A base may be an adapter too."""
+    """Follow an adapter's bases to the model, and return each one's commit, base model first."""
     name = locate(name, key)
     chain = {name: commit_of(name, revision)}
     while (found := _base_of(name, key, chain[name])) and found[0]:
@@ -127,7 +130,7 @@ def _chain(
 
 
 def _base_of(name: str, key: str, commit: str | None) -> tuple[str, str | None] | None:
-    """The name and revision of an adapter's base. None if `name` is no adapter."""
+    """The name and revision of an adapter's base, or None if `name` is not an adapter."""
     with explained(name, key):
         if (file := find_adapter_config_file(name, revision=commit)) is None:
             return None

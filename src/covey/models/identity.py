@@ -25,9 +25,22 @@ from covey.models import hub
 Identity = dict[str, str]
 
 _NO_EFFECT = {
-    *("transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "return_dict"),
-    *("output_attentions", "output_hidden_states", "id2label", "label2id", "name_or_path"),
-    *("base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"),
+    "transformers_version",
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "use_cache",
+    "return_dict",
+    "output_attentions",
+    "output_hidden_states",
+    "id2label",
+    "label2id",
+    "name_or_path",
+    "base_model_name_or_path",
+    "revision",
+    "peft_version",
+    "inference_mode",
+    "auto_mapping",
 }
 """Keys of a model's or an adapter's config that say how it was saved or is to be called."""
 _PROBE = " Hello, wörld!\n\t12345 + 6 = 你好 🙂"
@@ -38,6 +51,7 @@ _CLOCK_TICK = 2
 
 
 def labelled(owner: str, table: Identity) -> Identity:
+    """Prefix each label of a table with its owner, such as "model" or "tokenizer"."""
     return {f"{owner}: {label}": text for label, text in table.items()}
 
 
@@ -66,7 +80,7 @@ def of_loaded_model(model: Any) -> Identity:
     table = _config("config", model.config) | {"weights": digest.hexdigest()}
     for name, config in getattr(model, "peft_config", {}).items():
         table |= _config(f"peft_config.{name}", config.to_dict())
-    if not isinstance(model, PreTrainedModel):  # No config tells its layers.
+    if not isinstance(model, PreTrainedModel):  # No config describes its layers.
         table["layers"] = short(re.sub(r" at 0x\w+", "", repr(model)))
     return table
 
@@ -84,7 +98,7 @@ def of_adapter(name: str, commit: str | None) -> Identity:
 
 
 def of_tokenizer(tokenizer: Any) -> Identity:
-    """All that decides how a tokenizer encodes and decodes, but for its chat template."""
+    """All that decides how a tokenizer encodes and decodes, except its chat template."""
     added = {number: repr(token) for number, token in tokenizer.added_tokens_decoder.items()}
     roles = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.unk_token]
     table = {
@@ -104,7 +118,7 @@ def of_tokenizer(tokenizer: Any) -> Identity:
 
 
 def _config(label: str, value: Any) -> Identity:
-    """One entry for each value. A table's own entry lists its keys, so that a new key shows."""
+    """Flatten a config to one entry per value. A table also lists its keys, to show new ones."""
     if not isinstance(value, PreTrainedConfig | Mapping):
         return {label: short(value)}
     is_config = isinstance(value, PreTrainedConfig)

@@ -12,34 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from covey.config.settings import LoraSettings
 from covey.config.stored import is_placeholder
 from covey.errors import InputError
-from covey.models import source as own_model
 from covey.models.hub import explained
-from covey.models.lora import merged, unwrap, with_new_adapter, with_saved_adapter
-from covey.models.source import ModelSource, private_copy
-
-# Frozen weights held in 4 bits, by bitsandbytes.
-
-
-def nf4_config(dtype: torch.dtype) -> Any:
-    if find_spec("bitsandbytes") is None:
-        raise InputError('quantize needs bitsandbytes: run pip install ".[quantize]" in covey.')
-    return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-    )
-
-
-def is_nf4(module: torch.nn.Module) -> bool:
-    return type(module).__name__ == "Linear4bit"
-
-
-def keep_trainable(model: torch.nn.Module) -> None:
-    """On some CPUs, a first call without gradients would repack a layer for inference alone."""
-    for module in filter(is_nf4, model.modules()):
-        vars(module)["support_avx512bf16_for_cpu"] = False
-
-
-# Load a model's weights, and decide which of them are trained.
-
+from covey.models.lora import PEFT_CONFIG_FILE, merged, unwrap, with_new_adapter, with_saved_adapter
+from covey.models.source import ModelSource, build, private_copy, warn_if_partly_frozen
 
 CPU = torch.device("cpu")
 
@@ -53,11 +28,11 @@ def load_model(
     seed: int = 0,
     nf4: bool = False,
 ) -> Any:
-    """The model, whose trained parameters are float32. With `lora` None, nothing is trained."""
+    """Load the model, with its trained parameters in float32. With `lora` None, none is trained."""
     trains_all = lora is not None and lora.rank == 0
-    # Where nothing is trained, the last adapter stays apart: merging could round it away.
-    apart = source.adapters[-1] if source.adapters and lora is None else None
-    adapters = source.adapters[:-1] if apart else source.adapters
+    # Where nothing is trained, the last adapter stays unmerged: merging could round it away.
+    unmerged = source.adapters[-1] if source.adapters and lora is None else None
+    adapters = source.adapters[:-1] if unmerged else source.adapters
     dtype = torch.float32 if trains_all else dtype
     if adapters or source.module is not None:
         if nf4:
@@ -68,16 +43,17 @@ def load_model(
     else:
         model = load_saved(source, device, dtype, nf4=nf4)
     if trains_all and source.module is not None:
-        own_model.warn_if_partly_frozen(source.module)
+        warn_if_partly_frozen(source.module)
     model.requires_grad_(trains_all)
-    if apart:
-        model = with_saved_adapter(model, apart, source.commits.get(apart))
+    if unmerged:
+        model = with_saved_adapter(model, unmerged, source.commits.get(unmerged))
     elif lora and lora.rank:
         model = with_new_adapter(model, lora, seed, source.commit)
     return model.eval()
 
 
 def load_saved(source: ModelSource, device: torch.device, dtype: torch.dtype, *, nf4: bool) -> Any:
+    """Load a model from a folder or the hub, and refuse one that lacks some of its weights."""
     with explained(source.name):
         model, report = AutoModelForCausalLM.from_pretrained(
             source.name,
@@ -99,9 +75,12 @@ def load_saved(source: ModelSource, device: torch.device, dtype: torch.dtype, *,
 
 
 def load_result(folder: Path, start: Any, trust_remote_code: bool, *, nf4: bool) -> tuple[Any, Any]:
-    """A run's `model/`. Only a plain module needs the `start` of the run, for its class."""
+    """Load the model and tokenizer that a run exported.
+
+    `start` is the run's starting model. It is needed only to rebuild a plain module's class.
+    """
     options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
-    if (folder / "adapter_config.json").exists():
+    if (folder / PEFT_CONFIG_FILE).exists():
         options |= {"quantization_config": nf4_config(torch.float32)} if nf4 else {}
         config = PeftConfig.from_pretrained(folder)
         base = AutoModelForCausalLM.from_pretrained(
@@ -117,7 +96,7 @@ def load_result(folder: Path, start: Any, trust_remote_code: bool, *, nf4: bool)
             "Fill one in with safetensors.torch.load_model."
         )
     else:
-        module = own_model.build(start)[0] if isinstance(start, str) else start
+        module = build(start)[0] if isinstance(start, str) else start
         model = private_copy(module, torch.float32, writable=True)
         safetensors.torch.load_model(model, folder / "model.safetensors")
     return model.eval(), AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -130,7 +109,7 @@ def trained_parameters(model: Any) -> dict[str, torch.nn.Parameter]:
 def _assembled(
     source: ModelSource, adapters: tuple[str, ...], dtype: torch.dtype, *, writable: bool
 ) -> Any:
-    """Adapters are merged in float32, so that the sum is rounded once."""
+    """The model with the adapters merged in. They are summed in float32, and rounded once."""
     merges = bool(adapters) or isinstance(source.module, PeftModel)
     if source.module is None:
         model = load_saved(source, CPU, torch.float32, nf4=False)
@@ -145,3 +124,25 @@ def _assembled(
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model
+
+
+def nf4_config(dtype: torch.dtype) -> Any:
+    """The bitsandbytes config that holds frozen weights in 4 bits."""
+    if find_spec("bitsandbytes") is None:
+        raise InputError('quantize needs bitsandbytes: run pip install ".[quantize]" in covey.')
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+
+
+def is_nf4(module: torch.nn.Module) -> bool:
+    return type(module).__name__ == "Linear4bit"
+
+
+def keep_trainable(model: torch.nn.Module) -> None:
+    """Stop bitsandbytes repacking 4-bit layers for inference only, as it does on some CPUs.
+
+    It would do so at a layer's first call without gradients.
+    """
+    for module in filter(is_nf4, model.modules()):
+        vars(module)["support_avx512bf16_for_cpu"] = False

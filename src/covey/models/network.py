@@ -1,4 +1,8 @@
-"""What the sampler and the learner need of a model. The fast and general paths both give it."""
+"""The interface between the engine and a model, which the fast and the general path implement.
+
+A `Network` is the frozen model. Binding trained tensors to it gives a `Policy`, which computes
+hidden states and logits, and opens a `Decoding` to sample with.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,23 +16,23 @@ from covey.kernels.reference import Kernels
 from covey.types import Request
 
 Routes = Sequence[Tensor | None]
-"""For each sequence, the experts that its tokens must go to, as in `Trace.routes`."""
+"""For each sequence, the experts that its tokens must go to, as in `TrainSequence.routes`."""
 
 
 @dataclass(eq=False)
 class DecodeSequence:
-    """A request, and once it is admitted, its places and the tokens sampled so far."""
+    """A request being sampled: its tokens so far, and its KV cache slots (-1 until admitted)."""
 
     request: Request
     tokens: list[int] = field(default_factory=list)
     slot: int = -1
     prompt_slot: int = -1
     cached: int = 0
-    """How much of `history` an earlier turn has left in its place."""
+    """How many tokens of `history` an earlier turn left in the slot."""
     shared_prefix: tuple[int, ...] = field(init=False)
-    """The first turn's prompt, which its group shares."""
+    """The first turn's prompt, which the whole group shares."""
     history: tuple[int, ...] = field(init=False)
-    """The rest of its prompt."""
+    """The rest of the prompt: the episode's earlier turns."""
 
     def __post_init__(self) -> None:
         cut = self.request.shared_prefix_len or len(self.request.prompt)
@@ -40,7 +44,7 @@ class DecodeSequence:
 
     @property
     def slot_tokens_needed(self) -> int:
-        """The most tokens that its own place has to hold in this turn."""
+        """The most tokens that the sequence's slot has to hold in this turn."""
         return len(self.history) + self.request.max_tokens
 
     def restart(self) -> None:
@@ -49,22 +53,24 @@ class DecodeSequence:
 
 @dataclass(frozen=True)
 class CacheCapacity:
-    """Places for shared prompts and for rows, and how many tokens each place holds."""
+    """What a KV cache has room for: slots for prompts and sequences, and the tokens in each."""
 
     prompts: int
     prompt_tokens: int
     seqs: int
     seq_tokens: int
     head_size: int = 0
+    """The largest top-k that a request may ask for."""
     prefill_tokens: int = 1024
-    """How many to prefill at once."""
+    """How many tokens to prefill in one pass."""
     routes: bool = False
     turn_tokens: int = 0
-    """If rows hold episodes of several turns, the most that one turn samples."""
+    """The most tokens that one turn samples, or 0 if no episode has several turns."""
     could_grow: bool = False
-    """Memory allows more places, which is better than pushing an episode out."""
+    """Whether memory allows more slots, in which case growing is better than evicting."""
 
     def holds(self, seq: DecodeSequence) -> bool:
+        """Whether a cache of this capacity can run the sequence."""
         return (
             len(seq.shared_prefix) <= self.prompt_tokens
             and seq.slot_tokens_needed <= self.seq_tokens
@@ -76,38 +82,42 @@ class CacheCapacity:
 
 
 class Decoding(Protocol):
-    """A key-value cache in use."""
+    """Incremental decoding of a batch of sequences. It owns their KV cache."""
 
     continuous_batching: bool
-    """Whether a row can join others that are already decoding, or continue one that was kept."""
+    """Whether a sequence can join a running batch, or continue from a kept turn."""
 
     def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
-        """Prefill prompts into their places, and give each row's next logits [R, vocabulary].
+        """Prefill the new prompts into their slots, and return the next logits [B, vocabulary].
 
-        Rows keep their order from call to call, and new rows come last.
+        Sequences keep their order from call to call, and new ones come last.
         """
 
     def keep(self, seq: DecodeSequence) -> None:
-        """It has finished in this step, and its next turn may come to the same place."""
+        """Keep the cache of a sequence that finished in this step, for its episode's next turn."""
         return None
 
     def routes(self, seq: DecodeSequence) -> Tensor | None:
-        """As `Completion.routes`, for a row that has finished in this step."""
+        """The `Completion.routes` of a sequence that finished in this step."""
         return None
 
 
 class Policy(Protocol):
-    """A network with its trained tensors filled in."""
+    """A network with one version of the trained tensors bound to it."""
 
     def hidden_states(
         self, sequences: Sequence[Tokens], *, recompute: bool = False, routes: Routes = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """The output layer's inputs [N, width], and for each sequence the row of each token."""
+        """Return the last hidden states [N, hidden], and for each sequence its tokens' rows.
+
+        Sequences may share rows. `recompute` turns on activation checkpointing.
+        """
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        """[n, width] to [n, vocabulary]."""
+        """Apply the output layer: hidden states [n, hidden] to logits [n, vocabulary]."""
 
-    def decoding(self, capacity: CacheCapacity) -> Decoding: ...
+    def decoding(self, capacity: CacheCapacity) -> Decoding:
+        """Start decoding, with an empty KV cache of this capacity."""
 
 
 class Network(Protocol):
@@ -115,22 +125,25 @@ class Network(Protocol):
 
     kernels: Kernels
     has_routes: bool
-    """Whether it records and replays a mixture's choice of experts."""
+    """Whether the network records and replays a mixture of experts' routing."""
     lock: AbstractContextManager[Any]
-    """Hold it to read the model's modules, in which another thread may put a policy's tensors."""
+    """Hold this to read the model's modules, into which another thread may swap its tensors."""
 
     def bind(self, tensors: Mapping[str, Tensor], *, int8: bool = False) -> Policy:
-        """The policy with these trained tensors. Gradients reach them through every call.
+        """Return the policy that has these trained tensors. Its gradients flow to them.
 
-        One policy serves all of a batch's backward passes, so binding must save no tensor for them.
-        With `int8`, which only the fast path has, it is for sampling alone.
+        One policy serves all of a batch's backward passes, so binding must save no tensor for
+        autograd. An `int8` policy, which only the fast path has, is only for sampling.
         """
 
     def refresh(self) -> None:
-        """The model's frozen weights have been replaced."""
+        """Prepare the model's frozen weights again, after they were replaced."""
 
     def split(self, sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[int]]:
-        """Indices of micro-batches that each compute at most `limit` tokens."""
+        """Divide the sequences' indices into micro-batches that compute at most `limit` tokens.
+
+        A micro-batch of `enough` tokens already runs at full speed.
+        """
 
     def count_tokens(self, sequences: Sequence[Tokens]) -> int:
-        """How many tokens these take as one micro-batch."""
+        """How many tokens these sequences compute as one micro-batch."""

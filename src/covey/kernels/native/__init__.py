@@ -1,4 +1,4 @@
-"""Kernels in C for the CPU. Each is tested against its plain twin."""
+"""Kernels in C for the CPU. The sources are in `c/`, and each is tested against the reference."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,8 @@ from covey.kernels.reference import FusedLayers, Kernels, LayerWeights, Linear, 
 
 
 class NativeKernels(Kernels):
+    """Calls the C kernels, and falls back to the reference for inputs that they do not take."""
+
     def __init__(self, library: Library) -> None:
         heap.tune(library)
         self._library = library

@@ -1,4 +1,4 @@
-"""Attention over a tree and over the cache. Both read keys and values from packed pages."""
+"""Attention in C, over a prefix tree and over the KV cache. Keys and values are packed in pages."""
 
 from collections.abc import Sequence
 from ctypes import Structure, c_int64, c_void_p
@@ -19,6 +19,8 @@ MAX_HEAD_DIM = 256
 
 
 class Heads(Structure):
+    """The head layout of a qkv tensor, as `Heads` in c/attention.h."""
+
     _fields_ = (("heads", c_int64), ("kv_heads", c_int64), ("dim", c_int64))
 
     def __init__(self, all_heads: int, kv_heads: int, dim: int) -> None:
@@ -33,6 +35,7 @@ def _page_count(tokens: int) -> int:
 
 
 def _page_words(library: Library, dim: int) -> int:
+    """The size of one page of keys and values, in 32-bit words."""
     return 2 * _PAGE * (dim + -dim % 16) * library.dtype.itemsize // 4
 
 
@@ -41,6 +44,8 @@ def _empty_pages(library: Library, count: int, dim: int) -> Tensor:
 
 
 class TreeAttention(torch.autograd.Function):
+    """`Kernels.attend` in C, with its gradient. The nodes' depths give the tree's shape."""
+
     @staticmethod
     def forward(ctx: Any, library: Library, qkv: Tensor, depths: Tensor, kv_heads: int) -> Tensor:
         nodes, heads = len(qkv), Heads(qkv.shape[1], kv_heads, qkv.shape[2])
@@ -71,16 +76,18 @@ class TreeAttention(torch.autograd.Function):
 
 
 class _PagePool(Structure):
+    """The memory of the KV cache's prompt slots or sequence slots, as `Shelf` in c/cache.h."""
+
     _fields_ = (("pages", c_void_p), ("slots", c_int64), ("pages_each", c_int64))
 
     def __init__(self, library: Library, shape: KVCacheShape, slots: int, tokens: int) -> None:
         count = shape.layers * slots * shape.kv_heads * _page_count(tokens)
-        self.memory = heap.empty_cache(library, count * _page_words(library, shape.head_dim))
+        self.memory = heap.empty_kv_pages(library, count * _page_words(library, shape.head_dim))
         super().__init__(self.memory.data_ptr(), slots, _page_count(tokens))
 
 
 class SlotTable(Structure):
-    """As in c/cache.h."""
+    """`DecodeSlots` for C, as `Places` in c/cache.h."""
 
     _COLUMNS = ("slots", "lengths", "prompt_slots", "prompt_lengths")
     _fields_ = (("count", c_int64), *((name, c_void_p) for name in _COLUMNS))
@@ -91,7 +98,7 @@ class SlotTable(Structure):
 
 
 class NativeKVCache(KVCache):
-    """Never touches a page before a token is written to it, so a large one starts empty."""
+    """`KVCache` in C. A page is untouched until it is written, so unused slots take no memory."""
 
     def __init__(self, library: Library, shape: KVCacheShape) -> None:
         self.shape = shape

@@ -1,4 +1,8 @@
-"""Where tensors get their memory: a heap that keeps what is freed, or, if large, beside it."""
+"""Allocate large CPU tensors without faulting their pages in again at every step.
+
+`tune` makes glibc's heap keep freed memory. The largest tensors, logits and the KV cache, are
+mapped outside that heap.
+"""
 
 import mmap
 import weakref
@@ -11,21 +15,22 @@ from torch import Tensor
 from covey.kernels.hardware import cache_holders
 from covey.kernels.native.library import Library
 
-# Where tensors get their memory: a heap that keeps what is freed, or, if large, beside it.
-
-
 _HUGE_PAGED_BYTES = 4 * 2**30
 _LARGE_CACHE_BYTES = 256 * 2**20
 _LARGE_MATRIX_BYTES = 32 * 2**20
 
 
 class _Mappings:
-    """Keeps the last that was freed: new pages take as long to fault in as to fill with logits."""
+    """Memory mappings for large matrices. The one that was freed last is kept for reuse.
+
+    New pages take as long to fault in as to fill with logits.
+    """
 
     def __init__(self) -> None:
         self._spare: deque[mmap.mmap] = deque(maxlen=1)
 
     def lend(self, size: int) -> memoryview:
+        """At least `size` bytes, which come back when the view is garbage-collected."""
         # The next may be a little larger, and pages that are never written cost nothing.
         memory = self._take_spare(size) or _huge_paged(size + size // 4)
         loan = memoryview(memory)
@@ -36,7 +41,10 @@ class _Mappings:
         self._spare.clear()
 
     def _take_spare(self, size: int) -> mmap.mmap | None:
-        """Not a far larger one, which an activation would hold on to for a whole micro-batch."""
+        """The kept mapping, unless it is too small, or so large that lending it would waste it.
+
+        An activation could hold it for a whole micro-batch.
+        """
         with suppress(IndexError):
             if size <= len(spare := self._spare.pop()) <= 2 * size:
                 return spare
@@ -48,11 +56,12 @@ cache_holders.add(_mappings)
 
 
 def tune(library: Library, *, trim: bool = False) -> None:
+    """Make the heap keep freed memory. With `trim`, first return its free pages to the system."""
     library.tune_heap(_HUGE_PAGED_BYTES, trim)
 
 
-def empty_cache(library: Library, count: int) -> Tensor:
-    """Words, many of which may never be written."""
+def empty_kv_pages(library: Library, count: int) -> Tensor:
+    """An uninitialised [count] int32 tensor for a KV cache, much of which may never be written."""
     if 4 * count < _LARGE_CACHE_BYTES:
         return torch.empty(count, dtype=torch.int32)
     # The heap's huge pages would make all of it resident. Outside the heap it cannot reuse what
@@ -63,10 +72,11 @@ def empty_cache(library: Library, count: int) -> Tensor:
 
 
 def empty_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
+    """An uninitialised [rows, columns] tensor, with the dtype of `like`."""
     size = rows * columns * like.itemsize
     if size < _LARGE_MATRIX_BYTES:
         return like.new_empty(rows, columns)
-    # Small blocks settle in the hole that logits leave, so the heap would grow for the next ones.
+    # In the heap, small blocks would fragment the space of freed logits, and it would keep growing.
     loan = _mappings.lend(size)
     storage = torch.frombuffer(loan, dtype=like.dtype, count=rows * columns).untyped_storage()
     return like.new_empty(0).set_(storage, 0, (rows, columns), (columns, 1))

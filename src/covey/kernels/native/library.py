@@ -1,4 +1,4 @@
-"""Where tensors get their memory: a heap that keeps what is freed, or, if large, beside it."""
+"""Compile the C sources on first use, and call their functions with tensors."""
 
 import ctypes
 import hashlib
@@ -15,9 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-
-# Compile the C sources on first use, and call their functions with tensors.
-
 
 _SOURCES = Path(__file__).parent / "c"
 _FLAGS = ("-std=gnu11", "-O2", "-fopenmp", "-fPIC", "-fno-math-errno", "-fvisibility=hidden")
@@ -64,6 +61,7 @@ class Library:
 
 
 def _load(compiler: list[str], macros: str) -> ctypes.CDLL:
+    """Load the library built for these sources, this compiler and this CPU, building if need be."""
     texts = [source.read_text() for source in sorted(_SOURCES.glob("*.[ch]"))]
     digest = hashlib.sha256(repr((compiler, sorted(macros.splitlines()), texts)).encode())
     name = f"kernels-{digest.hexdigest()[:20]}"
@@ -109,6 +107,7 @@ def _name_with_checksum(name: str, library: Path) -> str:
 
 
 def _run(*command: str) -> str:
+    """Run the compiler and return its output. A failure raises `BuildError`."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
@@ -121,6 +120,7 @@ def _run(*command: str) -> str:
 
 
 def _bind(function: Any, result: str, parameters: list[str], real: torch.dtype) -> Callable:
+    """Wrap a C function so that it takes tensors, checked against its declared parameters."""
     types = [parameter.replace("const ", "").split()[0] for parameter in parameters]
     pointers = {at: kind for at, kind in enumerate(types) if "*" in parameters[at]}
     elements = _ELEMENTS | {"real": real}
@@ -148,5 +148,6 @@ def _bind(function: Any, result: str, parameters: list[str], real: torch.dtype) 
 
 
 def require_shape(tensor: Tensor, *shape: int) -> None:
+    """Check a tensor's shape before C reads it, since C checks no bounds."""
     if tensor.shape != shape:
         raise ValueError(f"Expected a tensor of shape {shape}, not {tuple(tensor.shape)}.")

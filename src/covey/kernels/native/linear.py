@@ -1,4 +1,4 @@
-"""A frozen linear layer whose weight is packed once, and whose adapters join its product."""
+"""A frozen linear layer in C. Its weight is packed once, and LoRA is fused into its product."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -18,9 +18,10 @@ _PANEL = 64
 
 
 class _Panels(Structure):
-    """A packed matrix [depth, width], whose columns are numbered from `first`.
+    """A matrix [depth, width] packed for the product, as `Panels` in c/linear.h.
 
-    A `tight` one is not padded to a panel's width if it is narrower.
+    Its columns are numbered from `first`. With `tight`, a narrow matrix is not padded to a whole
+    panel.
     """
 
     _fields_ = (
@@ -47,10 +48,14 @@ class _Panels(Structure):
 
 
 class _LowRank(Structure):
+    """One packed LoRA adapter, as in c/linear.h."""
+
     _fields_ = (("down", _Panels), ("up", _Panels), ("first_input", c_int64), ("scale", c_double))
 
 
 class _Weight(NamedTuple):
+    """A packed weight: the leading fields of `_Layer`, in order."""
+
     inputs: int
     outputs: int
     panels: _Panels
@@ -62,7 +67,7 @@ class _Weight(NamedTuple):
 
 
 class _Layer(Structure):
-    """As in c/linear.h. It keeps alive all that it points at."""
+    """A weight and its adapters, as in c/linear.h. It keeps the tensors that it points at alive."""
 
     _fields_ = (
         ("inputs", c_int64),
@@ -89,7 +94,7 @@ class _Layer(Structure):
 
 
 class PackedLinear(Linear):
-    """Keeps one packed copy of the weight, which serves the backward pass too."""
+    """`Linear` in C. One packed copy of the weight serves the forward and the backward pass."""
 
     def __init__(
         self, library: Library, weight: Tensor, bias: Tensor | None, *, int8: bool
@@ -114,11 +119,13 @@ class PackedLinear(Linear):
             packed_down = _Panels(library, down, transposed=True, tight=True)
             packed_up = _Panels(library, up, transposed=True, first=start)
             low_ranks.append((packed_down, packed_up, 0, scale))
-        twin = copy(self)
-        twin._adapters = adapters
-        twin._parameters = [matrix for adapter in adapters for matrix in (adapter.down, adapter.up)]
-        twin.packed, twin._backward = _Layer(self._weight, low_ranks), None
-        return twin
+        adapted = copy(self)
+        adapted._adapters = adapters
+        adapted._parameters = [
+            matrix for adapter in adapters for matrix in (adapter.down, adapter.up)
+        ]
+        adapted.packed, adapted._backward = _Layer(self._weight, low_ranks), None
+        return adapted
 
     def __call__(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and self._weight.int8_scales is None:
@@ -130,7 +137,7 @@ class PackedLinear(Linear):
         return self._weight.outputs
 
     def _transposed(self) -> _Layer:
-        """The layer that takes the outputs' gradient to the inputs'."""
+        """The layer that maps the outputs' gradient to the inputs' gradient."""
         if self._backward is None:
             library, low_ranks = self._library, []
             for down, up, scale, start in self._adapters:
@@ -143,6 +150,8 @@ class PackedLinear(Linear):
 
 
 class _PackedProduct(torch.autograd.Function):
+    """A `PackedLinear`'s product, with gradients for its input and its adapters."""
+
     @staticmethod
     def forward(ctx: Any, linear: PackedLinear, x: Tensor, *parameters: Tensor) -> Tensor:
         y, hidden = _multiply(linear._library, linear.packed, x)
@@ -166,7 +175,7 @@ class _PackedProduct(torch.autograd.Function):
 
 
 def _multiply(library: Library, layer: _Layer, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The outputs, and the adapters' hidden values [tokens, total rank]."""
+    """Return the outputs [tokens, outputs], and the adapters' activations [tokens, total rank]."""
     rows = x.shape[0]
     require_shape(x, rows, layer.inputs)
     hidden, y = x.new_empty(rows, layer.total_rank), heap.empty_matrix(x, rows, layer.outputs)
@@ -198,7 +207,7 @@ def _pack_int8(library: Library, weight: Tensor) -> _Weight:
 
 
 def _words(library: Library, weight: Tensor) -> _Panels:
-    """Packing a transpose moves whole words, so it does not matter what they hold."""
+    """Pack a weight of a narrower dtype. Packing moves whole words, whatever they hold."""
     return _Panels(library, weight.view(library.dtype), transposed=True)
 
 

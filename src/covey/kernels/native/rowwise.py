@@ -1,4 +1,4 @@
-"""The kernels that treat each row apart, with their gradients."""
+"""Autograd functions for the C kernels that work row by row: norm, SwiGLU, RoPE and log-softmax."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _Gradients = tuple[Tensor | None, ...]
 
 
 class Kernel(torch.autograd.Function):
-    """`forward` takes no context, so that decoding can call it without autograd's overhead."""
+    """An autograd function whose `forward` takes no context, so that `run` can skip autograd."""
 
     @classmethod
     def run(cls, *arguments: Any) -> Any:
@@ -20,6 +20,8 @@ class Kernel(torch.autograd.Function):
 
 
 class AddNorm(Kernel):
+    """`Kernels.add_norm` in C. It also returns each row's 1 / RMS, for the backward pass."""
+
     @staticmethod
     def forward(
         library: Library, residual: Tensor, update: Tensor, weight: Tensor, eps: float
@@ -72,6 +74,8 @@ class SwiGLU(Kernel):
 
 
 class Rope(Kernel):
+    """`Kernels.apply_rope` in C. Its gradient is the same rotation in the other `direction`."""
+
     @staticmethod
     def forward(
         library: Library, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, direction: int
@@ -81,9 +85,9 @@ class Rope(Kernel):
         require_shape(sin, rows, head_dim // 2)
         if head_dim % 2 or not 0 <= kv_heads <= heads:
             raise ValueError(f"Cannot rotate {tuple(qkv.shape)} with {kv_heads} key-value heads.")
-        turned = torch.empty_like(qkv)
-        library.rotate(qkv, cos, sin, direction, rows, heads, heads - kv_heads, head_dim, turned)
-        return turned
+        rotated = torch.empty_like(qkv)
+        library.rotate(qkv, cos, sin, direction, rows, heads, heads - kv_heads, head_dim, rotated)
+        return rotated
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -97,7 +101,7 @@ class Rope(Kernel):
 
 
 class LogProbs(torch.autograd.Function):
-    """The backward pass turns the logits into their own gradient, so it can run only once."""
+    """`Kernels.logprobs` in C. The backward pass overwrites the logits, so it can run only once."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""All the layers of a decoding step, as one call."""
+"""Run all the layers of a decode step in one C call, to avoid Python's overhead for each kernel."""
 
 from collections.abc import Sequence
 from ctypes import Structure, addressof, c_void_p
@@ -17,7 +17,7 @@ _PRODUCTS = ("qkv", "attention_out", "gate_up", "mlp_out")
 
 
 class _Block(Structure):
-    """As in c/step.c. It keeps alive all that it points at."""
+    """One layer's weights, as in c/step.c. It keeps the tensors that it points at alive."""
 
     _fields_ = tuple((name, c_void_p) for name in (*_NORMS, *_PRODUCTS))
 
@@ -38,10 +38,11 @@ class _Block(Structure):
 
 
 class FusedStep:
-    """Gives the very bits that the same kernels give one by one."""
+    """A `FusedLayers` in C. Its results equal those of the separate kernels, bit for bit."""
 
     @staticmethod
     def suits(layers: Sequence[LayerWeights]) -> bool:
+        """Whether every linear layer is a `PackedLinear`, as fusing requires."""
         products = (getattr(layer, name) for layer in layers for name in _PRODUCTS)
         return all(isinstance(product, PackedLinear) for product in products)
 

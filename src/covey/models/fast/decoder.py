@@ -12,24 +12,30 @@ from torch.utils.checkpoint import checkpoint
 from covey.kernels.reference import Kernels, LayerWeights, Linear
 
 Attend = Callable[[int, Tensor], Tensor]
-"""From a layer's index and its qkv [T, heads + 2 kv_heads, head_dim] to [T, heads * head_dim].
-This is all that differs between learning, prefilling and decoding."""
+"""Attention: from a layer's index and qkv [T, heads + 2 kv_heads, head_dim] to [T, width].
+
+It is all that differs between training, prefill and decode.
+"""
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """The values from a model's config that the forward pass needs."""
+
     kv_heads: int
     head_dim: int
     eps: float
     frequencies: Tensor
-    """[head_dim / 2] of the rotary positions."""
+    """[head_dim / 2]: the inverse frequencies of the rotary embeddings."""
     rope_scale: float
     padding_token: int | None
-    """Its embedding gets no gradient, as in `transformers`."""
+    """The token whose embedding gets no gradient, as in `transformers`."""
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """A decoder-only transformer with RMS norm, rotary embeddings and a SwiGLU MLP."""
+
     architecture: Architecture
     embedding: Tensor
     layers: Sequence[LayerWeights]
@@ -40,7 +46,7 @@ class Decoder:
     def __call__(
         self, tokens: Tensor, positions: Tensor, attend: Attend, *, recompute: bool = False
     ) -> Tensor:
-        """From T tokens to the output layer's inputs [T, hidden]."""
+        """Map tokens [T] at positions [T] to the last hidden states [T, hidden]."""
         residual, update, cos, sin = self.embed(tokens, positions)
         run = partial(checkpoint, self._layer, use_reentrant=False) if recompute else self._layer
         for index in range(len(self.layers)):
@@ -48,39 +54,41 @@ class Decoder:
         return self.normalize(residual, update)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """What the layers start from: the stream, its pending update, cos and sin."""
-        shape = self.architecture
-        angles = positions[:, None].float() * shape.frequencies
-        cos, sin = angles.cos() * shape.rope_scale, angles.sin() * shape.rope_scale
-        residual = functional.embedding(tokens, self.embedding, shape.padding_token).float()
-        # Each sum with the stream is left to the norm that follows it, which reads both anyway.
+        """The first layer's inputs: the residual, a zero update to it, and RoPE's cos and sin."""
+        arch = self.architecture
+        angles = positions[:, None].float() * arch.frequencies
+        cos, sin = angles.cos() * arch.rope_scale, angles.sin() * arch.rope_scale
+        residual = functional.embedding(tokens, self.embedding, arch.padding_token).float()
+        # Each addition to the residual is fused into the next norm, which reads both anyway.
         return residual, torch.zeros_like(residual, dtype=self.output.dtype), cos, sin
 
     def normalize(self, residual: Tensor, update: Tensor) -> Tensor:
+        """Add the last layer's update to the residual, and apply the final norm."""
         return self.kernels.add_norm(residual, update, self.final_norm, self.architecture.eps)[1]
 
     def _layer(
         self, index: int, residual: Tensor, update: Tensor, cos: Tensor, sin: Tensor, attend: Attend
     ) -> tuple[Tensor, Tensor]:
-        """kernels/native/c/step.c does the same for decoding, and must change with it."""
-        layer, shape, kernels = self.layers[index], self.architecture, self.kernels
-        residual, x = kernels.add_norm(residual, update, layer.attention_norm, shape.eps)
-        qkv = layer.qkv(x).view(len(x), -1, shape.head_dim)
+        """Run one layer. kernels/native/c/step.c mirrors this, and must change with it."""
+        layer, arch, kernels = self.layers[index], self.architecture, self.kernels
+        residual, x = kernels.add_norm(residual, update, layer.attention_norm, arch.eps)
+        qkv = layer.qkv(x).view(len(x), -1, arch.head_dim)
         if layer.qk_norms:
             qkv = self._norm_heads(qkv, *layer.qk_norms)
         update = layer.attention_out(
-            attend(index, kernels.apply_rope(qkv, cos, sin, shape.kv_heads))
+            attend(index, kernels.apply_rope(qkv, cos, sin, arch.kv_heads))
         )
-        residual, x = kernels.add_norm(residual, update, layer.mlp_norm, shape.eps)
+        residual, x = kernels.add_norm(residual, update, layer.mlp_norm, arch.eps)
         return residual, layer.mlp_out(kernels.swiglu(layer.gate_up(x)))
 
     def _norm_heads(self, qkv: Tensor, query_norm: Tensor, key_norm: Tensor) -> Tensor:
+        """Apply an RMS norm to each query head and key head, as Qwen3 does."""
         kv_heads = self.architecture.kv_heads
         queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
 
         def norm(heads: Tensor, weight: Tensor) -> Tensor:
             rows = heads.flatten(0, 1)
-            # The stream's own norm kernel, so that a fused step can give the same bits.
+            # The residual's norm kernel is reused, so that a fused step gives the same bits.
             no_residual = rows.new_zeros(1, dtype=torch.float32).expand_as(rows)
             _, normed = self.kernels.add_norm(no_residual, rows, weight, self.architecture.eps)
             return normed.view_as(heads)

@@ -1,4 +1,4 @@
-"""Runs a model's own forward pass, on padded batches, with given trained tensors in it."""
+"""The general path: run any causal model through its own forward pass, on padded batches."""
 
 import inspect
 import threading
@@ -37,7 +37,10 @@ from covey.runtime.plugins import explain
 
 
 class GeneralNetwork:
-    """All policies run in the one model, so their forward passes take turns."""
+    """The general path's `Network`. It probes the model to find which optimisations are exact.
+
+    Every policy swaps its tensors into the same modules, so forward passes take turns under `lock`.
+    """
 
     def __init__(
         self, model: Any, kernels: Kernels, dtype: torch.dtype, *, routes: bool = False
@@ -50,7 +53,7 @@ class GeneralNetwork:
         self._dtype = dtype
         self._continuous_batching: bool | None = None
         names = {parameter: name for name, parameter in model.named_parameters()}
-        # A tied weight has several slots and one name.
+        # Where each trained parameter is held. A tied weight has several holders and one name.
         self.slots = [
             (module._parameters, key, names[parameter])
             for module in model.modules()
@@ -58,7 +61,7 @@ class GeneralNetwork:
             if parameter.requires_grad
         ]
         self.transform: Transform | None = None
-        """None: the output layer cannot be run apart, so features are whole logits."""
+        """What follows the output layer. If None, `hidden_states` returns whole logits."""
         self.arguments = set(inspect.signature(model.forward).parameters)
         with torch.no_grad():
             self._check_runs()
@@ -73,7 +76,7 @@ class GeneralNetwork:
                 raise refusal(model, "gives other logits when its routes are cached and replayed")
 
     def continuous_batching(self) -> bool:
-        """Whether rows can join a batch, and turns keep their cache. Few runs need to find out."""
+        """Whether the model's cache allows continuous batching. Few runs ask, so this is lazy."""
         if self._continuous_batching is None:
             forward = partial(cached_forward, self.model, self.arguments)
             self._continuous_batching = self.caches and continuous_batching_is_exact(
@@ -85,10 +88,10 @@ class GeneralNetwork:
         return GeneralPolicy(self, {name: t.to(self._dtype) for name, t in tensors.items()})
 
     def refresh(self) -> None:
-        """Nothing to do: the model's own forward pass reads its weights anew."""
+        """Do nothing, since the model's forward pass always reads its current weights."""
 
     def split(self, sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[int]]:
-        """Sequences of like length go together, since each is padded to the longest."""
+        """Batch sequences of similar length together, since each is padded to the longest."""
         batches: list[list[int]] = []
         for index in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
             last = batches[-1] if batches else []
@@ -113,6 +116,8 @@ class GeneralNetwork:
 
 
 class GeneralPolicy:
+    """The general path's `Policy`. A hook before the output layer captures the hidden states."""
+
     def __init__(self, network: GeneralNetwork, tensors: Mapping[str, Tensor]) -> None:
         self._network = network
         self._model = network.model
@@ -129,7 +134,7 @@ class GeneralPolicy:
             if not (routers := self._network.routers):
                 raise ValueError("This learner was not started to replay routes.")
             forced = routers.padded(routes, list(map(len, sequences))).to(device)
-            call = partial(self._call_along, routers, forced)
+            call = partial(self._call_with_routes, routers, forced)
 
         def intercept(_module: Any, inputs: tuple[Tensor, ...]) -> Tensor:
             intercepted.append(inputs[0])
@@ -165,7 +170,7 @@ class GeneralPolicy:
         return ContinuousDecoding(forward, device, capacity.prefill_tokens, routers)
 
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call with this policy's tensors standing in for the model's trained parameters."""
+        """Call a function with this policy's tensors swapped in for the trained parameters."""
         slots = self._network.slots
         with self._network.lock:
             before = [holder[key] for holder, key, _ in slots]
@@ -177,13 +182,18 @@ class GeneralPolicy:
                 for (holder, key, _), tensor in zip(slots, before, strict=True):
                     holder[key] = tensor
 
-    def _call_along(self, routers: Routers, routes: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_with_routes(
+        self, routers: Routers, routes: Tensor, /, *args: Any, **kwargs: Any
+    ) -> Any:
         with routers.forcing(routes):
             return self._call(*args, **kwargs)
 
     @contextmanager
     def _recomputing(self, call: Callable[..., Any]) -> Iterator[None]:
-        """The library's own switch only works in training mode, which would turn dropout on."""
+        """Turn on activation checkpointing for each decoder layer.
+
+        `transformers`' switch works only in training mode, which would also turn dropout on.
+        """
         layers = [m for m in self._model.modules() if isinstance(m, GradientCheckpointingLayer)]
         for layer in layers:
             layer.forward = partial(checkpoint, call, layer.forward, use_reentrant=False)

@@ -1,4 +1,8 @@
-"""Decode through a model's own forward pass, with rows that join, leave and come back."""
+"""Decode through a model's own forward pass, in the fastest of three ways that is exact for it.
+
+`UncachedDecoding` needs no cache. `CachedDecoding` runs a static batch on the model's cache.
+`ContinuousDecoding` splits and joins that cache, so that sequences can join and return.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,33 +21,34 @@ from covey.models.general.routers import Routers
 from covey.models.network import DecodeSequence, Decoding, Network, Policy
 from covey.types import Request
 
-# A model's own key-value cache, as rows that can be taken apart and put together again.
-
 
 @dataclass(frozen=True)
 class PastKeyValues:
+    """A `transformers` KV cache as bare tensors, which can be split and joined by sequence."""
+
     tensors: list[Tensor]
-    """Each [rows, any, width, any], padded on the left. Nothing writes to them."""
+    """Each is [sequences, any, width, any], padded on the left, and never written to."""
     lengths: list[int]
 
     @property
     def width(self) -> int:
         return self.tensors[0].shape[2]
 
-    def seqs(self, indices: Sequence[int]) -> "PastKeyValues":
-        """A copy of these, with no more padding than they need."""
+    def select(self, indices: Sequence[int]) -> "PastKeyValues":
+        """Copy these sequences, with no more padding than they need."""
         lengths = [self.lengths[index] for index in indices]
         start = self.width - max(lengths)
         return PastKeyValues([tensor[list(indices), :, start:] for tensor in self.tensors], lengths)
 
-    def seq(self, index: int, *, drop: int) -> "PastKeyValues":
-        """A copy of one, less its last `drop` tokens."""
+    def single(self, index: int, *, drop: int) -> "PastKeyValues":
+        """Copy one sequence, without its last `drop` tokens."""
         kept = slice(self.width - self.lengths[index], self.width - drop)
         tensors = [tensor[index, None, :, kept].clone() for tensor in self.tensors]
         return PastKeyValues(tensors, [self.lengths[index] - drop])
 
 
-def join(pasts: Sequence[PastKeyValues]) -> PastKeyValues:
+def concatenate(pasts: Sequence[PastKeyValues]) -> PastKeyValues:
+    """Join caches into one batch, padding the narrower ones on the left."""
     if len(pasts) == 1:
         return pasts[0]
     width = max(past.width for past in pasts)
@@ -57,20 +62,17 @@ def join(pasts: Sequence[PastKeyValues]) -> PastKeyValues:
     return PastKeyValues(tensors, [length for past in pasts for length in past.lengths])
 
 
-# Decode through a model's own forward pass.
-
-
 Forward = Callable[[Tensor, Tensor, Any], tuple[Tensor, Any]]
-"""From new ids, the mask of all tokens and a cache, to the last logits and the grown cache."""
+"""Maps new ids [B, n], the attention mask and a cache to the last logits and the grown cache."""
 
 
 def cached_forward(
     model: Callable[..., Any], arguments: Collection[str], ids: Tensor, mask: Tensor, cache: Any
 ) -> tuple[Tensor, Any]:
-    """A `Forward`, given the model and the names of its arguments."""
+    """Implements `Forward`, given the model and the names of its `forward`'s arguments."""
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
     optional = {"position_ids": positions, "logits_to_keep": 1}
-    # Models with code of their own still use the older name.
+    # Models with remote code still use the older name.
     key = "cache" if "cache" in arguments else "past_key_values"
     output = model(
         input_ids=ids,
@@ -83,7 +85,7 @@ def cached_forward(
 
 
 class CachedDecoding(Decoding):
-    """With the model's own cache. Rows start together, padded on the left, and leave one by one."""
+    """Static batching: sequences start together, padded on the left, and leave one by one."""
 
     continuous_batching = False
 
@@ -125,7 +127,7 @@ class CachedDecoding(Decoding):
 
 @dataclass
 class UncachedDecoding(Decoding):
-    """Computes each row anew for every token: slow, but right for any causal model."""
+    """Recomputes each whole sequence for every token: slow, but right for any causal model."""
 
     network: Network
     policy: Policy
@@ -137,12 +139,15 @@ class UncachedDecoding(Decoding):
         last: dict[int, Tensor] = {}
         for part in self.network.split(sequences, limit=self.at_once, enough=self.at_once):
             hidden_states, nodes = self.policy.hidden_states([sequences[index] for index in part])
-            last |= {i: hidden_states[own[-1]].clone() for i, own in zip(part, nodes, strict=True)}
+            last |= {i: hidden_states[n[-1]].clone() for i, n in zip(part, nodes, strict=True)}
         return self.policy.logits(torch.stack([last[index] for index in range(len(seqs))]))
 
 
 def cache_is_exact(model: Any, forward: Forward) -> bool:
-    """Whether cached decoding, with padding, copied rows and a retired one, is the plain pass."""
+    """Whether `CachedDecoding` matches the uncached forward pass on this model.
+
+    The probe has padding, a shared prompt, and a sequence that leaves early.
+    """
     prompts = [PROBE[:6], PROBE[:6], PROBE[3:5]]
     seqs = [DecodeSequence(Request(prompt, seed=0, max_tokens=3, version=0)) for prompt in prompts]
     decoding = CachedDecoding(forward, model.device)
@@ -151,19 +156,18 @@ def cache_is_exact(model: Any, forward: Forward) -> bool:
             logits = decoding.advance({}, running)
         except Exception:  # Models refuse a cache or padding in many ways.
             return False
-        for seq, own, token in zip(running, logits, PROBE, strict=False):
-            plain = probe_logits(model, (*seq.request.prompt, *seq.tokens))[-1]
-            if not agree(own, plain, model.dtype):
-                return False
+        if not _matches_uncached(model, running, logits):
+            return False
+        for seq, token in zip(running, PROBE, strict=False):
             seq.tokens.append(token)
     return True
 
 
-# Decode through a model's own forward pass, with rows that join, leave and come back.
-
-
 class ContinuousDecoding:
-    """For a model whose cache is only keys and values. Routes are kept as one more such tensor."""
+    """Continuous batching, for a model whose cache holds only keys and values.
+
+    Recorded routes are stored as one more tensor of the cache.
+    """
 
     continuous_batching = True
 
@@ -175,27 +179,27 @@ class ContinuousDecoding:
         self._at_once = at_once
         self._routers = routers
         self._seqs: list[DecodeSequence] = []
-        self._past = self._blank = self._run(None, [PROBE[:1]])[1].seq(0, drop=1)
+        self._past = self._blank = self._run(None, [PROBE[:1]])[1].single(0, drop=1)
         self._prompts: dict[int, PastKeyValues] = {}
         self._kept: dict[int, PastKeyValues] = {}
 
     def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
-        # A joining row's last token is left to the step that all rows take together.
+        # A joining sequence's last token is left to the step that all sequences take together.
         prefilled = self._extend([(self._blank, prompt[:-1]) for prompt in new_prompts.values()])
         self._prompts.update(zip(new_prompts, prefilled, strict=True))
         if list(seqs) != self._seqs:
             index = {seq: at for at, seq in enumerate(self._seqs)}
             staying = [index[seq] for seq in seqs if seq.tokens]
-            self._past = self._past.seqs(staying) if staying else self._blank
+            self._past = self._past.select(staying) if staying else self._blank
             joining = self._extend([self._start(seq) for seq in seqs if not seq.tokens])
-            self._past = join([self._past, *joining] if staying else joining)
+            self._past = concatenate([self._past, *joining] if staying else joining)
             self._seqs = list(seqs)
         last = [(seq.tokens or seq.request.prompt)[-1:] for seq in seqs]
         logits, self._past = self._run(self._past, last)
         return logits
 
     def keep(self, seq: DecodeSequence) -> None:
-        self._kept[seq.slot] = self._past.seqs([self._seqs.index(seq)])
+        self._kept[seq.slot] = self._past.select([self._seqs.index(seq)])
 
     def routes(self, seq: DecodeSequence) -> Tensor:
         at = self._seqs.index(seq)
@@ -203,33 +207,39 @@ class ContinuousDecoding:
         return routes.transpose(0, 1).cpu().clone(memory_format=torch.contiguous_format)
 
     def _start(self, seq: DecodeSequence) -> tuple[PastKeyValues, Tokens]:
-        """What is known of a row's prompt, and the rest of it but for the last token."""
+        """A joining sequence's cached prefix, and the rest of its prompt except the last token."""
         kept = self._kept.pop(seq.slot, None)
         past = kept if kept and seq.cached else self._prompts[seq.prompt_slot]
         return past, seq.request.prompt[past.lengths[0] : -1]
 
     def _extend(self, jobs: Sequence[tuple[PastKeyValues, Tokens]]) -> list[PastKeyValues]:
-        """Each past, grown by its tokens. Runs of like length go together, padded on the right."""
+        """Extend each cache by its tokens. Similar lengths run together, padded on the right."""
         grown, sizes = [past for past, _ in jobs], [len(tokens) for _, tokens in jobs]
         order = sorted((at for at in range(len(jobs)) if sizes[at]), key=lambda at: -sizes[at])
         while order:
             longest = sizes[order[0]]
             part = [at for at in order if 2 * sizes[at] >= longest]
             part = part[: max(1, self._at_once // longest)]
-            _, past = self._run(join([jobs[at][0] for at in part]), [jobs[at][1] for at in part])
+            _, past = self._run(
+                concatenate([jobs[at][0] for at in part]), [jobs[at][1] for at in part]
+            )
             for index, at in enumerate(part):
-                grown[at] = past.seq(index, drop=longest - sizes[at])
+                grown[at] = past.single(index, drop=longest - sizes[at])
             del order[: len(part)]
         return grown
 
     def _run(
         self, past: PastKeyValues | None, tokens: Sequence[Sequence[int]]
     ) -> tuple[Tensor, PastKeyValues]:
-        """The last logits, and the past with these tokens and any padding after them."""
+        """Return the last logits, and the cache extended by these tokens and their padding."""
         new, device = max(map(len, tokens)), self._device
-        ids = torch.tensor([[*own, *[own[0]] * (new - len(own))] for own in tokens], device=device)
+        ids = torch.tensor(
+            [[*part, *[part[0]] * (new - len(part))] for part in tokens], device=device
+        )
         width, lengths = (past.width, past.lengths) if past else (0, [0] * len(tokens))
-        bounds = [(width - old, width + len(own)) for old, own in zip(lengths, tokens, strict=True)]
+        bounds = [
+            (width - old, width + len(part)) for old, part in zip(lengths, tokens, strict=True)
+        ]
         starts, ends = torch.tensor(bounds, device=device).T[..., None]
         columns = torch.arange(width + new, device=device)
         mask = ((columns >= starts) & (columns < ends)).long()
@@ -245,7 +255,10 @@ class ContinuousDecoding:
 
 
 def _cache(past: PastKeyValues | None) -> Any:
-    """With no config, it keeps every token. The model's mask still applies any sliding window."""
+    """Build a `DynamicCache` from the tensors.
+
+    With no config, it keeps every token. The model's mask still applies any sliding window.
+    """
     cache, tensors = DynamicCache(), past.tensors if past else []
     for index, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=False)):
         cache.update(keys[:, :, :0], values[:, :, :0], index)
@@ -254,7 +267,11 @@ def _cache(past: PastKeyValues | None) -> Any:
 
 
 def continuous_batching_is_exact(model: Any, forward: Forward) -> bool:
-    """Whether two turns of unequal length, with a row that leaves between, are the plain pass."""
+    """Whether `ContinuousDecoding` matches the uncached forward pass on this model.
+
+    The probe has prompts of unequal length, and a sequence that leaves and returns for a second
+    turn.
+    """
     prompts = {0: PROBE[:4], 1: PROBE[3:6], 2: PROBE[:1]}
     first = [DecodeSequence(Request(prompt, 0, 2, 0), [], at, at) for at, prompt in prompts.items()]
     later = DecodeSequence(
@@ -266,13 +283,20 @@ def continuous_batching_is_exact(model: Any, forward: Forward) -> bool:
             if step == 2:
                 decoding.keep(first[0])
             logits = decoding.advance({} if step else prompts, running)
-            for seq, own in zip(running, logits, strict=True):
-                plain = probe_logits(model, (*seq.request.prompt, *seq.tokens))[-1]
-                if not agree(own, plain, model.dtype):
-                    return False
+            if not _matches_uncached(model, running, logits):
+                return False
+            for seq in running:
                 seq.tokens.append(PROBE[step])
     except Exception as error:  # Models refuse a cache or padding in many ways.
         if is_out_of_memory(error):
             raise
         return False
     return True
+
+
+def _matches_uncached(model: Any, seqs: Sequence[DecodeSequence], logits: Tensor) -> bool:
+    """Whether the sequences' next logits [B, vocabulary] are those of the uncached forward pass."""
+    return all(
+        agree(actual, probe_logits(model, (*seq.request.prompt, *seq.tokens))[-1], model.dtype)
+        for seq, actual in zip(seqs, logits, strict=True)
+    )

@@ -1,4 +1,4 @@
-"""Finds out, by trying, which short cuts leave a model's logits as they are."""
+"""Probe a model with a few tokens, to find which optimisations leave its logits unchanged."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,11 +12,11 @@ from covey.models.general.routers import Routers
 Transform = Callable[[Tensor], Tensor]
 
 PROBE = (5, 9, 4, 11, 7, 6, 10, 8)
-"""Any ids would do, but the lowest are often special."""
+"""The token ids to probe with. Any would do, but the lowest are often special."""
 
 
 def output_transform(model: Any) -> Transform | None:
-    """What the model does to its output layer's result. None if it is nothing that we know."""
+    """What the model applies after its output layer, such as a soft cap. None if unknown."""
     layer = model.get_output_embeddings()
     if layer is None:
         return None
@@ -40,25 +40,26 @@ def output_transform(model: Any) -> Transform | None:
 
 
 def is_causal(model: Any) -> bool:
+    """Whether changing later tokens leaves the earlier logits unchanged."""
     changed = (*PROBE[:4], *PROBE[:4])
     return agree(probe_logits(model, changed)[:4], probe_logits(model, PROBE)[:4], model.dtype)
 
 
 def replays(model: Any, routers: Routers) -> bool:
-    """Whether the gate values that covey gives a router's own choice are the router's."""
+    """Whether replaying the routers' recorded choices reproduces the model's logits."""
     logits, routes = routers.record(lambda: probe_logits(model, PROBE))
     with routers.forcing(routes):
         return agree(probe_logits(model, PROBE), logits, model.dtype)
 
 
 def probe_logits(model: Any, tokens: tuple[int, ...]) -> Tensor:
-    """[len(tokens), vocabulary], by the plain forward pass."""
+    """Logits [len(tokens), vocabulary] from the model's uncached forward pass."""
     ids = torch.tensor([tokens], device=model.device)
     return model(input_ids=ids, use_cache=False).logits[0].float()
 
 
 def agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether they differ by no more than rounding in `dtype` explains."""
+    """Whether two tensors of logits differ by no more than rounding in `dtype` explains."""
     logits, expected = (x.float() - x.float().mean(-1, keepdim=True) for x in (logits, expected))
     tolerance = 2e-4 if dtype == torch.float32 else 0.1
     return bool((logits - expected).norm() <= tolerance * expected.norm())

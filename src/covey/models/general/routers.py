@@ -1,4 +1,4 @@
-"""Record the experts that a mixture-of-experts model picks, and make it pick them again."""
+"""Router replay: record the experts that a mixture of experts picks, and force them again."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +12,10 @@ from torch import Tensor
 from covey.errors import InputError
 
 NOT_FORCED = -1
-"""In routes, a token that is left to the router."""
+"""In routes, marks a token whose experts the router chooses freely."""
 
 _Gates = Callable[[Any, Tensor, Tensor], Tensor]
-"""From a router, its logits [N, experts] and any experts [N, k] to their gate values."""
+"""Maps a router, its logits [N, experts] and chosen experts [N, k] to gate values [N, k]."""
 
 
 def _softmax_gates(router: Any, logits: Tensor, experts: Tensor) -> Tensor:
@@ -40,67 +40,68 @@ _KINDS: dict[str, tuple[str, _Gates]] = {
     "DeepseekV3TopkRouter": ("DeepSeek-V3", _sigmoid_gates),
     "Glm4MoeTopkRouter": ("GLM-4-MoE", _sigmoid_gates),
 }
-"""Each returns its logits, the gate values, and the experts."""
+"""By router class, its family and gate function. Each router returns (logits, gates, experts)."""
 
 
-class _Pass(threading.local):
-    """What this thread's forward pass wants of the routers."""
+class _ThreadState(threading.local):
+    """What this thread's forward pass is recording or forcing."""
 
     recorded: list[Tensor] | None = None
     forced: Tensor | None = None
 
 
 class Routers:
-    """Routes are [tokens, routed layers, experts per token]."""
+    """Hooks on a model's routers. Routes are [tokens, routed layers, experts per token]."""
 
     def __init__(self, model: Any) -> None:
         routers = _find(model)
         self._shape = (len(routers), routers[0].top_k)
-        self._pass = _Pass()
+        self._state = _ThreadState()
         for layer, router in enumerate(routers):
             _, gates_of = _KINDS[type(router).__name__]
-            router.register_forward_hook(partial(self._intervene, layer, gates_of))
+            router.register_forward_hook(partial(self._hook, layer, gates_of))
 
     def record(self, forward: Callable[[], Any]) -> tuple[Any, Tensor]:
-        """The pass's result, and its int16 routes."""
+        """Run a forward pass, and return its result and its int16 routes."""
         recorded: list[Tensor] = []
-        self._pass.recorded = recorded
+        self._state.recorded = recorded
         try:
             return forward(), torch.stack(recorded, dim=1).to(torch.int16)
         finally:
-            self._pass.recorded = None
+            self._state.recorded = None
 
     @contextmanager
     def forcing(self, routes: Tensor | None) -> Iterator[None]:
-        before, self._pass.forced = self._pass.forced, routes
+        """Make the routers choose these experts, within the block and on this thread."""
+        before, self._state.forced = self._state.forced, routes
         try:
             yield
         finally:
-            self._pass.forced = before
+            self._state.forced = before
 
     def padded(self, routes: Sequence[Tensor | None], lengths: Sequence[int]) -> Tensor:
-        """The routes of a batch that is padded on the right, one sequence after another."""
+        """Concatenate the sequences' routes, for a batch that is padded on the right."""
         table = torch.full(
             (len(lengths), max(lengths), *self._shape), NOT_FORCED, dtype=torch.int16
         )
-        for row, own, length in zip(table, routes, lengths, strict=True):
-            if own is None:
+        for row, seq_routes, length in zip(table, routes, lengths, strict=True):
+            if seq_routes is None:
                 continue
-            if len(own) < length or own.shape[1:] != self._shape:
-                raise ValueError(f"Routes {tuple(own.shape)} do not cover {length, *self._shape}.")
-            row[:length] = own[:length]
+            if len(seq_routes) < length or seq_routes.shape[1:] != self._shape:
+                raise ValueError(
+                    f"Routes {tuple(seq_routes.shape)} do not cover {length, *self._shape}."
+                )
+            row[:length] = seq_routes[:length]
         return table.flatten(0, 1)
 
-    def _intervene(
-        self, layer: int, gates_of: _Gates, router: Any, _inputs: Any, output: Any
-    ) -> Any:
+    def _hook(self, layer: int, gates_of: _Gates, router: Any, _inputs: Any, output: Any) -> Any:
         logits, gates, experts = output
-        if self._pass.forced is not None:
-            forced = self._pass.forced[:, layer].to(experts)
+        if self._state.forced is not None:
+            forced = self._state.forced[:, layer].to(experts)
             experts = torch.where(forced == NOT_FORCED, experts, forced)
             gates = gates_of(router, logits.float(), experts).to(gates.dtype)
-        if self._pass.recorded is not None:
-            self._pass.recorded.append(experts)
+        if self._state.recorded is not None:
+            self._state.recorded.append(experts)
         return logits, gates, experts
 
 
@@ -114,4 +115,5 @@ def _find(model: Any) -> list[Any]:
 
 
 def refusal(model: Any, why: str) -> InputError:
+    """The error for a model that cannot use router replay."""
     return InputError(f"algorithm.router_replay: {type(model).__name__} {why}. Set it to false.")

@@ -1,4 +1,4 @@
-// The gradients of a linear layer's adapters, in float32.
+// The gradients of a linear layer's LoRA adapters, in float32.
 #include "linear.h"
 
 // A task sums a piece of a gradient that is RANKS by COLUMNS, over TOKENS at a time.
@@ -22,7 +22,7 @@ static void sum_piece(float *sums, Matrix narrow, i64 ranks, Matrix wide, i64 co
     }
 }
 
-// The same for a whole gradient [rank, width], or [width, rank] if `transposed`.
+// As above, for a whole gradient [rank, width], or [width, rank] if `transposed`.
 static void sum_gradient(float *gradient, bool transposed, Matrix narrow, i64 rank, Matrix wide,
                          i64 width, i64 tokens) {
 #pragma omp for collapse(2) schedule(dynamic) nowait

@@ -41,7 +41,7 @@ INLINE void fill_page(word *page, Matrix scored, Matrix mixed, i64 tokens, i64 d
 typedef struct {
     word *page;
     i64 start, stop;      // start is a multiple of LANES.
-    i64 first_node;       // The page's.
+    i64 first_node;       // The node of the page's first token.
     const int32_t *ends;  // Past each node's last descendant, or null.
 } Keys;
 

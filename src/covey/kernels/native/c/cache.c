@@ -1,4 +1,4 @@
-// Attention over the cache. Rows that share a prompt attend to it as one block.
+// Attention over the KV cache. Rows that share a prompt attend to it as one block.
 #include "cache.h"
 
 #include <omp.h>
@@ -106,7 +106,7 @@ EXPORT bool decode(const Shelf *prompts, const Shelf *own, i64 layer, const real
     return true;
 }
 
-// As in kernels/cache.py.
+// As `PrefillChunk` in kernels/kv_cache.py.
 typedef struct {
     i64 place, start, tokens, prompt_place, prompt_length;
 } Run;

@@ -1,4 +1,4 @@
-// The key-value cache.
+// The KV cache. A "place" here is a slot, and a row is a sequence, of kernels/kv_cache.py.
 #pragma once
 
 #include "attention.h"
@@ -9,7 +9,7 @@ typedef struct {
     i64 places, pages_each;
 } Shelf;
 
-// Where the rows of a decoding step live, as in kernels/cache.py.
+// Where the rows of a decoding step live, as `DecodeSlots` in kernels/kv_cache.py.
 typedef struct {
     i64 count;
     const i64 *places, *lengths, *prompt_places, *prompt_lengths;

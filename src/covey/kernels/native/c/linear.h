@@ -30,7 +30,7 @@ typedef struct {
     i64 transposed;            // The backward pass reads the forward pass's weight.
     i64 halved;                // A float32 weight is held as bfloat16, two to a word.
     const float *int8_scales;  // [outputs] if the weight is int8, else null.
-    const int32_t *int8_sums;  // Likewise, of each output's weights.
+    const int32_t *int8_sums;  // [outputs], the sum of each output's int8 weights.
     const float *bias;
     const LowRank *adapters;
     i64 adapter_count, total_rank;

@@ -25,7 +25,7 @@ INLINE floats dot(floats sums, words a, words b) {
 #endif
 }
 
-// The same for the four bytes in each lane, with sums that are really int32.
+// sums + a . b, for the four bytes in each lane, with sums that are really int32.
 INLINE floats dot_int8(floats sums, words a, words b) {
 #ifdef __AVX512VNNI__
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));

@@ -50,7 +50,7 @@ typedef struct Soon {
 void multiply(Sums c, Matrix a, Packed b, i64 rows, i64 width, i64 depth, bool add,
               const Soon *soon);
 
-// The same for one panel of bytes, four to a word: a is unsigned, b signed, and c really int32.
+// The product for a panel of bytes, four to a word: a is unsigned, b signed, and c really int32.
 void multiply_int8(Sums c, const uint8_t *a, Packed b, i64 rows, i64 depth, const Soon *soon);
 
 // Pack a matrix [depth, width].

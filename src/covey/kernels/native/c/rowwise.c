@@ -33,8 +33,8 @@ EXPORT void add_norm(const float *stream, const real *update, const float *weigh
     }
 }
 
-// Works from the norm's output, which the next product keeps anyway, so no stream is kept.
-// The stream and the update have one gradient, in two dtypes.
+// Works from the norm's output, which the next product keeps anyway, so no residual is kept.
+// The residual (`stream`) and the update have one gradient, in two dtypes.
 EXPORT void add_norm_backward(const real *normed, const float *scales, const float *weight,
                               const float *total_grad, const real *normed_grad, i64 rows, i64 width,
                               float *stream_grad, real *update_grad) {

@@ -7,12 +7,12 @@
 float add_norm_row(const float *stream, const real *update, const float *weight, double eps,
                    i64 width, float *total, real *normed);
 
-// The same for each row, with those results in `scales`.
+// Add and normalise each row, with each 1 / RMS in `scales`.
 EXPORT void add_norm(const float *stream, const real *update, const float *weight, double eps,
                      i64 rows, i64 width, float *total, real *normed, float *scales);
 
 EXPORT void swiglu(const real *gate_up, i64 rows, i64 width, real *y);
 
-// Turn the first `turning` of each row's heads. A direction of -1 gives the gradient.
+// RoPE on the first `turning` of each row's heads. A direction of -1 gives the gradient.
 EXPORT void rotate(const real *x, const float *cos, const float *sin, i64 direction, i64 rows,
                    i64 heads, i64 turning, i64 head_dim, real *y);

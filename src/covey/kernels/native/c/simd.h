@@ -7,7 +7,7 @@
 #include <string.h>
 
 #ifdef __ELF__
-#define EXPORT __attribute__((visibility("protected")))  // No other library's `linear` stands in.
+#define EXPORT __attribute__((visibility("protected")))  // No other library can override these.
 #else
 #define EXPORT __attribute__((visibility("default")))
 #endif

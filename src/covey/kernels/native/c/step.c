@@ -4,7 +4,7 @@
 #include "linear.h"
 #include "rowwise.h"
 
-// As `Layer` in kernels/layer.py. The heads' norms may be null.
+// As `LayerWeights` in kernels/reference.py. The heads' norms may be null.
 typedef struct {
     const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
     const Layer *qkv, *attention_out, *gate_up, *mlp_out;

@@ -3,7 +3,7 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
 from tests import engines, tiny
-from tests.engine.test_paths import assert_matches_plain
+from tests.models.test_paths import assert_matches_plain
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 

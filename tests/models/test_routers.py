@@ -94,7 +94,7 @@ def test_the_learner_follows_the_routes_with_its_own_gates(folder, monkeypatch, 
         for r, c in zip(REQUESTS, sample(built.sampler, REQUESTS), strict=True)
     ]
     passes = spy(monkeypatch, GeneralPolicy, "hidden_states")
-    found = built.learner.backward(batch, lambda index, own: (index - 2) * own.logprobs.sum())
+    found = built.learner.backward(batch, lambda index, scores: (index - 2) * scores.logprobs.sum())
     assert {options["recompute"] for _, options in passes} == {recompute}
     for index, (asked, scores) in enumerate(zip(batch, found, strict=True)):
         expected, _ = plain_scores(plain, asked)
@@ -149,5 +149,5 @@ def test_a_run_replays_what_it_sampled(tiny_model, tmp_path, monkeypatch):
     algorithm = {"router_replay": True, "minibatches": 2}
     run = runs.train(tiny_model(family, **config), tmp_path / "run", algorithm=algorithm)
     _probe, *learning = passes
-    assert learning and all(own is not None for _, given in learning for own in given["routes"])
+    assert learning and all(each is not None for _, given in learning for each in given["routes"])
     assert all(line["gap/abs_max"] < 1e-3 and line["grad_norm"] > 0 for line in run.metrics)

@@ -87,7 +87,7 @@ def test_packed_weights_decode_in_one_call_a_step(tiny_model, monkeypatch, famil
     assert len(steps) == len(completion.tokens) - 1 > 0
 
 
-def test_plain_kernels(tiny_model, monkeypatch):
+def test_reference_kernels(tiny_model, monkeypatch):
     monkeypatch.setenv("COVEY_KERNELS", "plain")
     built = engines.build(tiny_model("qwen3"))
     assert type(built.engine.network.kernels) is Kernels
@@ -164,7 +164,7 @@ def test_concurrent_scores_are_one_pass_in_which_a_shared_prefix_counts_once(
 
     *scores, refused = asyncio.run(everything())
     assert [len(tokens) for (tokens, *_), _ in passes] == [20 + 8 * 2]
-    assert [own.shape for own in scores] == [(3,)] * 8 and isinstance(refused, ValueError)
+    assert [result.shape for result in scores] == [(3,)] * 8 and isinstance(refused, ValueError)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
