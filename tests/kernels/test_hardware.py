@@ -42,7 +42,7 @@ def test_a_version_1_container_sees_only_the_top_group(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("hidden_states", "dtype"),
+    ("features", "dtype"),
     [({"avx2": True}, torch.float32), ({"avx512_bf16": True}, torch.bfloat16)],
 )
 def test_auto_is_bfloat16_only_where_the_cpu_has_it(monkeypatch, features, dtype):

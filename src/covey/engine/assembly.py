@@ -90,7 +90,8 @@ class Engine:
         self.int8 = precision == "int8" or (precision == "auto" and self._can_int8(chosen.result()))
         if self.int8 and self._unsupported_reason:
             raise InputError(
-                f'sampler.precision: "int8" needs the fast path, but {self._unsupported_reason}. Use "same".'
+                'sampler.precision: "int8" needs the fast path, '
+                f'but {self._unsupported_reason}. Use "same".'
             )
         merges = bool(lora and lora.merge)
         self.network = self._build_network(chosen.result(), merges=merges, routes=routes)

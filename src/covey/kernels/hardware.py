@@ -107,8 +107,8 @@ def recover(activity: str) -> None:
 def exhausted(activity: str) -> RunError:
     """The error for work that runs out of memory at its smallest size."""
     return RunError(
-        f"Out of memory while {activity}, which cannot be made any smaller. Close other programs on "
-        "this device, or use shorter episodes (rollout.max_tokens), a lower lora.rank above 0, "
+        f"Out of memory while {activity}, which cannot be made any smaller. Close other programs "
+        "on this device, or use shorter episodes (rollout.max_tokens), a lower lora.rank above 0, "
         'quantize = "nf4", or a smaller model.'
     )
 
