@@ -10,9 +10,9 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 from covey import data
 from covey.config import load
 from covey.data.prompts import apply_templates
-from covey.envs import warning_once
 from covey.models.source import ModelSource
 from covey.rollout.tokenization import ChatTokenizer
+from covey.runtime.notices import warning_once
 from covey.training import common
 from covey.types import Completion
 

@@ -1,7 +1,6 @@
-"""One episode's instance of an environment, with its tools, from `reset` to `close`."""
+"""Run one episode's instance of an environment, with its tools, from `reset` to `close`."""
 
 import asyncio
-import inspect
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -12,24 +11,27 @@ from typing import Any
 from covey.data.messages import has_prompt, has_system
 from covey.envs.calls import Caller, EnvError, WaitBudget, then
 from covey.envs.tools import Tool, ToolCall, checked_call, toolbox
-from covey.envs.wrappers import GymnasiumWrapper, checked_messages, checked_step, speaks_gymnasium
+from covey.envs.wrappers import (
+    GymnasiumWrapper,
+    checked_messages,
+    checked_step,
+    close_env,
+    is_gymnasium,
+)
 from covey.errors import InputError, suggest
 from covey.rewards.arguments import row_values
 from covey.rewards.function import copied
+from covey.runtime.calling import Parameters
 from covey.runtime.notices import CallMonitor, warn
 from covey.types import Example, Message, ReplyParts, Step
-
-# Check what an environment returns, and bring it into one form.
-
-
-# One episode's instance of an environment, with its tools, from `reset` to `close`.
 
 
 @dataclass(frozen=True)
 class Environment:
-    """What a run's episodes share."""
+    """A run's environment and tools, from which each episode opens a `Session`."""
 
     make: Callable[[], Any]
+    """Builds a new instance of the user's environment."""
     tools: Sequence[Callable[..., Any]] = ()
     timeout: float = 60
     concurrency: int = 512
@@ -39,44 +41,49 @@ class Environment:
     _monitors: dict[str, CallMonitor] = field(default_factory=dict)
 
     def check(self, examples: Sequence[Example]) -> None:
-        for example in examples if self.needs else ():
-            has = {*row_values(example), *["prompt"] * has_prompt(example.messages)}
-            for name in (name for name in self.needs if name not in has):
+        """Refuse a row that lacks a prompt, an answer or a column that the environment needs."""
+        if not self.needs:
+            return
+        for example in examples:
+            present = set(row_values(example))
+            if has_prompt(example.messages):
+                present.add("prompt")
+            if missing := [name for name in self.needs if name not in present]:
                 raise InputError(
-                    f"{example.source}: env needs {name!r}, which this row lacks. Add it. "
-                    f"{suggest(name, has)}"
+                    f"{example.source}: env needs {missing[0]!r}, which this row lacks. Add it. "
+                    f"{suggest(missing[0], present)}"
                 )
 
     @asynccontextmanager
     async def session(self, example: Example) -> AsyncIterator["Session"]:
-        """A `EnvError` inside the block ends it, and becomes the session's `failure`."""
-        async with self._room:
+        """Open one episode's session. An `EnvError` ends the block, and becomes its `failure`."""
+        async with self._semaphore:
             session = Session(
                 self, example, Caller(self._wait_budget, self.timeout, self._monitors)
             )
             try:
                 yield session
-            except EnvError as fault:
-                session.failure = str(fault)
-                _report(fault, example, "so the episode counts as a failure")
+            except EnvError as error:
+                session.failure = str(error)
+                _report(error, example, "so the episode counts as a failure")
             finally:
                 try:
                     await session.close()
-                except EnvError as fault:
-                    _report(fault, example, "after the episode, which still counts")
+                except EnvError as error:
+                    _report(error, example, "after the episode, which still counts")
 
     @cached_property
-    def _room(self) -> asyncio.Semaphore:
+    def _semaphore(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(self.concurrency)
 
 
 class Session:
-    """Its methods raise `EnvError` for whatever the user's code does wrong."""
+    """One episode's environment. Its methods raise `EnvError` when the user's code fails."""
 
     def __init__(self, environment: Environment, example: Example, call: Caller) -> None:
         self.failure: str | None = None
         self._environment = environment
-        # The row lives on, in this group and in later epochs, whatever `reset` does to its copy.
+        # `reset` may change its example, but this group and later epochs still need the row.
         self._example = replace(
             example, messages=copied(example.messages), columns=copied(dict(example.columns))
         )
@@ -88,58 +95,66 @@ class Session:
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
+        """The JSON schemas of the tools on offer. They are known after `reset`."""
         return [tool.schema for tool in self._tools.values()]
 
     async def reset(self) -> list[Message]:
-        self._env = await self._call("its constructor", self._environment.make, late=_close)
-        opening: list[Message] = await self._call("reset", self._reset)
-        if not opening:
+        """Build and reset the environment, and return the episode's first messages."""
+        self._env = await self._call("its constructor", self._environment.make, late=close_env)
+        messages: list[Message] = await self._call("reset", self._reset)
+        if not messages:
             raise EnvError("reset returned no messages", "return the opening ones, as a list")
         self._tools = await self._call("reading its tools", self._find_tools)
-        if self._system and not has_system(opening):
-            opening.insert(0, dict(self._system))
-        return opening
+        if self._system and not has_system(messages):
+            messages.insert(0, dict(self._system))
+        return messages
 
     async def step(self, reply: str, parts: ReplyParts) -> Step:
-        """Tools answer a reply that calls them. The environment answers any other."""
+        """Answer a reply: with the results of its tool calls if it has any, else by `step`."""
         if self._tools and parts.tool_calls:
             calls = [checked_call(call, self._tools) for call in parts.tool_calls]
-            return Step([await self._answer(call) for call in calls])
+            return Step([await self._run_tool(call) for call in calls])
         step: Step = await self._call("step", partial(self._step, reply, parts))
         return step
 
     async def close(self) -> None:
         try:
             if self._env is not None:
-                await self._call.to_the_end("close", partial(_close, self._env))
+                await self._call.to_the_end("close", partial(close_env, self._env))
         finally:
             self._call.release()
 
     def _reset(self) -> Any:
-        if speaks_gymnasium(self._env):
+        if is_gymnasium(self._env):
             self._env = GymnasiumWrapper(self._env)
         return then(self._env.reset(self._example), partial(checked_messages, method="reset"))
 
     def _step(self, reply: str, parts: ReplyParts) -> Any:
         """Call the environment's `step` with the reply, or with the parts that it names."""
-        names = list(inspect.signature(self._env.step).parameters)
+        names = Parameters.of(self._env.step).names
         offered = {"completion_content": parts.content, "completion_reasoning": parts.reasoning}
         named = {name: value for name, value in offered.items() if name in names}
         positional = [] if names and names[0] in named else [reply]
         return then(self._env.step(*positional, **named), checked_step)
 
     def _find_tools(self) -> dict[str, Tool]:
-        own = getattr(self._env, "tools", ())
-        if not (isinstance(own, list | tuple) and all(map(callable, own))):
-            if _means_tools(own):
-                raise EnvError("its `tools` is no list of functions", f"make {brief(own)} into one")
+        """The tools from the settings, and those in the environment's `tools` attribute."""
+        tools = getattr(self._env, "tools", ())
+        if not (isinstance(tools, list | tuple) and all(map(callable, tools))):
+            if _means_tools(tools):
+                raise EnvError(
+                    "its `tools` is no list of functions", f"make {brief(tools)} into one"
+                )
             # An environment may mean something else by that name.
-            if own is not None:
-                warn("tools", f"env: its `tools`, {brief(own)}, is no list of functions to offer.")
-            own = ()
-        return toolbox([*self._environment.tools, *own])
+            if tools is not None:
+                warn(
+                    "tools", f"env: its `tools`, {brief(tools)}, is no list of functions to offer."
+                )
+            tools = ()
+        return toolbox([*self._environment.tools, *tools])
 
-    async def _answer(self, call: ToolCall) -> Message:
+    async def _run_tool(self, call: ToolCall) -> Message:
+        """Run one tool call, and return its result or its error as a tool message."""
         content = call.error
         if content is None:
             run = partial(self._tools[call.name].run, call.arguments)
@@ -158,13 +173,9 @@ def _means_tools(value: Any) -> bool:
     return any(callable(item) or (isinstance(item, dict) and "function" in item) for item in items)
 
 
-def _report(fault: EnvError, example: Example, effect: str) -> None:
+def _report(error: EnvError, example: Example, effect: str) -> None:
     warn(
-        fault.kind,
+        error.kind,
         f"{example.source or example.id}: the environment failed, {effect}. This kind of "
-        f"failure is shown once. {fault}\n{fault.details}".rstrip(),
+        f"failure is shown once. {error}\n{error.details}".rstrip(),
     )
-
-
-def _close(env: Any) -> Any:
-    return env.close() if hasattr(env, "close") else None

@@ -1,4 +1,4 @@
-"""Functions as tools: their schemas and what each call gets back."""
+"""Tool calling: describe Python functions to the model as JSON schemas, and run its calls."""
 
 import inspect
 import json
@@ -18,13 +18,17 @@ CALL_FORM = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 
 
 class ToolCall(NamedTuple):
+    """One tool call from a reply."""
+
     name: str
     arguments: Any
     error: str | None = None
-    """What the policy is told, if the call is malformed."""
+    """The message that the policy gets in place of a result, if the call is malformed."""
 
 
 class Tool:
+    """A function that the policy may call, with a schema from its type hints and docstring."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         # Each episode may bring the same methods, bound to another instance.
@@ -34,18 +38,22 @@ class Tool:
         self.name: str = self.schema["function"]["name"]
 
     def run(self, arguments: Any) -> Any:
-        """The text of its result, or an awaitable of that. Bad arguments never reach it."""
+        """Validate the arguments and call the function. Return its result or the error as text.
+
+        An async function gives an awaitable of that text.
+        """
         try:
             valid = self._arguments.model_validate(arguments)
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            return f"Error: bad arguments for {self.name}. {'; '.join(faults)}."
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            return f"Error: bad arguments for {self.name}. {'; '.join(problems)}."
         fields = type(valid).model_fields
         keywords = {str(fields[key].alias): getattr(valid, key) for key in valid.model_fields_set}
         return then(self.function(**keywords), _as_text)
 
 
 def toolbox(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
+    """Make a `Tool` of each function, by name. Refuses two different functions with one name."""
     tools: dict[str, Tool] = {}
     for tool in map(Tool, functions):
         if tools.setdefault(tool.name, tool).function != tool.function:
@@ -54,7 +62,7 @@ def toolbox(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
 
 
 def checked_call(value: Any, names: Collection[str]) -> ToolCall:
-    """One of a reply's parsed tool calls, or the error that the policy is to be told."""
+    """Validate one of a reply's parsed tool calls against the tools' names."""
     if not (isinstance(value, dict) and isinstance(name := value.get("name"), str)):
         return ToolCall("unknown", None, f"Error: write a call as {CALL_FORM}, in valid JSON.")
     if name not in names:
@@ -75,13 +83,15 @@ def _as_text(result: Any) -> str:
 
 
 class _Untitled(GenerateJsonSchema):
+    """Leaves pydantic's field titles out of a schema."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 @lru_cache(maxsize=256)
 def _describe(function: Callable[..., Any], bound: bool) -> tuple[type[BaseModel], dict[str, Any]]:
-    """A model of its arguments, and its schema as chat templates take it."""
+    """A pydantic model of a function's arguments, and its schema as chat templates take it."""
     # Imported late, so that the commands can check their settings before transformers loads.
     from transformers.utils.chat_template_utils import parse_google_format_docstring
 
@@ -112,7 +122,7 @@ def _describe(function: Callable[..., Any], bound: bool) -> tuple[type[BaseModel
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """What `functools.partial` has fixed, such as a key, is not the model's to see or change."""
+    """The parameters that the model may set. Those that `partial` fixes, like a key, are hidden."""
     fixed = function.keywords if isinstance(function, partial) else {}
     return [
         parameter
@@ -123,6 +133,7 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def _field(parameter: inspect.Parameter, description: str | None) -> tuple[Any, Any]:
+    """One parameter as a pydantic field: its type, and its default and description."""
     if parameter.annotation is parameter.empty:
         raise TypeError(f"{parameter.name!r} has no type hint")
     if parameter.kind is parameter.POSITIONAL_ONLY:

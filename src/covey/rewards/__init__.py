@@ -1,4 +1,4 @@
-"""Scores for episodes, from built-in rewards and from the user's functions."""
+"""Rewards: score episodes with built-in rewards, reward models and the user's functions."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,6 +1,7 @@
 """Find the final answer in a reply, and read it as a number.
 
-Everything here takes linear time on any text, and needs only the standard library.
+Everything here takes linear time on any text. The file imports nothing from covey, since a
+benchmark loads it alone.
 """
 
 import re
@@ -65,16 +66,16 @@ def last_box(text: str) -> str | None:
 
 
 def final_number(text: str) -> Fraction | None:
-    """The value of `final_quantity`."""
+    """The value of `final_quantity`, without its unit."""
     quantity = final_quantity(text)
     return None if quantity is None else quantity.value
 
 
 def final_quantity(text: str, *, is_gold: bool = False) -> Quantity | None:
-    """The number in the last answer block, else box, else after `####`, else the last one.
+    """The final number: in the last answer block, else box, else after `####`, else the last.
 
-    None if that number is part of a larger expression or a list. An earlier number never answers
-    in its place, and neither does the working for a block or a box that holds no number.
+    Returns None if that number is part of a larger expression or a list. An earlier number never
+    answers in its place, and neither does the working for a block or a box that holds no number.
     """
     block = answer_block(text)
     box = last_box(text if block is None else block)
@@ -158,7 +159,7 @@ def leading_unit(text: str) -> str | None:
 
 
 def units_agree(first: str | None, second: str | None) -> bool:
-    """An answer may leave its unit out, but may not give another."""
+    """Whether two units are compatible: an answer may leave its unit out, but not give another."""
     return first is None or second is None or first == second
 
 
@@ -237,7 +238,7 @@ _HASHES = re.compile(r"(?<!#)####++[\s*:$€£¥₹(]*+(?!\d{1,2}\. +\S)")
 
 
 def _after_hashes(text: str) -> re.Match[str] | None:
-    """`####` also starts a Markdown heading, so it marks only a number straight after it."""
+    """The last number straight after `####`. Elsewhere, `####` starts a Markdown heading."""
     marked = (_NUMBER.match(text, mark.end()) for mark in _HASHES.finditer(text))
     return _last(filter(None, marked))
 
@@ -255,6 +256,7 @@ def _quantity(number: re.Match[str], start: int = 0) -> Quantity | None:
 
 
 def _value(number: re.Match[str]) -> Fraction | None:
+    """The exact value of a match of `_NUMBER`. None if it is too long, or divides by zero."""
     if len(number[0]) > _MAX_DIGITS:
         return None
     top = Fraction(number["top"].replace(",", ""))

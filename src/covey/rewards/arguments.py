@@ -1,4 +1,10 @@
-"""What a reward function can ask for, by the names of its parameters."""
+"""The arguments of a reward function: which it asks for, and their values for an episode.
+
+A reward gets what its parameters name. The names also show whose convention it follows: covey's
+(one `completion`), TRL's (a list of `completions`), ms-swift's (a class) or verl's
+(`solution_str`). `RewardSignature` reads the names, and `for_episode` and `for_batch` make the
+values.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,13 +17,8 @@ from covey.data.messages import has_prompt
 from covey.data.rows import USUAL_NAMES, candidates
 from covey.errors import InputError, suggest
 from covey.replies import parts_of, with_reply
-from covey.types import Episode, Example, Group, Message
-
-# Build an ms-swift reward class as ms-swift builds it: `cls(args=args)`.
-
-
-# How to call a reward, as its parameters say: in covey's way, TRL's, ms-swift's or verl's.
-
+from covey.runtime.calling import Parameters
+from covey.types import Episode, Example, Message
 
 _ENV_NAMES = {"env_info", "env_reward"}
 _PART_NAMES = {"completion_content", "completion_reasoning", "completion_reasoned_first"}
@@ -35,50 +36,52 @@ _VERL_BATCH_NAMES = {f"{name}s" for name in _VERL_NAMES}
 _VERL_REPLY_ALIASES = {"model_output", "predict_str"}
 
 
-class ORM:
-    """The name of ms-swift's base class. An instance of any class so named is called its way."""
-
-
 class RewardSignature:
-    """The parameters of a reward function, or of a class's `__call__`. Nothing is called here."""
+    """How to call a reward function, or a class's `__call__`, going by its parameters' names."""
 
     def __init__(self, name: str, target: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._name = name
         self.is_class = inspect.isclass(target)
-        function = _as_called(target) if self.is_class else target
-        self.named, self._takes_all = parameters_of(function, name)
+        function = _call_method(target) if self.is_class else target
+        self.parameters = _parameters_of(function, name)
+        self._positional_defaults = {
+            key: parameter.default
+            for key, parameter in inspect.signature(function).parameters.items()
+            if parameter.kind is parameter.POSITIONAL_ONLY
+        }
         _check_options(name, target, options)
         self._options = {} if self.is_class else dict(options)
         self.is_async = _is_async(function)
-        self.verl = _is_verl(self.named)
+        self.verl = _is_verl(self.parameters.names)
         # TRL takes instances but no classes, so a class is ms-swift's.
-        self.swift = not self.verl and (self.is_class or is_orm(type(target)))
+        self.swift = not self.verl and (self.is_class or _is_orm(type(target)))
         self._aliases = self._reply_aliases()
-        """The parameters that take the reply under a name of their own, and its usual name."""
+        """Maps a parameter that takes the reply under an unusual name to the usual name."""
         self.batched = self._is_batched()
+        """Whether one call grades a list of episodes, and not just one."""
 
     def check(self, columns: Collection[str], place: str) -> None:
-        """Refuse a function that cannot see the reply, or that needs what nothing supplies.
+        """Refuse a function that cannot see the reply, or that requires a value that is missing.
 
-        `columns` are those of all the rows, and `place` is where the first comes from.
+        `columns` are those of all the rows, and `place` is the first row's source, for the message.
         """
-        gets_reply = self._takes_all or self.verl or self._aliases
-        if not gets_reply and _REPLY_NAMES.isdisjoint(self.named):
+        gets_reply = self.parameters.takes_all or self.verl or self._aliases
+        if not gets_reply and _REPLY_NAMES.isdisjoint(self.parameters.names):
             raise InputError(
-                f"The reward {self._name!r} takes ({', '.join(self.named)}), so it never sees the "
-                "model's reply. Name the parameter for the reply "
+                f"The reward {self._name!r} takes ({', '.join(self.parameters.names)}), so it "
+                "never sees the model's reply. Name the parameter for the reply "
                 f"`{'completions' if self.batched else 'completion'}`."
             )
         known = self._supplied(columns)
-        for name, parameter in self.named.items():
-            if name not in {*known, *self._options} and parameter.default is parameter.empty:
+        for name in self.parameters.required:
+            if name not in known and name not in self._options:
                 raise InputError(
                     f"{place}: the reward {self._name!r} takes {name!r}, but this data has no such "
                     f"column. Add it, or rename the parameter. {suggest(name, known)}"
                 )
 
     def wanted(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The values that the function takes."""
+        """Select the values that the function takes."""
         return {name: value for name, value in values.items() if self._takes(name)}
 
     def bind(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -86,40 +89,41 @@ class RewardSignature:
         keywords = self.wanted(values) | self._options
         for alias, usual in self._aliases.items():
             keywords[alias] = keywords.pop(usual)
-        positional = []
-        for name, parameter in self.named.items():
-            if parameter.default is parameter.empty:
-                keywords.setdefault(name, None)  # Only other rows have this column.
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                positional.append(keywords.pop(name, parameter.default))
+        for name in self.parameters.required:
+            keywords.setdefault(name, None)  # Only other rows have this column.
+        positional = [keywords.pop(*each) for each in self._positional_defaults.items()]
         return positional, keywords
 
     def _reply_aliases(self) -> dict[str, str]:
-        if self.verl and "solution_str" not in self.named:
-            return dict.fromkeys(_VERL_REPLY_ALIASES.intersection(self.named), "solution_str")
-        if self.swift and {"completion", "completions"}.isdisjoint(self.named):
+        """Find a parameter that takes the reply under another name, as verl and ms-swift allow."""
+        if self.verl and "solution_str" not in self.parameters.names:
+            return dict.fromkeys(
+                _VERL_REPLY_ALIASES.intersection(self.parameters.names), "solution_str"
+            )
+        if self.swift and {"completion", "completions"}.isdisjoint(self.parameters.names):
             # ms-swift passes the completions by position.
-            first = next(iter(self.named), "completions")
+            first = next(iter(self.parameters.names), "completions")
             if first not in {*_COVEY_NAMES, *USUAL_NAMES["answer"]}:
                 return {first: "completions"}
         return {}
 
     def _is_batched(self) -> bool:
         if self.verl:
-            return "solution_strs" in self.named
-        names = {*self.named, *self._aliases.values()}
+            return "solution_strs" in self.parameters.names
+        names = {*self.parameters.names, *self._aliases.values()}
         if "completions" in names:
             return True
         if "completion" in names:
             return False
         # A function for TRL need not name the completions, but then it needs **kwargs.
-        return "prompts" in names or (self._takes_all and _PART_NAMES.isdisjoint(names))
+        return "prompts" in names or (self.parameters.takes_all and _PART_NAMES.isdisjoint(names))
 
     def _supplied(self, columns: Collection[str]) -> set[str]:
         """The names that have a value, given the data's columns."""
         if self.batched:
             names = {*columns, *_BATCH_NAMES, *_TRAINER_NAMES} - {"prompt", "completion"}
-            names |= _SWIFT_NAMES if self.swift else set()
+            if self.swift:
+                names |= _SWIFT_NAMES
         else:
             names = {*columns, *_EPISODE_NAMES}
         if self.verl:
@@ -130,23 +134,15 @@ class RewardSignature:
     def _takes(self, name: str) -> bool:
         if name in self._aliases.values():
             return True
-        parameter = self.named.get(name)
         if not self.verl or name in self._verl_names:
-            return self._takes_all or parameter is not None
+            return self.parameters.accepts(name)
         # verl passes nothing else, so **kwargs may be handed on to a stricter function, and a
         # default such as `score=1.0` must not give way to a column of that name.
-        if parameter is None:
-            return False
-        return name in _REPLY_NAMES or parameter.default is parameter.empty
+        return name in (self.parameters.names if name in _REPLY_NAMES else self.parameters.required)
 
     @property
     def _verl_names(self) -> set[str]:
         return _VERL_BATCH_NAMES if self.batched else _VERL_NAMES
-
-
-def is_orm(cls: type) -> bool:
-    """Whether a class derives from one of ms-swift's reward classes, going by their names."""
-    return any(base.__name__ in ("ORM", "AsyncORM") for base in cls.__mro__)
 
 
 def _is_verl(names: Collection[str]) -> bool:
@@ -156,8 +152,8 @@ def _is_verl(names: Collection[str]) -> bool:
     return "solution_str" in names or "solution_strs" in names or has_alias
 
 
-def _as_called(cls: Any) -> Callable[..., Any]:
-    """An instance's `__call__`, for its signature only."""
+def _call_method(cls: Any) -> Callable[..., Any]:
+    """A class's `__call__` without `self`, to read its signature before there is an instance."""
     bound = isinstance(inspect.getattr_static(cls, "__call__"), staticmethod | classmethod)
     return cls.__call__ if bound else partial(cls.__call__, None)
 
@@ -170,93 +166,41 @@ def _is_async(function: Any) -> bool:
 
 
 def _check_options(name: str, target: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    """Refuse an entry of `options` that the function, or the class's constructor, does not take."""
     if not options:
         return
-    named, takes_all = parameters_of(target, name)
+    parameters = _parameters_of(target, name)
     for option in options:
-        if option not in named and not takes_all:
-            settable = set(named) - _EPISODE_NAMES - _BATCH_NAMES - {"answer"}
+        if not parameters.accepts(option):
+            settable = set(parameters.names) - _EPISODE_NAMES - _BATCH_NAMES - {"answer"}
             hint = suggest(option, settable) if settable else "It takes none."
             raise InputError(f"rewards: {name!r} has no option {option!r}. {hint}")
 
 
-def parameters_of(
-    function: Callable[..., Any], name: str
-) -> tuple[dict[str, inspect.Parameter], bool]:
-    """A function's named parameters, and whether it has `**kwargs`."""
+def _parameters_of(function: Callable[..., Any], name: str) -> Parameters:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        return Parameters.of(function)
     except (TypeError, ValueError):
         raise InputError(
             f"rewards: the parameters of {name!r} have no names. Wrap it in a function that takes "
             "`completion`."
         ) from None
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
-
-
-# Build an ms-swift reward class as ms-swift builds it: `cls(args=args)`.
-
-
-# What ms-swift's own rewards read from `args`, with its defaults.
-_DEFAULTS = {
-    "cosine_min_len_value_wrong": -0.5,
-    "cosine_max_len_value_wrong": 0.0,
-    "cosine_min_len_value_correct": 1.0,
-    "cosine_max_len_value_correct": 0.5,
-    "repetition_n_grams": 3,
-    "repetition_max_penalty": -1.0,
-}
-_LENGTH_LIMITS = ("max_completion_length", "cosine_max_len", "soft_max_length")
-
-
-class SwiftArgs(SimpleNamespace):
-    """The stand-in for ms-swift's training arguments."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"`args` has no {name!r}. Give it in this reward's `options`, as in "
-            f"options = {{ {name} = ... }}. {suggest(name, vars(self))}"
-        )
-
-
-def with_swift_args(
-    name: str, target: Callable[..., Any], options: Mapping[str, Any], max_tokens: int
-) -> Mapping[str, Any]:
-    """A reward's `options`, plus what ms-swift would pass to the constructor if it is a class."""
-    if not inspect.isclass(target) or "args" in options:
-        return options
-    named, takes_all = parameters_of(target, name)
-    known = {**_DEFAULTS, **dict.fromkeys(_LENGTH_LIMITS, max_tokens), **options}
-    # Before version 4, ms-swift passed each value under its own name.
-    keywords = {
-        key: known[key]
-        for key, parameter in named.items()
-        if key in known and parameter.default is parameter.empty
-    }
-    if "args" not in named and not (takes_all and is_orm(target)):
-        return {**keywords, **options}
-    keywords |= {key: value for key, value in options.items() if takes_all or key in named}
-    return {**keywords, "args": SwiftArgs(**known)}
-
-
-# What a reward function can ask for, by the names of its parameters.
 
 
 def row_values(example: Example) -> dict[str, Any]:
-    """The row's columns, and its gold answer as `answer` whatever that column is called."""
+    """The row's columns, plus the gold answer as `answer` unless a column has that name."""
     return {**_answer(example), **example.columns}
 
 
 def example_values(example: Example) -> dict[str, Any]:
-    """The same, but `answer` is the gold answer even if a column has that name."""
+    """The row's columns, plus the gold answer as `answer` even if a column has that name."""
     return {**example.columns, **_answer(example)}
 
 
 def for_episode(
-    example: Example, episode: Episode, max_tokens: int, *, verl: bool = False
+    signature: RewardSignature, example: Example, episode: Episode, max_tokens: int
 ) -> dict[str, Any]:
-    """The values for a function that grades one episode."""
+    """The values on offer to a function that grades one episode."""
     return {
         "env_info": {},
         **example_values(example),
@@ -267,25 +211,26 @@ def for_episode(
         "messages": _conversation(example, episode),
         "finish": episode.finish,
         "max_tokens": max_tokens,
-        **(_verl_values(example, episode) if verl else {}),
+        **(_verl_values(example, episode) if signature.verl else {}),
         **_from_environment(episode),
     }
 
 
 def for_batch(
-    groups: Sequence[Group],
-    columns: Sequence[str],
+    signature: RewardSignature,
+    episodes: Sequence[tuple[Example, Episode]],
+    columns: Collection[str],
     step: int,
     steps: int,
-    *,
-    swift: bool,
-    verl: bool = False,
 ) -> dict[str, Any]:
-    """A list for each name, with None where a row lacks one of `columns`."""
-    row_of = _swift_row if swift else _verl_row if verl else _trl_row
-    rows = [row_of(group.example, episode) for group in groups for episode in group.episodes]
+    """The values on offer to a batch function: for each name, a list with an item per episode.
+
+    A list has None where a row lacks one of `columns`.
+    """
+    row_of = _swift_row if signature.swift else _verl_row if signature.verl else _trl_row
+    rows = [row_of(example, episode) for example, episode in episodes]
     names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
-    # TRL keeps these two columns back.
+    # TRL does not pass these two columns.
     lists = {n: [row.get(n) for row in rows] for n in names if n not in ("prompt", "completion")}
     return lists | {"trainer_state": SimpleNamespace(global_step=step, max_steps=steps)}
 
@@ -314,7 +259,7 @@ def _swift_row(example: Example, episode: Episode) -> dict[str, Any]:
 
 
 def _verl_row(example: Example, episode: Episode) -> dict[str, Any]:
-    """verl's batch manager has the plurals of its usual names."""
+    """One episode's values for verl's batch reward manager, whose names are plurals."""
     plurals = {f"{name}s": value for name, value in _verl_values(example, episode).items()}
     return _trl_row(example, episode) | plurals
 
@@ -333,7 +278,7 @@ def _ground_truth(example: Example) -> Any:
     """The gold answer with the type that the data gave it."""
     for value in candidates(example.columns, "answer", example.chosen).values():
         return value
-    # A blank one is no candidate, but verl passes it on.
+    # A blank answer is not among the candidates, but verl passes it on.
     nested = example.columns.get("reward_model")
     return (nested if isinstance(nested, Mapping) else example.columns).get("ground_truth")
 
@@ -352,6 +297,7 @@ def _answer(example: Example) -> dict[str, Any]:
 
 
 def question(messages: Sequence[Message]) -> str:
+    """The content of the last user message, or if there is none, of the last message."""
     asked = [message for message in messages if message["role"] == "user"] or messages
     return asked[-1]["content"] if asked else ""
 
@@ -364,14 +310,17 @@ def _from_environment(episode: Episode) -> dict[str, Any]:
 
 
 def _prompt(example: Example, episode: Episode) -> list[Message]:
-    """The row's, or if it has none, the environment's opening."""
+    """The row's prompt, or if it has none, the messages from the environment's `reset`."""
     if has_prompt(example.messages) or not episode.turns:
         return example.messages
     return episode.messages[: first_reply(episode)]
 
 
 def first_reply(episode: Episode) -> int:
-    """Its place among the messages. An opening may hold worked examples, so count from the end."""
+    """The index of the policy's first reply in `episode.messages`.
+
+    The prompt may hold worked examples with assistant messages, so this counts from the end.
+    """
     said = [index for index, each in enumerate(episode.messages) if each["role"] == "assistant"]
     return said[-len(episode.turns)]
 
@@ -381,10 +330,58 @@ def _conversation(example: Example, episode: Episode) -> list[Message]:
 
 
 def _reply_ids(episode: Episode) -> list[int]:
-    """Of the last reply, as its text is, so that they compare with `max_tokens`."""
+    """The ids of only the last reply, so that their number can be compared with `max_tokens`."""
     ids = episode.completion_ids
     return ids[len(ids) - episode.turns[-1].sampled :] if episode.turns else ids
 
 
 def _reply(episode: Episode) -> Message:
     return {"role": "assistant", "content": episode.text}
+
+
+class ORM:
+    """A stand-in for ms-swift's base class. Any class of this name is called as ms-swift would."""
+
+
+def _is_orm(cls: type) -> bool:
+    """Whether a class derives from one of ms-swift's reward classes, going by their names."""
+    return any(base.__name__ in ("ORM", "AsyncORM") for base in cls.__mro__)
+
+
+_SWIFT_DEFAULTS = {
+    "cosine_min_len_value_wrong": -0.5,
+    "cosine_max_len_value_wrong": 0.0,
+    "cosine_min_len_value_correct": 1.0,
+    "cosine_max_len_value_correct": 0.5,
+    "repetition_n_grams": 3,
+    "repetition_max_penalty": -1.0,
+}
+"""What ms-swift's built-in rewards read from `args`, with ms-swift's defaults."""
+
+
+_SWIFT_LENGTH_LIMITS = ("max_completion_length", "cosine_max_len", "soft_max_length")
+
+
+class SwiftArgs(SimpleNamespace):
+    """The stand-in for ms-swift's training arguments."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"`args` has no {name!r}. Give it in this reward's `options`, as in "
+            f"options = {{ {name} = ... }}. {suggest(name, vars(self))}"
+        )
+
+
+def with_swift_args(
+    name: str, target: Callable[..., Any], options: Mapping[str, Any], max_tokens: int
+) -> Mapping[str, Any]:
+    """A reward's `options`, plus what ms-swift would pass to the constructor if it is a class."""
+    if not inspect.isclass(target) or "args" in options:
+        return options
+    parameters = _parameters_of(target, name)
+    known = {**_SWIFT_DEFAULTS, **dict.fromkeys(_SWIFT_LENGTH_LIMITS, max_tokens), **options}
+    # Before version 4, ms-swift passed each value under its own name.
+    keywords = {key: known[key] for key in parameters.required if key in known}
+    if "args" not in parameters.names and not (parameters.takes_all and _is_orm(target)):
+        return {**keywords, **options}
+    return {**keywords, **parameters.select(options), "args": SwiftArgs(**known)}

@@ -1,4 +1,4 @@
-"""The built-in rewards. They are written as a user would write them."""
+"""The built-in rewards, written as a user would write them, and how they read a gold answer."""
 
 import json
 import math
@@ -10,37 +10,8 @@ from functools import lru_cache
 from covey.replies import split_reply
 from covey.rewards.answers import CLOSE, OPEN, Quantity, answer_block, final_quantity
 
-# Read a row's gold answer for the built-in rewards.
-
-
-def gold_texts(answer: object) -> list[str]:
-    """The gold answer, or each one in a list, that holds content or a tool call."""
-    members = answer if isinstance(answer, list) else [answer]
-    texts = (str(member) for member in members if member is not None)
-    return [t for t in texts if (parts := split_reply(t)).content.strip() or parts.tool_calls]
-
-
-def accepted(answer: object) -> list[str]:
-    """The content of each gold answer that has any, without its reasoning and tool calls."""
-    contents = (split_reply(text).content for text in gold_texts(answer))
-    return [content for content in contents if content.strip()]
-
-
-def gold_quantities(answer: object) -> list[Quantity]:
-    """The accepted answers that are one number each."""
-    return [quantity for quantity in map(_quantity, accepted(answer)) if quantity is not None]
-
-
-@lru_cache(maxsize=256)  # A group's replies share one gold answer.
-def _quantity(gold: str) -> Quantity | None:
-    return final_quantity(gold, is_gold=True)
-
-
-# The built-in rewards. They are written as a user would write them.
-
-
 _PRINTED_FLOAT = re.compile(r"-?(?:(?:0|[1-9]\d*+)\.0|[1-9](?:\.\d++)?e[-+]\d{2,3})")
-"""How a column of floats spells 42 and 0.00001."""
+"""Matches 42.0 and 1e-05, which is how a column of floats spells 42 and 0.00001."""
 
 
 def number(completion_content: str, answer: str | list[str] | None) -> float | None:
@@ -57,21 +28,22 @@ def exact(
     completion: str = "",
     completion_reasoning: str = "",
 ) -> float | None:
-    """1 if the answer block, else the whole content, is the gold answer or one of a list.
+    """1 if the reply's answer block, or else its whole content, equals a gold answer.
 
-    Where the gold answer holds tool calls, the reply must make the same ones.
+    Case and surrounding space are ignored. If the gold answer holds tool calls, the reply must make
+    the same ones.
     """
     if completion_reasoning:  # If the prompt opened the reasoning, no marker in the text shows it.
         completion = completion.partition(completion_reasoning)[2]
     verdicts = []
     for gold in gold_texts(answer):
-        text, calls = _plain(split_reply(gold).content), _calls(gold)
+        text, calls = _normalized(split_reply(gold).content), _tool_calls(gold)
         spellings = {text}
         if _PRINTED_FLOAT.fullmatch(text):
             spellings.add(format(Decimal(text), "f").removesuffix(".0"))
         if text or calls:
-            has_calls = not calls or _calls(completion) == calls
-            verdicts.append(has_calls and _plain(completion_content) in spellings)
+            has_calls = not calls or _tool_calls(completion) == calls
+            verdicts.append(has_calls and _normalized(completion_content) in spellings)
     return float(any(verdicts)) if verdicts else None
 
 
@@ -97,7 +69,7 @@ def cosine(
     completion: str = "",
     completion_reasoning: str = "",
 ) -> float | None:
-    """With length, a right reply falls from 1 to 0.5, and a wrong one rises from -0.5 to 0."""
+    """A length-scaled score: from 1 down to 0.5 if right, and from -0.5 up to 0 if wrong."""
     verdicts = []
     for gold in gold_texts(answer):
         right = number(completion_content, gold) if by == "number" else None
@@ -112,24 +84,49 @@ def cosine(
 
 
 def repetition(completion: str, words: int = 3) -> float:
-    """Minus the share of runs of so many words that repeat an earlier run."""
+    """An n-gram repetition penalty: minus the share of runs of `words` words that are repeats."""
     split = completion.lower().split()
     runs = [tuple(split[start : start + words]) for start in range(len(split) - words + 1)]
     return len(set(runs)) / len(runs) - 1 if runs else 0.0
 
 
 def overlong(completion_ids: Sequence[int], max_tokens: int, buffer: int | None = None) -> float:
-    """0 until the last `buffer` tokens (by default a fifth of all), then falling to -1."""
+    """A soft length penalty: 0, then down to -1 over the last `buffer` tokens (default: 20%)."""
     buffer = buffer or max(max_tokens // 5, 1)
     return max(min((max_tokens - buffer - len(completion_ids)) / buffer, 0.0), -1.0)
 
 
 def env(env_reward: float | None) -> float | None:
-    """The sum of what the environment gave the episode's replies."""
+    """The sum of the rewards that the environment gave the episode's replies."""
     return env_reward
 
 
-def _calls(text: str) -> list[str]:
+def gold_texts(answer: object) -> list[str]:
+    """The gold answer, or each one in a list, as text. Any without content or a call is dropped."""
+    members = answer if isinstance(answer, list) else [answer]
+    texts = (str(member) for member in members if member is not None)
+    return [t for t in texts if (parts := split_reply(t)).content.strip() or parts.tool_calls]
+
+
+def gold_contents(answer: object) -> list[str]:
+    """The content of each gold answer that has any, without its reasoning and tool calls."""
+    contents = (split_reply(text).content for text in gold_texts(answer))
+    return [content for content in contents if content.strip()]
+
+
+def gold_quantities(answer: object) -> list[Quantity]:
+    """The gold answers that are one number each."""
+    return [
+        quantity for quantity in map(_gold_quantity, gold_contents(answer)) if quantity is not None
+    ]
+
+
+@lru_cache(maxsize=256)  # A group's replies share one gold answer.
+def _gold_quantity(gold: str) -> Quantity | None:
+    return final_quantity(gold, is_gold=True)
+
+
+def _tool_calls(text: str) -> list[str]:
     """The tool calls outside reasoning, spelled so that equal calls are equal text."""
     calls = split_reply(text).tool_calls
     if None in calls:  # Calls that are no JSON are compared as they are written.
@@ -137,6 +134,7 @@ def _calls(text: str) -> list[str]:
     return [json.dumps(call, sort_keys=True) for call in calls]
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
+    """The answer block, or else the whole text, stripped and case-folded."""
     block = answer_block(text)
     return (text if block is None else block).strip().casefold()

@@ -20,28 +20,33 @@ _SLICES = 20
 
 @dataclass(frozen=True)
 class Failure:
-    """A call that raised, crashed its worker or ran out of time."""
+    """The outcome of a call that raised, crashed its worker or timed out."""
 
     kind: str
+    """The exception's class name, or another short label such as `TIME_OUT`."""
     details: str
 
 
 @dataclass(frozen=True)
 class RewardCall:
+    """The values on offer to one call of a reward function."""
+
     values: Mapping[str, Any]
     count: int = 1
-    """How many episodes it grades."""
+    """How many episodes the call grades."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of a call that succeeded: a score for each episode, or None for no score."""
+
     scores: list[float | None]
     logged: list[tuple[str, float]] = field(default_factory=list)
     """What the function passed to `log_metric`, or returned in a dict beside its `score`."""
 
 
 class RewardFunction:
-    """A function of one episode or of a batch, or a class that is built into one."""
+    """Calls a user's reward function, or an instance of a reward class, and checks its scores."""
 
     def __init__(
         self, name: str, target: Callable[..., Any], options: Mapping[str, Any], timeout: float
@@ -52,7 +57,7 @@ class RewardFunction:
         self._function = _build(name, target, options) if self.signature.is_class else target
 
     def begin(self, call: RewardCall) -> Result | Failure | Awaitable[Result | Failure]:
-        """A plain function has finished when this returns, and needs no event loop."""
+        """Start a call. A plain function runs now, with no event loop. Await an async one."""
         logged: list[tuple[str, float]] = []
         values = copied(dict(call.values))
         if self.signature.batched:
@@ -79,6 +84,7 @@ class RewardFunction:
     async def _finish(
         self, awaitable: Awaitable[Any], call: RewardCall, logged: list[tuple[str, float]]
     ) -> Result | Failure:
+        """Await an async function's result, within the time limit."""
         task = asyncio.ensure_future(_caught(awaitable))
         try:
             if not await finishes(task, self._timeout):
@@ -92,8 +98,8 @@ class RewardFunction:
 
     def _result(self, returned: Any, count: int, logged: list[tuple[str, float]]) -> Result:
         items = self._batch_items(returned, count) if self.signature.batched else [returned]
-        figures = [figure for item in items for figure in _figures(item)]
-        return Result([self._score(item) for item in items], logged + figures)
+        metrics = [metric for item in items for metric in _extra_metrics(item)]
+        return Result([self._score(item) for item in items], logged + metrics)
 
     def _batch_items(self, returned: Any, count: int) -> list[Any]:
         scores = returned.tolist() if hasattr(returned, "tolist") else returned
@@ -110,12 +116,13 @@ class RewardFunction:
         return list(scores)
 
     def _score(self, returned: Any) -> float | None:
+        """Read one score from a number, a tensor, a dict or verl's tuple. NaN becomes None."""
         value = returned
         if isinstance(returned, Mapping) and "score" in returned:
             value = returned["score"]
         elif self.signature.verl and isinstance(returned, tuple) and returned:
             value = returned[0]  # Some of verl's graders put details after the score.
-        if (value := _scalar(value)) is None:
+        if (value := scalar(value)) is None:
             return None
         if isinstance(value, Real | Decimal) and not math.isinf(score := _as_float(value)):
             return None if math.isnan(score) else score
@@ -136,7 +143,10 @@ def timed_out(seconds: float) -> Failure:
 
 
 async def finishes(future: asyncio.Future[Any], seconds: float) -> bool:
-    """Waits in slices, so that time when the waiter's own loop was held up counts for little."""
+    """Wait for a future, and return whether it finished within the time limit.
+
+    The wait is cut into slices, so that time when this event loop was blocked counts for little.
+    """
     for _ in range(_SLICES):
         await asyncio.wait([future], timeout=seconds / _SLICES)
         if future.done():
@@ -153,7 +163,7 @@ async def _caught(awaitable: Awaitable[Any]) -> Any:
 
 
 def copied(value: Any) -> Any:
-    """Fresh containers for a function to change. Other objects may not survive being copied."""
+    """A deep copy of only lists, tuples, sets and dicts. Other objects may not survive copying."""
     if type(value) in (list, tuple, set):
         return type(value)(map(copied, value))
     if type(value) is dict:
@@ -161,18 +171,18 @@ def copied(value: Any) -> Any:
     return value
 
 
-def _figures(returned: Any) -> Iterator[tuple[str, float]]:
+def _extra_metrics(returned: Any) -> Iterator[tuple[str, float]]:
     """The finite numbers that a dict holds beside its `score`."""
     if not isinstance(returned, Mapping):
         return
     for name, value in returned.items():
-        number = _scalar(value)
+        number = scalar(value)
         is_finite = isinstance(number, Real | Decimal) and math.isfinite(_as_float(number))
         if is_finite and name != "score":
             yield str(name), float(number)
 
 
-def _scalar(value: Any) -> Any:
+def scalar(value: Any) -> Any:
     """The element of an array or tensor that has only one. Any other value stays as it is."""
     is_single = hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1
     return value.item() if is_single else value
@@ -186,6 +196,7 @@ def _as_float(value: Real | Decimal) -> float:
 
 
 def _build(name: str, cls: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+    """Construct a user's reward class with its options."""
     try:
         return cls(**options)
     except (Exception, SystemExit) as error:

@@ -1,4 +1,4 @@
-"""Grade episodes with every reward, and combine the scores."""
+"""Grade episodes with every reward, and combine the scores into each episode's reward."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Self
 
 from covey.errors import InputError
 from covey.rewards import arguments, worker
-from covey.rewards.failures import ENV, Graded, Member, OnError, members, narrow, settle
+from covey.rewards.failures import ENV, Graded, Member, OnError, gradable, isolate_failures, settle
 from covey.rewards.function import Failure, Result, RewardCall
 from covey.rewards.registry import ResolvedReward, find
 from covey.rewards.runner import Runner, Started
 from covey.runtime.credentials import masked
+from covey.runtime.notices import WarnOnce
 from covey.types import Episode, Example, Group
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ _logger = logging.getLogger("covey")
 
 
 class Grader:
-    """The rewards of a run. Their workers start at once, and stop on `close` or with Python."""
+    """Runs all the rewards of a run. Their workers start at once, and stop on `close` or exit."""
 
     def __init__(
         self, rewards: Sequence[RewardSettings], *, timeout: float = 60, max_tokens: int = 256
@@ -37,26 +38,28 @@ class Grader:
         if worker.loading:
             raise InputError("importing it starts a run. Put that under a `__main__` guard")
         self.weights: dict[str, float] = {}
-        """By name. A repeated name gets a number: `judge`, `judge_2`."""
+        """Each reward's weight, by name. A repeated name gets a number: `judge`, `judge_2`."""
         self.metrics: dict[str, float] = {}
         """The mean of each value that the rewards logged, in the last `grade`."""
         self.has_worked: set[str] = set()
-        """The rewards with a call that succeeded, and `env` once an episode has got through."""
+        """The rewards with a call that succeeded, and `env` once an episode has finished."""
         self._on_error: dict[str, OnError] = {}
         self._latest_failure: dict[str, Failure] = {}
         self._max_tokens = max_tokens
         self._runners: dict[str, Runner] = {}
         self._columns: dict[str, None] = {}
-        self._reported: set[tuple[str, str]] = set()
-        # By the episode's id, which stays its own for as long as the episode is kept here.
+        self._warn_once = WarnOnce()
+        # Keyed by id(episode). Holding the episode too keeps that id from being reused.
         self._started: dict[tuple[str, int], tuple[Started, Episode]] = {}
         for reward in rewards:
-            found = _configured(find(reward.name, reward.options, max_tokens), reward, timeout)
-            name = _unused(found.name, self.weights)
+            resolved = _with_settings(
+                find(reward.name, reward.options, max_tokens), reward, timeout
+            )
+            name = _unique_name(resolved.name, self.weights)
             self.weights[name] = reward.weight
             self._on_error[name] = reward.on_error
             elastic = reward.concurrency is None
-            self._runners[name] = Runner(replace(found, name=name), elastic=elastic)
+            self._runners[name] = Runner(replace(resolved, name=name), elastic=elastic)
 
     def __enter__(self) -> Self:
         return self
@@ -77,18 +80,19 @@ class Grader:
                 runner.reward.check(examples)
             runner.signature.check(columns, place)
             runner.ready()
-        # So that a batch gets every column, even one that none of its own rows has.
+        # So that a batch gets every column, even one that none of its logged rows has.
         self._columns |= columns
 
     def asking_for(self, parameter: str) -> list[str]:
-        """The rewards that name this parameter."""
-        return [name for name, run in self._runners.items() if parameter in run.signature.named]
+        """The names of the rewards that have this parameter."""
+        runners = self._runners.items()
+        return [name for name, each in runners if parameter in each.signature.parameters.names]
 
     def start(self, group: Group) -> None:
-        """Hand a group's episodes to the workers, without waiting. `grade` collects the scores."""
+        """Start grading a group in the workers, without waiting. `grade` collects the scores."""
         for name, runner in self._runners.items():
             if not (runner.signature.batched or runner.reward.in_process):
-                for example, episode in members([group]):
+                for example, episode in gradable([group]):
                     started = runner.start(self._call(runner, example, episode))
                     self._started[name, id(episode)] = started, episode
 
@@ -98,17 +102,17 @@ class Grader:
             for episode in group.episodes:
                 episode.rewards, episode.errors = dict.fromkeys(self.weights), {}
         self.metrics = {}
-        if members(groups):
+        if gradable(groups):
             self.has_worked.add(ENV)
             runs = (self._run(name, groups, step, steps) for name in self._runners)
-            outcomes = await asyncio.gather(*runs)
-            self.metrics = _logged([reply for graded in outcomes for _, reply in graded])
-            for name, graded in zip(self._runners, outcomes, strict=True):
+            by_reward = await asyncio.gather(*runs)
+            self.metrics = _mean_logged([outcome for graded in by_reward for _, outcome in graded])
+            for name, graded in zip(self._runners, by_reward, strict=True):
                 self._record(name, graded)
         self.settle(groups)
 
     def settle(self, groups: Sequence[Group]) -> None:
-        """Score failures against all these groups, which may have been graded in several lots."""
+        """Score the failures and set each `reward`, over the groups of one or more `grade`s."""
         episodes = [episode for group in groups for episode in group.episodes]
         settle(episodes, self.weights, self._on_error)
 
@@ -122,37 +126,34 @@ class Grader:
         return f"The reward {name!r} failed for every episode.\n{details}"
 
     def _call(self, runner: Runner, example: Example, episode: Episode) -> RewardCall:
-        verl = runner.signature.verl
-        return RewardCall(arguments.for_episode(example, episode, self._max_tokens, verl=verl))
+        values = arguments.for_episode(runner.signature, example, episode, self._max_tokens)
+        return RewardCall(values)
 
     async def _run(self, name: str, groups: Sequence[Group], step: int, steps: int) -> list[Graded]:
-        runner, everyone = self._runners[name], members(groups)
+        """Call one reward on the groups' episodes. A batch that fails is tried again in parts."""
+        runner, members = self._runners[name], gradable(groups)
         if not runner.signature.batched:
-            calls = [self._call(runner, *member) for member in everyone]
-            started = [self._started.pop((name, id(e)), (None, e))[0] for _, e in everyone]
-            replies = await runner.run(calls, started)
-            return [([member], reply) for member, reply in zip(everyone, replies, strict=True)]
+            calls = [self._call(runner, *member) for member in members]
+            started = [self._started.pop((name, id(e)), (None, e))[0] for _, e in members]
+            outcomes = await runner.run(calls, started)
+            return [([member], outcome) for member, outcome in zip(members, outcomes, strict=True)]
 
-        async def call(some: Sequence[Member], brief: bool) -> Result | Failure:
-            batch = [Group(example, [episode]) for example, episode in some]
-            columns, swift, verl = (
-                list(self._columns),
-                runner.signature.swift,
-                runner.signature.verl,
+        async def call(some: Sequence[Member], short_timeout: bool) -> Result | Failure:
+            values = arguments.for_batch(runner.signature, some, self._columns, step, steps)
+            [outcome] = await runner.run(
+                [RewardCall(values, len(some))], [None], brief=short_timeout
             )
-            values = arguments.for_batch(batch, columns, step, steps, swift=swift, verl=verl)
-            [reply] = await runner.run([RewardCall(values, len(some))], [None], brief=brief)
-            return reply
+            return outcome
 
-        if isinstance(first := await call(everyone, False), Result):
-            return [(everyone, first)]
-        graded = await narrow(call, groups, first)
-        if all(isinstance(reply, Result) for _, reply in graded):
+        if isinstance(first := await call(members, False), Result):
+            return [(members, first)]
+        graded = await isolate_failures(call, groups, first)
+        if all(isinstance(outcome, Result) for _, outcome in graded):
             self._warn_once(
                 (name, f"split after {first.kind}"),
-                f"The reward {name!r} failed for a batch of {len(everyone)} episodes, but not when "
+                f"The reward {name!r} failed for a batch of {len(members)} episodes, but not when "
                 "called again on its groups. A score that depends on other groups will differ "
-                f"whenever that recurs.\n{first.details}",
+                f"whenever that recurs.\n{masked(first.details)}",
             )
         return graded
 
@@ -160,15 +161,15 @@ class Grader:
         """Write one reward's scores and errors into the episodes, and report its failures."""
         failures: list[Failure] = []
         scores: list[float | None] = []
-        for some, reply in graded:
-            if isinstance(reply, Failure):
-                failures += [reply] * len(some)
+        for some, outcome in graded:
+            if isinstance(outcome, Failure):
+                failures += [outcome] * len(some)
                 for _, episode in some:
-                    episode.errors[name] = _one_line(reply)
+                    episode.errors[name] = _one_line(outcome)
             else:
                 self.has_worked.add(name)
-                scores += reply.scores
-                for (_, episode), score in zip(some, reply.scores, strict=True):
+                scores += outcome.scores
+                for (_, episode), score in zip(some, outcome.scores, strict=True):
                     episode.rewards[name] = score
         if failures:
             self._latest_failure[name] = failures[0]
@@ -181,24 +182,21 @@ class Grader:
             )
 
     def _report(self, name: str, failures: Sequence[Failure], episodes: int) -> None:
+        """Warn with a traceback of each new kind of failure, and briefly of a total failure."""
         if (on_error := self._on_error[name]) is None:
             effect = "They get its worst score, since it has no on_error"
         else:
             effect = "They are skipped" if on_error == "skip" else f"They score {on_error:g}"
-        new = {f.kind: f for f in reversed(failures) if (name, f.kind) not in self._reported}
+        shown = self._warn_once.has_shown
+        new = {f.kind: f for f in reversed(failures) if not shown((name, f.kind))}
         for failure in new.values():
             self._warn_once(
                 (name, failure.kind),
                 f"The reward {name!r} failed for {len(failures)} of {episodes} episodes. {effect}. "
-                f"From now on its {failure.kind} is only counted.\n{failure.details}",
+                f"From now on its {failure.kind} is only counted.\n{masked(failure.details)}",
             )
         if not new and len(failures) == episodes:
             _logger.warning("The reward %r failed for all %d episodes.", name, episodes)
-
-    def _warn_once(self, key: tuple[str, str], message: str) -> None:
-        if key not in self._reported:
-            self._reported.add(key)
-            _logger.warning("%s", masked(message))
 
 
 def _one_line(failure: Failure) -> str:
@@ -208,25 +206,28 @@ def _one_line(failure: Failure) -> str:
     return (named[-1] if named else f"{failure.kind}: {' '.join(lines[-1:])}")[:_LONGEST_ERROR]
 
 
-def _configured(found: ResolvedReward, settings: RewardSettings, timeout: float) -> ResolvedReward:
-    """The reward's own defaults, under what its table sets."""
+def _with_settings(
+    resolved: ResolvedReward, settings: RewardSettings, timeout: float
+) -> ResolvedReward:
+    """Override a reward's defaults with the values that its entry in `rewards` sets."""
     given = {key: getattr(settings, key) for key in ("in_process", "concurrency")}
     return replace(
-        found,
-        name=settings.label or found.name,
-        timeout=settings.timeout or min(found.timeout, timeout),
+        resolved,
+        name=settings.label or resolved.name,
+        timeout=settings.timeout or min(resolved.timeout, timeout),
         **{key: value for key, value in given.items() if value is not None},
     )
 
 
-def _logged(replies: Sequence[Result | Failure]) -> dict[str, float]:
+def _mean_logged(outcomes: Sequence[Result | Failure]) -> dict[str, float]:
+    """The mean of each metric that the calls logged."""
     values = defaultdict(list)
-    for reply in replies:
-        for name, value in reply.logged if isinstance(reply, Result) else []:
+    for outcome in outcomes:
+        for name, value in outcome.logged if isinstance(outcome, Result) else []:
             values[name].append(value)
-    return {name: fmean(own) for name, own in values.items()}
+    return {name: fmean(logged) for name, logged in values.items()}
 
 
-def _unused(name: str, taken: Container[str]) -> str:
+def _unique_name(name: str, taken: Container[str]) -> str:
     numbered = (f"{name}_{number}" for number in count(2))
     return next(other for other in numbered if other not in taken) if name in taken else name

@@ -1,4 +1,4 @@
-"""A sequence classifier from `transformers` as a reward."""
+"""A reward model: a sequence classifier from `transformers` that scores conversations."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -81,7 +81,7 @@ class RewardModel(ORM):
         return [scores[index] for index in range(len(rows))]
 
     def identity(self) -> identity.Identity:
-        """All of the model and its tokenizer that decides the scores, by label."""
+        """All about the model and its tokenizer that decides the scores, to check a resume."""
         if isinstance(self._source, str):
             table = identity.of_saved_model(self._source, self._commit, self._config)
         else:
@@ -91,6 +91,7 @@ class RewardModel(ORM):
         return table | identity.labelled("tokenizer", identity.of_tokenizer(self._tokenizer))
 
     def _ids(self, messages: list[Message]) -> list[int]:
+        """Tokenize a conversation, and cut it on the left to fit the model's context."""
         if self._tokenizer.chat_template:
             text = self._tokenizer.apply_chat_template(messages, tokenize=False)
         else:
@@ -101,7 +102,7 @@ class RewardModel(ORM):
         return ids if len(ids) <= self._context else [ids[0], *ids[1 - self._context :]]
 
     def _logits(self, rows: Sequence[list[int]]) -> list[float]:
-        """The longest row comes first."""
+        """Score one padded batch. The longest row must come first."""
         width, device = len(rows[0]), self._model.device
         ids = torch.tensor([row + [self._pad] * (width - len(row)) for row in rows], device=device)
         mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
@@ -131,6 +132,7 @@ def _without_reasoning(messages: list[Message], completion: str, content: str) -
 
 
 def _visible(message: Message) -> Message:
+    """A message without the assistant's reasoning."""
     if message["role"] != "assistant":
         return message
     kept = {key: value for key, value in message.items() if key not in REASONING_KEYS}
@@ -138,9 +140,10 @@ def _visible(message: Message) -> Message:
 
 
 def reward_model(model: Any, options: Mapping[str, Any]) -> RewardModel:
-    for option in options.keys() - {"tokenizer", "device", "revision"}:
+    """Build a `RewardModel` from an entry of `rewards`, refusing any unknown option."""
+    if unknown := options.keys() - {"tokenizer", "device", "revision"}:
         raise InputError(
-            f"rewards: a reward model has no option {option!r}. "
+            f"rewards: a reward model has no option {min(unknown)!r}. "
             "Choose from: device, revision, tokenizer."
         )
     return RewardModel(model, **options)

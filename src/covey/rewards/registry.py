@@ -1,4 +1,4 @@
-"""From an entry of `rewards` to its function, and how that is best run."""
+"""Resolve an entry of `rewards` to its function, and check built-in rewards' options and data."""
 
 import inspect
 import re
@@ -12,16 +12,16 @@ from reprlib import repr as brief
 from typing import Any
 
 from covey.data.examples import gold
-from covey.errors import InputError, suggest
+from covey.errors import InputError, missing_extra, suggest
 from covey.rewards import builtin
 from covey.rewards.arguments import with_swift_args
-from covey.rewards.builtin import accepted, gold_quantities, gold_texts
+from covey.rewards.builtin import gold_contents, gold_quantities, gold_texts
 from covey.rewards.symbolic import Math
 from covey.rewards.worker import usual_workers
 from covey.runtime import plugins
 from covey.types import Example
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_BUILT_IN: dict[str, Callable[..., Any]] = {
     "number": builtin.number,
     "exact": builtin.exact,
     "answer_format": builtin.answer_format,
@@ -38,14 +38,16 @@ _MATHEMATICAL = re.compile(r"[\d\\^+=<>√π∞]")
 
 @dataclass(frozen=True)
 class ResolvedReward:
+    """A reward's function or class, with its options and the way that it is run."""
+
     name: str
     target: Callable[..., Any]
     options: Mapping[str, Any] = field(default_factory=dict)
     spec: str | None = None
-    """What `plugins.load` found it by."""
+    """The `file.py:name` that the reward was loaded from, if any."""
     check: Callable[[Sequence[Example]], None] | None = None
-    """What it needs of the data, beyond the columns that its parameters name."""
-    # The defaults for its settings:
+    """Refuses data that the reward cannot grade, beyond columns that are missing."""
+    # Defaults, which the reward's settings may override:
     in_process: bool = False
     concurrency: int | None = None
     timeout: float = float("inf")
@@ -54,6 +56,7 @@ class ResolvedReward:
 def find(
     source: str | Callable[..., Any], options: Mapping[str, Any], max_tokens: int
 ) -> ResolvedReward:
+    """Resolve a built-in reward's name, a `file.py:name`, a reward model or a callable."""
     if is_model(source):
         from covey.rewards.model import reward_model  # It imports torch.
 
@@ -63,20 +66,22 @@ def find(
         )
     if not isinstance(source, str):
         options = with_swift_args(_name_of(source), source, options, max_tokens)
-        return _callable(ResolvedReward(_name_of(source), source, options))
-    if source in _FUNCTIONS:
+        return _require_callable(ResolvedReward(_name_of(source), source, options))
+    if source in _BUILT_IN:
         _check_options(source, options, max_tokens)
         by = options.get("by", "number") if source == "cosine" else source
         check = partial(_check_golds, source, by) if by in ("number", "exact") else None
-        return ResolvedReward(source, _FUNCTIONS[source], options, check=check, in_process=True)
+        return ResolvedReward(source, _BUILT_IN[source], options, check=check, in_process=True)
     if source == "math":
         return _math(options)
     spec = _ALIASES.get(source, source)
     if ":" in spec or spec.endswith(".py"):
         name, target = spec.rpartition(":")[2], plugins.load(spec, "rewards")
         options = with_swift_args(name, target, options, max_tokens)
-        return _callable(ResolvedReward(name, target, options, spec, in_process=source in _ALIASES))
-    hint = suggest(source, [*_FUNCTIONS, "math", *_ALIASES])
+        return _require_callable(
+            ResolvedReward(name, target, options, spec, in_process=source in _ALIASES)
+        )
+    hint = suggest(source, [*_BUILT_IN, "math", *_ALIASES])
     raise InputError(
         f"rewards: there is no built-in reward {source!r}. {hint} "
         "For a function of your own, write file.py:name."
@@ -84,19 +89,18 @@ def find(
 
 
 def is_model(source: Any) -> bool:
+    """Whether an entry of `rewards` is a reward model: loaded, in a folder, or on the hub."""
     if not isinstance(source, str):
         torch = sys.modules.get("torch")
         return bool(torch and isinstance(source, torch.nn.Module) and hasattr(source, "config"))
-    if source in (*_FUNCTIONS, "math", *_ALIASES) or ":" in source or source.endswith(".py"):
+    if source in (*_BUILT_IN, "math", *_ALIASES) or ":" in source or source.endswith(".py"):
         return False
     return "/" in source or Path(source, "config.json").is_file()
 
 
 def _math(options: Mapping[str, Any]) -> ResolvedReward:
     if find_spec("math_verify") is None:
-        raise InputError(
-            "rewards: 'math' needs the math extra: run pip install \".[math]\" in covey's folder."
-        )
+        raise missing_extra("rewards: 'math'", "math")
     return ResolvedReward(
         "math",
         Math,
@@ -107,14 +111,14 @@ def _math(options: Mapping[str, Any]) -> ResolvedReward:
     )
 
 
-def _callable(found: ResolvedReward) -> ResolvedReward:
-    kind = found.target if inspect.isclass(found.target) else type(found.target)
+def _require_callable(reward: ResolvedReward) -> ResolvedReward:
+    kind = reward.target if inspect.isclass(reward.target) else type(reward.target)
     if not any("__call__" in vars(base) for base in kind.__mro__):
         raise InputError(
-            f"rewards: {found.name!r} must be a function, or a class with `__call__`, but it is "
-            f"{brief(found.target)}."
+            f"rewards: {reward.name!r} must be a function, or a class with `__call__`, but it is "
+            f"{brief(reward.target)}."
         )
-    return found
+    return reward
 
 
 def _name_of(function: Any) -> str:
@@ -124,6 +128,7 @@ def _name_of(function: Any) -> str:
 
 
 def _check_options(name: str, options: Mapping[str, Any], max_tokens: int) -> None:
+    """Refuse a bad value among a built-in reward's options."""
     limit = options.get("max_tokens", max_tokens)
     for option, value in sorted(options.items(), key=lambda item: item[0] != "max_tokens"):
         need = None
@@ -139,18 +144,18 @@ def _check_options(name: str, options: Mapping[str, Any], max_tokens: int) -> No
 
 def _check_golds(name: str, by: str, examples: Sequence[Example]) -> None:
     """Refuse rows that the reward `name`, which compares answers as `by` does, would misjudge."""
-    faults = [(each, fault) for each in examples if (fault := _gold_fault(name, by, each))]
-    if not faults:
+    problems = [(each, problem) for each in examples if (problem := _gold_problem(name, by, each))]
+    if not problems:
         return
-    first, (cause, fix) = faults[0]
+    first, (cause, fix) = problems[0]
     raise InputError(
         f"{first.source or first.id}: the reward {name!r} cannot grade this row, because {cause} "
-        f"({len(faults):,} of {len(examples):,} rows cannot be graded). {fix}"
+        f"({len(problems):,} of {len(examples):,} rows cannot be graded). {fix}"
     )
 
 
-def _gold_fault(name: str, by: str, example: Example) -> tuple[str, str] | None:
-    """Why the row's gold answer cannot be used, and the fix."""
+def _gold_problem(name: str, by: str, example: Example) -> tuple[str, str] | None:
+    """The cause and the fix, if the row's gold answer cannot be used."""
     answer = gold(example)
     fix = "Put a gold answer in each row's 'answer', or use another reward."
     if not gold_texts(answer):
@@ -158,7 +163,7 @@ def _gold_fault(name: str, by: str, example: Example) -> tuple[str, str] | None:
     members = answer if isinstance(answer, list) else [answer]
     if any(isinstance(member, list | tuple | dict) for member in members):
         return f"its gold answer {brief(answer)} is not text, a number or a flat list of them", fix
-    golds = accepted(answer)
+    golds = gold_contents(answer)
     if by == "math" and not golds:
         return f"its gold answer {brief(answer)} is only a tool call", "Use the reward 'exact'."
     if by != "number" or gold_quantities(answer):

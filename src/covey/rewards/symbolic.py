@@ -18,9 +18,19 @@ from covey.rewards.answers import (
     leading_unit,
     units_agree,
 )
-from covey.rewards.builtin import accepted
+from covey.rewards.builtin import gold_contents
 
-# Find a reply's answer for `math`, and respell the LaTeX that math-verify would misread.
+_ROUNDED_PLACES, _ROUNDED_DIGITS = 6, 5
+"""A decimal with this many places and significant digits may be a rounding. Others are exact."""
+_FLOAT_NOISE = 1e-15
+
+
+_IGNORED = re.compile(r"'|\\ldots")
+"""Marks that change an answer, and that the parser drops."""
+_ONE_LETTER = re.compile(r"(?:\\[a-z]++\{)?\(?[A-Za-z]\)?\}?")
+"""Matches a multiple-choice letter, which may be written in either case."""
+_CONSTANT = re.compile(r"\+ ?[Cc]\Z")
+"""Matches a constant of integration, which may also be written in either case."""
 
 
 class Latex(NamedTuple):
@@ -31,194 +41,29 @@ class Latex(NamedTuple):
     """What the parser would discard: a unit of measure, a base, or a clock's reading."""
 
 
-_PROSE = re.compile(
-    r"(?<![\\A-Za-z{])(?!or |and |sqrt )[A-Za-z]{2}(?:[A-Za-z]*+(?: +[A-Za-z]{2}|:)|[a-z]{2,}+ \d)"
-)
-_TEXT = r"\\(?:text[a-z]{0,6}|mathrm|mbox)\{[^{}]*+\}"
-_ANNOUNCEMENT = re.compile(
-    r"(?i:\banswer(?: is\b|(?P<heading>\**:|\** [-–—] )))[\s:*]*+"
-    r"(?![A-Za-z]{2,}+ [a-z]{2}|correct|right)"
-    r"|(?<!#)#### *+(?=[-\d\\$(])"
-)
-_SENTENCE_END = re.compile(r"(?<!\b[MD]r|\bMs)(?<!\bMrs)\.(?:\s|\Z)|\n")
-_AFTERWORD = re.compile(r"(?i:\b(?:check|verif|explanation|note\b|substituting|proof|reason))")
-_STEPS = re.compile(r"Step \d|- [A-Za-z*]|1[.)] (?:[^\n\d]*+\d|(?s:.*?)\n *+2[.)] )")
-_CLAIM_END = re.compile(rf"{_SENTENCE_END.pattern}| (?:so|then)\b")
-_REASON = re.compile(r" (?:because|since|as|when|which|if|in|for|after|per)\b| \(")
-_TWO_AMOUNTS = re.compile(r"\d\W*+(?:[A-Za-z]{2,}+\W++){2,}+\d")
-_WORD = re.compile(r"(?<![\\A-Za-z{])(?!or |and )[A-Za-z]{2}")
-_INLINE = r"\$\$[^$]++\$\$|(?<![\\\d])\$(?:\\.|[^$\n\\])++\$|\\[(\[](?:[^\\]|\\[^()\[\]])*+\\[)\]]"
-_INLINE_LIST = re.compile(rf"(?:{_INLINE})(?:(?:,? (?:or|and)|,) (?:{_INLINE}))*+")
-_DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
-
-
-def find_latex(text: str, *, is_gold: bool = False) -> Latex | None:
-    """The last box, else what follows "the answer is", else the last formula or number.
-
-    math-verify's own search is not used. That takes the 2 from "the answer is 2x", and falls back
-    on the working when the answer does not parse.
-    """
-    block = answer_block(text)
-    text = (text if block is None else block).strip()
-    if box := last_box(text):
-        return _respelled(box)
-    text = re.sub(LONE_POWER, r"\1", text)
-    *earlier, text = _ANNOUNCEMENT.split(text)
-    is_announced = bool(earlier)
-    if earlier and earlier[-1]:  # "Answer:" may head the answer, or all of the working.
-        working = _AFTERWORD.split(text, maxsplit=1)[0].strip()
-        if _is_working(working):
-            text, is_announced = working, False
-    if is_announced:
-        formula = _INLINE_LIST.match(text)
-        if formula and not re.match(r"\d", text[formula.end() :]):  # "$5 and $6" is money.
-            return _respelled(formula[0])
-        text = _SENTENCE_END.split(text, maxsplit=1)[0]
-    formulas = list(_INLINE_LIST.finditer(text))
-    is_several_lines = "\n" in text and not text.startswith(r"\begin")
-    is_bare = not (formulas or is_several_lines or _PROSE.search(re.sub(_TEXT, "", text)))
-    if is_bare or re.fullmatch(r"[A-Za-z ]++\.?", text):
-        return _respelled(text)
-    if formulas and not re.search(r"(?<![a-z]\^)\d", text[formulas[-1].end() :]):
-        return _respelled(formulas[-1][0])
-    # `####` marks the number straight after it, which is where an announced answer stands.
-    quantity = final_quantity(f"#### {text}" if is_announced else text, is_gold=is_gold)
-    if quantity is None:
-        return None
-    percent = r"\%" if re.search(r"\d ?(?:\\?%|percent)\D*+\Z", text) else ""
-    return Latex(f"{quantity.value}{percent}", quantity.unit)
-
-
-def _is_working(text: str) -> bool:
-    """Whether the text opens with steps or a statement, and reaches its result only later."""
-    first, *rest = _CLAIM_END.split(text, maxsplit=1)
-    claim = _REASON.split(first, maxsplit=1)[0]
-    if _STEPS.match(text) or _TWO_AMOUNTS.search(claim):
-        return True
-    is_step = "=" in claim or len(_WORD.findall(re.sub(_TEXT, "", claim))) > 2
-    return is_step and bool(rest and re.search(r"\d", rest[0]))
-
-
-_CHOICE = re.compile(r"(?:\\[a-z]++\{)?\(([A-E])\)(?:[ }~]|\\[ ,;])++(?=[-\d\\])(?!.*\([A-E]\))")
-_QUANTITY_NAME = re.compile(
-    r"(?!-)(?:_\{?\d++|(?<=[A-Za-z'])\(\d++\)|(?!\\(?:sqrt|not|[lgn]eq?\b))[^\d=<>!,])++="
-    r"(?!(?>.*?(?:,|\bor\b|\band\b)).*=)"
-)
-
-
-def readings(latex: Latex) -> list[Latex]:
-    """A reply's answer, and its parts if it has a label, as `m + n = 18` and `(B) 18` have."""
-    if choice := _CHOICE.match(latex.text):
-        return [latex, Latex(choice[1]), latex._replace(text=latex.text[choice.end() :])]
-    if name := _QUANTITY_NAME.match(latex.text):
-        return [latex, latex._replace(text=latex.text[name.end() :].strip())]
-    return [latex]
-
-
-def letters(text: str) -> set[str]:
-    """The letters of a formula, outside its commands and words."""
-    return set(_LETTER.findall(text)) - {""}
-
-
-def _repeating_decimal(decimal: re.Match[str]) -> str:
-    whole, fixed, cycle = decimal[1] or "0", decimal[2], decimal[3] or decimal[4]
-    top = int(whole + fixed + cycle) - int(whole + fixed)
-    return rf"\frac{{{top}}}{{{'9' * len(cycle)}{'0' * len(fixed)}}}"
-
-
-_E_NOTATION = re.compile(r"(?<![\w.])(\d++(?:\.\d*+)?|\.\d++)[eE]([-+]?)0*(\d{1,3})(?![\d.])")
-_REPEATING = re.compile(r"(\d{0,99})\.(\d{0,99})\\(?:overline|bar) ?(?:\{(\d{1,99})\}|(\d))")
-_SCALE = re.compile(rf"(?<=\d)(?:\s|\\[ ,]|\\text\{{)*+({'|'.join(SCALES)})\b(?: ?\}})?")
-_PRODUCT = re.compile(
-    r"((?<![\d_^])\d++|\)) *+(?=(?:\\left)?(?:\(|\\(?:[dt]?binom|lfloor|lceil|gcd|max|min)))"
-)
-_SPACED_DIGITS = re.compile(r"(?<![\w^.])(?<!frac )(\d++)(?: |\\[ ,;]|\\q?quad)++(?=\d++(?!/))")
-_LETTER = re.compile(r"\\[A-Za-z]++(?:\{[A-Za-z ]{2,}+\})?|([A-Za-z])")
-_TRAILING_UNIT = re.compile(
-    rf"""
-    (?: (?<=[\d}})]) | (?<=\\pi) ) (?:\s|~|\\[ ,;!])*+
-    (?P<unit>
-        (?: {_TEXT} | (?<=\s){UNIT} | (?=[a-z]{{2}}){UNIT} | (?<=\s)(?!sqrt)[a-z]{{4,}}+ )
-        (?: \^\d | \^\{{-?\d\}} | [/\ ]?{_TEXT} | /[a-z]++ )*+
-    ) \Z
-    """,
-    re.VERBOSE,
-)
-_NO_UNIT = re.compile(r"\b(?:or|and|not|squared|cubed|factorial|percent|pi|[eix])\b|\d\}?\Z")
-
-
-def _respelled(text: str) -> Latex:
-    text = _DELIMITER.sub("", text).strip().removesuffix(".").strip("* ")
-    if re.fullmatch(r"[A-Za-z ]{3,}+", text) and not re.fullmatch(r"[a-z](?: [a-z])++", text):
-        return Latex(rf"\text{{{text}}}")  # As a product of letters, a word equals its anagrams.
-    text = _E_NOTATION.sub(r"(\1 \\times 10^{\2\3})", text)
-    text = _SCALE.sub(lambda word: rf" \times {SCALES[word[1]]} ", text).strip()
-    text = _REPEATING.sub(_repeating_decimal, text)
-    # The parser takes 2(3) and 2 3 for mixed numbers, and adds their parts.
-    text = _SPACED_DIGITS.sub(r"\1,", _PRODUCT.sub(r"\1 \\cdot ", text))
-    text, unit = _split_unit(text)
-    return Latex(_with_capitals_apart(text), unit)
-
-
-def _split_unit(text: str) -> tuple[str, str | None]:
-    unit = None
-    if trailing := _TRAILING_UNIT.search(text):
-        words = re.sub(r"\\[a-z]++|[{}]|\^\{?-?\d", "", trailing["unit"]).strip()
-        if not _NO_UNIT.search(words):
-            text, unit = text[: trailing.start()], leading_unit(words)
-    if in_base := re.fullmatch(r"-?[\d.]++_\{?(\d++)\}?", text):
-        return text, f"base {in_base[1]}"
-    if re.fullmatch(r"\d\d?:\d\d", text):  # As ratios, 3:45 and 1:15 are equal.
-        return text, f"{text.lstrip('0')} {unit}" if unit else text.lstrip("0")
-    return text, unit
-
-
-def _with_capitals_apart(text: str) -> str:
-    """The parser ignores case, and so would take R - r for 0."""
-    used = letters(text)
-
-    def renamed(match: re.Match[str]) -> str:
-        clashes = match[1] and match[1].isupper() and match[1].lower() in used
-        return f"{match[0]}_{{capital}}" if clashes else match[0]
-
-    return _LETTER.sub(renamed, text)
-
-
-# The `math` reward: symbolic equality by math-verify, with numbers compared by relative size.
-
-
-_ROUNDED_PLACES, _ROUNDED_DIGITS = 6, 5
-"""A decimal with this many places and significant digits may be a rounding. Others are exact."""
-_FLOAT_NOISE = 1e-15
-_IGNORED = re.compile(r"'|\\ldots")
-"""Marks that change an answer, and that the parser drops."""
-_ONE_LETTER = re.compile(r"(?:\\[a-z]++\{)?\(?[A-Za-z]\)?\}?")
-"""A choice, which may be written in either case."""
-_CONSTANT = re.compile(r"\+ ?[Cc]\Z")
-"""A constant of integration, which may too."""
-
-
 class Math:
-    """1 if the reply's answer equals the gold answer, or one of a list of them.
+    """The `math` reward: 1 if the reply's answer equals the gold answer, or one of a list of them.
 
-    A class, so that importing sympy is part of a worker's start-up and not of a call.
-    math-verify's own time limits are off: they need the main thread, and cannot stop C.
+    It is a class so that importing sympy is part of a worker's start-up, and not of a call.
+    math-verify's time limits are off: they need the main thread, and cannot stop C code.
     """
 
     def __init__(self) -> None:
-        logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns of just that.
+        logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that they are off.
         self(r"\frac{1}{2}", "0.5")
 
     def __call__(self, completion_content: str, answer: str | list[str] | None) -> float | None:
-        if not (golds := accepted(answer)):
+        if not (golds := gold_contents(answer)):
             return None
         if (latex := find_latex(completion_content)) is None:
             return 0.0
         givens = map(_parse, readings(latex))
-        return float(any(_is_right(given, _gold(gold)) for given in givens for gold in golds))
+        return float(any(_is_right(given, _parse_gold(gold)) for given in givens for gold in golds))
 
 
 class _Answer(NamedTuple):
+    """A parsed answer."""
+
     text: str
     expression: Any = None
     """A sympy object, or None if the text does not parse."""
@@ -226,7 +71,7 @@ class _Answer(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _gold(text: str) -> _Answer:
+def _parse_gold(text: str) -> _Answer:
     latex = find_latex(text.rpartition("####")[2], is_gold=True)
     return _Answer(text) if latex is None else _parse(latex)
 
@@ -343,6 +188,7 @@ def _numbers(answer: Any) -> list[Any]:
 
 
 def _position(number: Any) -> tuple[float, float]:
+    """A sort key for a number, which may be complex."""
     value = complex(number.doit().evalf())
     return value.real, value.imag
 
@@ -379,3 +225,162 @@ def _rounding_error(decimal: Decimal) -> float:
     if len(places) < _ROUNDED_PLACES or len(digits) < _ROUNDED_DIGITS:
         return 0.0
     return max(0.5 / (float(digits) - 0.5), _FLOAT_NOISE)
+
+
+# Find the answer's LaTeX in a text, and respell what math-verify would misread.
+
+
+_PROSE = re.compile(
+    r"(?<![\\A-Za-z{])(?!or |and |sqrt )[A-Za-z]{2}(?:[A-Za-z]*+(?: +[A-Za-z]{2}|:)|[a-z]{2,}+ \d)"
+)
+_TEXT = r"\\(?:text[a-z]{0,6}|mathrm|mbox)\{[^{}]*+\}"
+_ANNOUNCEMENT = re.compile(
+    r"(?i:\banswer(?: is\b|(?P<heading>\**:|\** [-–—] )))[\s:*]*+"
+    r"(?![A-Za-z]{2,}+ [a-z]{2}|correct|right)"
+    r"|(?<!#)#### *+(?=[-\d\\$(])"
+)
+_SENTENCE_END = re.compile(r"(?<!\b[MD]r|\bMs)(?<!\bMrs)\.(?:\s|\Z)|\n")
+_AFTERWORD = re.compile(r"(?i:\b(?:check|verif|explanation|note\b|substituting|proof|reason))")
+_STEPS = re.compile(r"Step \d|- [A-Za-z*]|1[.)] (?:[^\n\d]*+\d|(?s:.*?)\n *+2[.)] )")
+_CLAIM_END = re.compile(rf"{_SENTENCE_END.pattern}| (?:so|then)\b")
+_REASON = re.compile(r" (?:because|since|as|when|which|if|in|for|after|per)\b| \(")
+_TWO_AMOUNTS = re.compile(r"\d\W*+(?:[A-Za-z]{2,}+\W++){2,}+\d")
+_WORD = re.compile(r"(?<![\\A-Za-z{])(?!or |and )[A-Za-z]{2}")
+_INLINE = r"\$\$[^$]++\$\$|(?<![\\\d])\$(?:\\.|[^$\n\\])++\$|\\[(\[](?:[^\\]|\\[^()\[\]])*+\\[)\]]"
+_INLINE_LIST = re.compile(rf"(?:{_INLINE})(?:(?:,? (?:or|and)|,) (?:{_INLINE}))*+")
+_DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
+
+
+def find_latex(text: str, *, is_gold: bool = False) -> Latex | None:
+    """Find the answer: the last box, else what follows "the answer is", else the last formula.
+
+    With no formula, it is the last number. math-verify's search is not used: that takes the 2 from
+    "the answer is 2x", and falls back on the working when the answer does not parse.
+    """
+    block = answer_block(text)
+    text = (text if block is None else block).strip()
+    if box := last_box(text):
+        return _respelled(box)
+    text = re.sub(LONE_POWER, r"\1", text)
+    *earlier, text = _ANNOUNCEMENT.split(text)
+    is_announced = bool(earlier)
+    if earlier and earlier[-1]:  # "Answer:" may head the answer, or all of the working.
+        working = _AFTERWORD.split(text, maxsplit=1)[0].strip()
+        if _is_working(working):
+            text, is_announced = working, False
+    if is_announced:
+        formula = _INLINE_LIST.match(text)
+        if formula and not re.match(r"\d", text[formula.end() :]):  # "$5 and $6" is money.
+            return _respelled(formula[0])
+        text = _SENTENCE_END.split(text, maxsplit=1)[0]
+    formulas = list(_INLINE_LIST.finditer(text))
+    is_several_lines = "\n" in text and not text.startswith(r"\begin")
+    is_bare = not (formulas or is_several_lines or _PROSE.search(re.sub(_TEXT, "", text)))
+    if is_bare or re.fullmatch(r"[A-Za-z ]++\.?", text):
+        return _respelled(text)
+    if formulas and not re.search(r"(?<![a-z]\^)\d", text[formulas[-1].end() :]):
+        return _respelled(formulas[-1][0])
+    # `####` marks the number straight after it, which is where an announced answer stands.
+    quantity = final_quantity(f"#### {text}" if is_announced else text, is_gold=is_gold)
+    if quantity is None:
+        return None
+    percent = r"\%" if re.search(r"\d ?(?:\\?%|percent)\D*+\Z", text) else ""
+    return Latex(f"{quantity.value}{percent}", quantity.unit)
+
+
+def _is_working(text: str) -> bool:
+    """Whether the text opens with steps or a statement, and reaches its result only later."""
+    first, *rest = _CLAIM_END.split(text, maxsplit=1)
+    claim = _REASON.split(first, maxsplit=1)[0]
+    if _STEPS.match(text) or _TWO_AMOUNTS.search(claim):
+        return True
+    is_step = "=" in claim or len(_WORD.findall(re.sub(_TEXT, "", claim))) > 2
+    return is_step and bool(rest and re.search(r"\d", rest[0]))
+
+
+_CHOICE = re.compile(r"(?:\\[a-z]++\{)?\(([A-E])\)(?:[ }~]|\\[ ,;])++(?=[-\d\\])(?!.*\([A-E]\))")
+_QUANTITY_NAME = re.compile(
+    r"(?!-)(?:_\{?\d++|(?<=[A-Za-z'])\(\d++\)|(?!\\(?:sqrt|not|[lgn]eq?\b))[^\d=<>!,])++="
+    r"(?!(?>.*?(?:,|\bor\b|\band\b)).*=)"
+)
+
+
+def readings(latex: Latex) -> list[Latex]:
+    """The ways to read an answer: whole, and without a label, as in `m + n = 18` or `(B) 18`."""
+    if choice := _CHOICE.match(latex.text):
+        return [latex, Latex(choice[1]), latex._replace(text=latex.text[choice.end() :])]
+    if name := _QUANTITY_NAME.match(latex.text):
+        return [latex, latex._replace(text=latex.text[name.end() :].strip())]
+    return [latex]
+
+
+def letters(text: str) -> set[str]:
+    """The letters of a formula, outside its commands and words."""
+    return set(_LETTER.findall(text)) - {""}
+
+
+def _repeating_decimal(decimal: re.Match[str]) -> str:
+    """Rewrite a repeating decimal as a fraction."""
+    whole, fixed, cycle = decimal[1] or "0", decimal[2], decimal[3] or decimal[4]
+    top = int(whole + fixed + cycle) - int(whole + fixed)
+    return rf"\frac{{{top}}}{{{'9' * len(cycle)}{'0' * len(fixed)}}}"
+
+
+_E_NOTATION = re.compile(r"(?<![\w.])(\d++(?:\.\d*+)?|\.\d++)[eE]([-+]?)0*(\d{1,3})(?![\d.])")
+_REPEATING = re.compile(r"(\d{0,99})\.(\d{0,99})\\(?:overline|bar) ?(?:\{(\d{1,99})\}|(\d))")
+_SCALE = re.compile(rf"(?<=\d)(?:\s|\\[ ,]|\\text\{{)*+({'|'.join(SCALES)})\b(?: ?\}})?")
+_PRODUCT = re.compile(
+    r"((?<![\d_^])\d++|\)) *+(?=(?:\\left)?(?:\(|\\(?:[dt]?binom|lfloor|lceil|gcd|max|min)))"
+)
+_SPACED_DIGITS = re.compile(r"(?<![\w^.])(?<!frac )(\d++)(?: |\\[ ,;]|\\q?quad)++(?=\d++(?!/))")
+_LETTER = re.compile(r"\\[A-Za-z]++(?:\{[A-Za-z ]{2,}+\})?|([A-Za-z])")
+_TRAILING_UNIT = re.compile(
+    rf"""
+    (?: (?<=[\d}})]) | (?<=\\pi) ) (?:\s|~|\\[ ,;!])*+
+    (?P<unit>
+        (?: {_TEXT} | (?<=\s){UNIT} | (?=[a-z]{{2}}){UNIT} | (?<=\s)(?!sqrt)[a-z]{{4,}}+ )
+        (?: \^\d | \^\{{-?\d\}} | [/\ ]?{_TEXT} | /[a-z]++ )*+
+    ) \Z
+    """,
+    re.VERBOSE,
+)
+_NO_UNIT = re.compile(r"\b(?:or|and|not|squared|cubed|factorial|percent|pi|[eix])\b|\d\}?\Z")
+
+
+def _respelled(text: str) -> Latex:
+    """Rewrite LaTeX that math-verify would misread, and split off the answer's unit."""
+    text = _DELIMITER.sub("", text).strip().removesuffix(".").strip("* ")
+    if re.fullmatch(r"[A-Za-z ]{3,}+", text) and not re.fullmatch(r"[a-z](?: [a-z])++", text):
+        return Latex(rf"\text{{{text}}}")  # As a product of letters, a word equals its anagrams.
+    text = _E_NOTATION.sub(r"(\1 \\times 10^{\2\3})", text)
+    text = _SCALE.sub(lambda word: rf" \times {SCALES[word[1]]} ", text).strip()
+    text = _REPEATING.sub(_repeating_decimal, text)
+    # The parser takes 2(3) and 2 3 for mixed numbers, and adds their parts.
+    text = _SPACED_DIGITS.sub(r"\1,", _PRODUCT.sub(r"\1 \\cdot ", text))
+    text, unit = _split_unit(text)
+    return Latex(_with_capitals_apart(text), unit)
+
+
+def _split_unit(text: str) -> tuple[str, str | None]:
+    """Split a trailing unit of measure, a number base or a clock reading from the answer."""
+    unit = None
+    if trailing := _TRAILING_UNIT.search(text):
+        words = re.sub(r"\\[a-z]++|[{}]|\^\{?-?\d", "", trailing["unit"]).strip()
+        if not _NO_UNIT.search(words):
+            text, unit = text[: trailing.start()], leading_unit(words)
+    if in_base := re.fullmatch(r"-?[\d.]++_\{?(\d++)\}?", text):
+        return text, f"base {in_base[1]}"
+    if re.fullmatch(r"\d\d?:\d\d", text):  # As ratios, 3:45 and 1:15 are equal.
+        return text, f"{text.lstrip('0')} {unit}" if unit else text.lstrip("0")
+    return text, unit
+
+
+def _with_capitals_apart(text: str) -> str:
+    """Rename capitals that clash: the parser ignores case, and so would take R - r for 0."""
+    used = letters(text)
+
+    def renamed(match: re.Match[str]) -> str:
+        clashes = match[1] and match[1].isupper() and match[1].lower() in used
+        return f"{match[0]}_{{capital}}" if clashes else match[0]
+
+    return _LETTER.sub(renamed, text)

@@ -28,6 +28,9 @@ class WarnOnce:
             self._shown.add(key)
             _logger.warning(message, *arguments)
 
+    def has_shown(self, key: Hashable) -> bool:
+        return key in self._shown
+
 
 _job_warnings: list[WarnOnce] = []
 

@@ -14,7 +14,7 @@ from covey import data
 from covey.config.sections import RewardSettings
 from covey.config.settings import Settings
 from covey.data.messages import has_prompt
-from covey.envs import Environment, environment, warning_once
+from covey.envs import Environment, environment
 from covey.errors import InputError, RunError
 from covey.models.source import ModelSource, inspect_model
 from covey.rewards import Grader
@@ -23,6 +23,7 @@ from covey.rollout.evaluate import Evaluator
 from covey.rollout.generate import UNBOUNDED, EpisodeGenerator
 from covey.rollout.tokenization import ChatTokenizer
 from covey.runtime.event_loop import BlockingLoop
+from covey.runtime.notices import warning_once
 from covey.types import Example
 
 
