@@ -218,7 +218,7 @@ def test_an_instance_keeps_to_one_thread_and_cannot_change_its_row():
             alive.remove(self)
 
     episodes = play("a", env={"name": Env, "options": {"seen": []}, "concurrency": 2}, size=5)
-    assert [len(own) for own in threads] == [1] * 5
+    assert [len(each) for each in threads] == [1] * 5
     assert {(e.messages[0]["content"], e.turns[0].reward) for e in episodes} == {("Q!", 1)}
     assert max(episode.env_info["alive"] for episode in episodes) == 2
 

@@ -60,8 +60,8 @@ def assert_one_step_of_autograd(folder, run, lines, weights, temperature=1.0):
 
 def centred(lines, rewards):
     def mean(group):
-        own = [r for line, r in zip(lines, rewards, strict=True) if line["group"] == group]
-        return sum(own) / len(own)
+        scores = [r for line, r in zip(lines, rewards, strict=True) if line["group"] == group]
+        return sum(scores) / len(scores)
 
     return [reward - mean(line["group"]) for line, reward in zip(lines, rewards, strict=True)]
 
@@ -77,10 +77,10 @@ def test_the_gradient_of_three_turns_is_plain_autograd(tiny_model, tmp_path, fam
     lines = runs.rollouts(run, 1)
     assert {turn["finish"] for line in lines for turn in line["turns"]} == {"stop", "length"}
     for line in lines:
-        given = [token for token, own in zip(line["tokens"], line["mask"], strict=True) if not own]
+        given = [token for token, bit in zip(line["tokens"], line["mask"], strict=True) if not bit]
         cut = sum(turn["finish"] == "length" for turn in line["turns"][:2])
         # The template's `<turn>` is not added after a reply that ends with one itself.
-        said = [token for token, own in zip(line["tokens"], line["mask"], strict=True) if own]
+        said = [token for token, bit in zip(line["tokens"], line["mask"], strict=True) if bit]
         first, second, _ = (turn["sampled"] for turn in line["turns"])
         bodies = [[t for t in reply if t != END] for reply in (said[:first], said[first:][:second])]
         closed = sum(body[-1:] == [TURN] for body in bodies)
@@ -214,7 +214,7 @@ def test_sft_trains_on_the_replies_of_a_reference_conversation(tiny_model, tmp_p
     given = {"algorithm": {"preset": "sft"}, "data": {"train": rows}, "rollout": {"prompts": 2}}
     run = runs.train(tiny_model(), tmp_path, steps=1, env=Fragile, **given, **SGD)
     [line] = [line for line in runs.rollouts(run, 1) if not line.get("failure")]
-    trained = [token for token, own in zip(line["tokens"], line["mask"], strict=True) if own]
+    trained = [token for token, bit in zip(line["tokens"], line["mask"], strict=True) if bit]
     assert tiny.tokenizer().decode(trained) == "c<turn></s>dd<turn></s>e<turn></s>"
     assert_one_step_of_autograd(tiny_model(), run, [line], [1.0])
 

@@ -16,8 +16,8 @@ def grader_of(name, **settings):
 def groups_of(rows, *texts):
     """A group for each row, with an episode for each of its texts."""
     return [
-        Group(example, [Episode([5, 6, 7], [0, 1, 1], None, None, None, t, "stop", 0) for t in own])
-        for example, own in zip(data.load(rows, "data.train"), texts, strict=True)
+        Group(example, [Episode([5, 6, 7], [0, 1, 1], None, None, None, t, "stop", 0) for t in row])
+        for example, row in zip(data.load(rows, "data.train"), texts, strict=True)
     ]
 
 

@@ -92,8 +92,8 @@ def test_pass_at_k_counts_a_failure_as_wrong_and_leaves_out_a_skipped_one():
 
 def above_the_mean(completions, prompts):
     values = [float(text) for text in completions]
-    peers = [[v for v, p in zip(values, prompts, strict=True) if p == own] for own in prompts]
-    return [float(v > statistics.mean(own)) for v, own in zip(values, peers, strict=True)]
+    peers = [[v for v, p in zip(values, prompts, strict=True) if p == key] for key in prompts]
+    return [float(v > statistics.mean(group)) for v, group in zip(values, peers, strict=True)]
 
 
 def test_a_batch_fails_only_its_culprits_and_their_groups_are_still_compared():
@@ -138,8 +138,8 @@ def test_a_function_that_needs_whole_groups_fails_no_innocent_episode(function):
 
 def steps(graded, *texts):
     guard = FailureGuard(graded, first_step=1)
-    for step, own in enumerate(texts, 1):
-        grade(graded, groups := sampled(own))
+    for step, replies in enumerate(texts, 1):
+        grade(graded, groups := sampled(replies))
         guard.check(groups, step)
 
 

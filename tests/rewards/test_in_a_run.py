@@ -57,7 +57,7 @@ def test_replies_that_break_the_grader_are_in_the_gradient_and_every_figure(trai
     run = train(reward, data=data, eval={"temperature": 1.0, "at_start": False})
     [metrics], lines = run.metrics, rollouts(run)
     ids = [[t for t, m in zip(line["tokens"], line["mask"], strict=True) if m] for line in lines]
-    broke = [line for line, own in zip(lines, ids, strict=True) if sum(own) % 2 == 0]
+    broke = [line for line, row in zip(lines, ids, strict=True) if sum(row) % 2 == 0]
     assert broke and all(line["advantage"] < 0 for line in broke)
     assert {line["errors"]["judge"] for line in broke} == {"ZeroDivisionError: division by zero"}
     assert metrics["failed"] == metrics["rewards/judge/failures"] == len(broke)

@@ -16,7 +16,7 @@ def groups(*rewards):
     def episode(reward):
         return Episode([0, 1], [0, 1], None, None, None, "", "stop", 0, {"judge": reward}, reward)
 
-    return [Group(Example("", []), [episode(reward) for reward in own]) for own in rewards]
+    return [Group(Example("", []), [episode(reward) for reward in row]) for row in rewards]
 
 
 def test_wilsons_interval_for_right_or_wrong():
@@ -44,7 +44,7 @@ def test_the_interval_of_graded_rewards_is_students(count, t):
 def test_pass_at_k_is_the_share_of_subsets_with_a_right_one():
     scores = [[0, 1, 0, 0, 1, 0], [0, None, 0.5, 0, 0, 0], [1, 0, 0, 0, 0, 0]]
     expected = {
-        k: fmean(fmean(1 in subset for subset in combinations(own, k)) for own in scores)
+        k: fmean(fmean(1 in subset for subset in combinations(row, k)) for row in scores)
         for k in (1, 2, 4, 6)
     }
     assert pass_at(groups(*scores), "judge") == pytest.approx(expected)

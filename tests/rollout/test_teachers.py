@@ -181,8 +181,8 @@ def test_under_truncation_the_teacher_is_compared_with_the_whole_policy(tiny_mod
 
     def truncated(line):
         whole = plain_logprobs(step.before, line["tokens"], line["mask"])
-        own = own_logprobs(step.before, line["tokens"], line["mask"], 1.0)
-        return own - whole.topk(5).values.logsumexp(1)
+        sampled = own_logprobs(step.before, line["tokens"], line["mask"], 1.0)
+        return sampled - whole.topk(5).values.logsumexp(1)
 
     step.assert_gradient(scoring(load(tiny_model("qwen3"))), policy=truncated)
 
