@@ -1,7 +1,7 @@
 """Back ends: where sampling and learning run.
 
-`start` returns the sampler and learner that the settings name, and `capabilities.py` declares what
-each back end can do. Back ends are imported late, because their libraries are optional, and because
+`start` returns the sampler and learner that the settings name, and `spec.py` declares the
+capabilities of each. Back ends are imported late, because their libraries are optional, and because
 a worker process must import this package without waiting for torch.
 """
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from statistics import fmean, variance
 from typing import Any
 
-from covey.backends.capabilities import capabilities
+from covey.backends.spec import capabilities
 from covey.config.sections import RewardSettings
 from covey.config.settings import Settings
 from covey.rewards.answers import final_number

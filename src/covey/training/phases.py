@@ -13,7 +13,7 @@ from time import perf_counter
 from typing import Any, NoReturn
 
 from covey import backends
-from covey.backends.capabilities import capabilities
+from covey.backends.spec import capabilities
 from covey.config.sections import SamplerSettings
 from covey.config.settings import Settings
 from covey.contracts import Progress, Sampler

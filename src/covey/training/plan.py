@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from covey import data
-from covey.backends.capabilities import capabilities
+from covey.backends.spec import capabilities
 from covey.config.algorithm import Algorithm, resolve
 from covey.config.settings import Settings, resolve_stages
 from covey.contracts import Learner, Sampler
