@@ -28,8 +28,8 @@ count, per_node = int(options["--ntasks"]), int(options.get("--ntasks-per-node",
 tasks = []
 for rank in range(count):
     places = {"PROCID": rank, "NTASKS": count, "LOCALID": rank % per_node}
-    own = {f"SLURM_{name}": str(value) for name, value in places.items()}
-    tasks.append(subprocess.Popen(sys.argv[1 + len(options) :], env=os.environ | own))
+    variables = {f"SLURM_{name}": str(value) for name, value in places.items()}
+    tasks.append(subprocess.Popen(sys.argv[1 + len(options) :], env=os.environ | variables))
 sys.exit(max(status if (status := task.wait()) >= 0 else 128 - status for task in tasks))
 """
 REWARD = (
@@ -52,11 +52,13 @@ def sbatch(tmp_path, monkeypatch):
             (folder / name).chmod(0o755)
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        own = {"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_ON_NODE": "1"}
-        own |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "STEPS": "2"}
-        own |= {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+        variables = {"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_ON_NODE": "1"}
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "STEPS": "2"}
+        variables |= {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
         script = ROOT / "examples" / "perturbreason.sbatch"
-        return subprocess.run([script, *settings], env=os.environ | own, timeout=1500).returncode
+        return subprocess.run(
+            [script, *settings], env=os.environ | variables, timeout=1500
+        ).returncode
 
     return run
 
@@ -89,11 +91,11 @@ def small(tiny_model, tmp_path, monkeypatch):
     """Overrides of the recipe: five prompts, and a reward that a random model can vary."""
     monkeypatch.chdir(tmp_path)
     write_synthetic("data", size=48, held_out=12, edges=2)
-    Path("own.py").write_text(REWARD)
+    Path("judge.py").write_text(REWARD)
     return [
         f"model={tiny_model(max_position_embeddings=2048)}",
         *("data.train.folder=data", "data.eval.folder=data", "eval.limit=2", "dtype=float32"),
-        'rewards=[{name="own.py:checksum", in_process=true}]',
+        'rewards=[{name="judge.py:checksum", in_process=true}]',
         *("rollout.prompts=5", "rollout.group_size=3", "rollout.max_tokens=8"),
         *("algorithm.minibatch_size=8", "optimizer.name=sgd", "optimizer.lr=0.5", "device=cpu"),
     ]

@@ -100,12 +100,12 @@ def test_a_run_is_read_zoomed_and_browsed(browser, folders):
 
         page.select_option("#group-step", label="Step 2")
         page.locator(".group summary").nth(3).click()
-        own = [line for line in runs.rollouts(folder, 2) if line["group"] == 3]
+        lines = [line for line in runs.rollouts(folder, 2) if line["group"] == 3]
         group = page.locator(".group").nth(3)
         assert group.locator(".advantage").all_inner_texts() == [
-            f"{line['advantage']:+.3f}" for line in own
+            f"{line['advantage']:+.3f}" for line in lines
         ]
-        assert group.locator(".episode .turn").all_text_contents() == [e["text"] for e in own]
+        assert group.locator(".episode .turn").all_text_contents() == [e["text"] for e in lines]
         assert MARKUP in group.locator(".prompt").inner_text()
         assert page.locator("#made").count() == 0
         page.fill("#group-search", "100 + 3")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.monitor.watched import DIGITS, own, reported, train
+from tests.monitor.watched import DIGITS, in_process, reported, train
 from tests.runs import checksum
 
 
@@ -45,26 +45,26 @@ FAULTS = {
         {"rewards": ["number"], "data": {"train": asked("123456", "abcdefgh")}},
         ["100% of 24 groups", "100% all wrong", "algorithm.inject_reference"],
     ),
-    "too_easy": ({"rewards": [own(always)]}, ["100% all right", "harder data.train"]),
+    "too_easy": ({"rewards": [in_process(always)]}, ["100% all right", "harder data.train"]),
     "flat": (
-        {"rewards": [own(by_prompt)], "data": {"train": DIGITS}},
+        {"rewards": [in_process(by_prompt)], "data": {"train": DIGITS}},
         ["50% all wrong, 50% all right", "rollout.temperature (1)"],
     ),
     "unread": (
-        {"rewards": [own(boxed)], "data": {"train": DIGITS}, "rollout": {"group_size": 16}},
+        {"rewards": [in_process(boxed)], "data": {"train": DIGITS}, "rollout": {"group_size": 16}},
         ["marked wrong end with the gold answer", "data.system"],
     ),
     "truncated": ({"rollout": {"stop": [], "max_tokens": 3}}, ["rollout.max_tokens (3)"]),
     "constant/answer_format": (
-        {"rewards": [own(checksum), "answer_format"]},
+        {"rewards": [in_process(checksum), "answer_format"]},
         ["has given 0 to every completion", "weight in rewards"],
     ),
-    "fails/rewards/brittle": ({"rewards": [own(brittle)]}, ["Of 96 episodes", "on_error"]),
-    "unscored": ({"rewards": [own(forgetful)]}, ["returned None", "return 0"]),
+    "fails/rewards/brittle": ({"rewards": [in_process(brittle)]}, ["Of 96 episodes", "on_error"]),
+    "unscored": ({"rewards": [in_process(forgetful)]}, ["returned None", "return 0"]),
     "entropy": (
         {
             "steps": 24,
-            "rewards": [own(last_digit)],
+            "rewards": [in_process(last_digit)],
             "data": {"train": asked("7", "abcd") + asked("2", "abc")},
             "rollout": {"group_size": 8, "max_tokens": 4},
             "lora": {"rank": 0},
@@ -90,7 +90,7 @@ FAULTS = {
     "overfits": (
         {
             "steps": 10,
-            "rewards": [own(wants_a)],
+            "rewards": [in_process(wants_a)],
             "data": {"train": asked("yes", "bcdefghi"), "eval": asked("no", "jklmnopqrstuvwxyz")},
             "rollout": {"group_size": 8},
             "optimizer": {"lr": 0.03},
@@ -121,7 +121,7 @@ def test_a_fault_is_named_with_its_evidence_and_its_setting(key, tiny_model, tmp
     "settings",
     [
         {},
-        {"rewards": [own(checksum), {"name": "answer_format", "weight": 0}, "repetition"]},
+        {"rewards": [in_process(checksum), {"name": "answer_format", "weight": 0}, "repetition"]},
         {"rewards": [], "algorithm": {"preset": "sft"}},
         {"rewards": [], "teachers": [{"base": True}]},
         {"rewards": ["exact"], "algorithm": {"flat_advantage": 0.5}},
@@ -144,8 +144,8 @@ def test_each_stage_is_judged_by_its_own_steps_and_settings(tiny_model, tmp_path
 
 
 def test_a_resumed_run_goes_on_with_the_evidence_that_it_had(tiny_model, tmp_path, caplog):
-    train(tiny_model(), tmp_path / "run", steps=4, rewards=[own(always)])
+    train(tiny_model(), tmp_path / "run", steps=4, rewards=[in_process(always)])
     assert diagnoses(caplog) == []
-    train(tiny_model(), tmp_path / "run", steps=5, rewards=[own(always)])
+    train(tiny_model(), tmp_path / "run", steps=5, rewards=[in_process(always)])
     [told] = diagnoses(caplog)
     assert "In steps 3 to 5" in told

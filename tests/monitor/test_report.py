@@ -27,20 +27,20 @@ def copy(finished, tmp_path):
     return shutil.copytree(finished.path, tmp_path / "copy")
 
 
-def digest(folder):
+def run_data(folder):
     report.write([RunHistory.read(RunFolder(folder))], folder / "report.html")
     return embedded(folder / "report.html")["runs"][0]
 
 
 def test_it_holds_the_folders_figures_and_groups(finished):
-    own, metrics = reported(finished), finished.metrics
-    assert own["curves"]["steps"] == [1, 2, 3]
+    data, metrics = reported(finished), finished.metrics
+    assert data["curves"]["steps"] == [1, 2, 3]
     for key in ("reward", "entropy", "length/mean", "gap/abs_mean"):
-        assert own["curves"]["values"][key] == pytest.approx([m[key] for m in metrics], rel=1e-4)
-    assert own["seconds"]["learn"] == pytest.approx(sum(m["time/learn"] for m in metrics))
+        assert data["curves"]["values"][key] == pytest.approx([m[key] for m in metrics], rel=1e-4)
+    assert data["seconds"]["learn"] == pytest.approx(sum(m["time/learn"] for m in metrics))
     evaluations = runs.lines(finished.path / "evals.jsonl")
-    assert [e["interval"] for e in own["evaluations"]] == [e["interval"] for e in evaluations]
-    groups = own["rollouts"][-1]["groups"]
+    assert [e["interval"] for e in data["evaluations"]] == [e["interval"] for e in evaluations]
+    groups = data["rollouts"][-1]["groups"]
     shown = [(e["turns"][0][1], e["reward"], e["advantage"]) for g in groups for e in g["episodes"]]
     assert shown == [(e["text"], e["reward"], e["advantage"]) for e in runs.rollouts(finished, 3)]
     assert groups[0]["prompt"][0][1] in [row["prompt"] for row in runs.ROWS]
@@ -55,7 +55,7 @@ def test_secrets_that_an_older_run_stored_are_left_out(copy):
     (copy / "config.json").write_text(json.dumps(record))
     line = {"group": 0, "errors": {"judge": "KeyError: made-up-1"}}
     (copy / "rollouts/step-000001.jsonl").write_text(json.dumps(line) + "\n")
-    assert digest(copy)["settings"]["rewards.0.options.limit"] == 3
+    assert run_data(copy)["settings"]["rewards.0.options.limit"] == 3
     assert "made-up" not in (copy / "report.html").read_text()
 
 
@@ -65,9 +65,9 @@ def test_half_written_and_damaged_lines_and_pruned_steps_are_left_out(copy):
     (copy / "rollouts/step-000001.jsonl").unlink()
     (copy / "rollouts/step-000002.jsonl").write_text('{"group": 0, "te')
     shutil.copy(copy / "rollouts/step-000003.jsonl", copy / "rollouts/step-000004.jsonl")
-    own = digest(copy)
-    assert own["curves"]["steps"] == [1, 3]
-    assert [step["step"] for step in own["rollouts"]] == [3]
+    data = run_data(copy)
+    assert data["curves"]["steps"] == [1, 3]
+    assert [step["step"] for step in data["rollouts"]] == [3]
 
 
 def test_the_data_of_a_huge_run_is_small(finished, tmp_path):
@@ -75,14 +75,14 @@ def test_the_data_of_a_huge_run_is_small(finished, tmp_path):
     line = runs.rollouts(finished, 1)[0] | {"text": "start" + "x" * 100_000 + "end"}
     lines = "".join(json.dumps(line | {"group": index // 4}) + "\n" for index in range(80))
     (folder / "rollouts/step-009000.jsonl").write_text(lines)
-    own = digest(folder)
-    assert len(json.dumps(own)) < 600_000
-    assert own["curves"]["steps"] == list(range(20, 10_001, 20))
-    assert own["curves"]["values"]["reward"][0] == pytest.approx(fmean(range(1, 21)) / 10_000)
-    assert own["curves"]["values"]["length/max"][0] == max(
+    data = run_data(folder)
+    assert len(json.dumps(data)) < 600_000
+    assert data["curves"]["steps"] == list(range(20, 10_001, 20))
+    assert data["curves"]["values"]["reward"][0] == pytest.approx(fmean(range(1, 21)) / 10_000)
+    assert data["curves"]["values"]["length/max"][0] == max(
         m["length/max"] for m in finished.metrics
     )
-    [[_, text]] = own["rollouts"][-1]["groups"][0]["episodes"][0]["turns"]
+    [[_, text]] = data["rollouts"][-1]["groups"][0]["episodes"][0]["turns"]
     assert text.startswith("start") and text.endswith("end") and "96,008 characters" in text
 
 

@@ -24,7 +24,7 @@ class Twice:
         return covey.Step(again, runs.checksum(reply), done=not self.left)
 
 
-def own(function, **table):
+def in_process(function, **table):
     return {"name": function, "in_process": True, **table}
 
 
@@ -43,8 +43,8 @@ def embedded(report):
 
 
 def reported(run):
-    [own] = embedded(Path(run.path, "report.html"))["runs"]
-    return own
+    [data] = embedded(Path(run.path, "report.html"))["runs"]
+    return data
 
 
 def lengthened(folder, into, steps):

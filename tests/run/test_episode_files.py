@@ -58,13 +58,13 @@ def test_every_field_comes_back_exactly(tmp_path):
     assert (list(map(len, groups)), about) == ([2, 0, 1], {"seconds": 2})
     for found, written in zip([*groups[0], *groups[2]], [full, failed, full], strict=True):
         for name, value in vars(written).items():
-            own = getattr(found, name)
+            loaded = getattr(found, name)
             if isinstance(value, TopK):
-                own, value = asdict(own), asdict(value)
+                loaded, value = asdict(loaded), asdict(value)
             elif not isinstance(value, torch.Tensor):
-                assert own == value and type(own) is type(value)
+                assert loaded == value and type(loaded) is type(value)
                 continue
-            torch.testing.assert_close(own, value, atol=0, rtol=0, equal_nan=True)
+            torch.testing.assert_close(loaded, value, atol=0, rtol=0, equal_nan=True)
 
 
 def test_an_object_is_never_pickled(tmp_path):

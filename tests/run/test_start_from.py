@@ -77,10 +77,10 @@ def test_weights_count_once_and_the_reference_is_the_starting_model(
 
     lines = runs.rollouts(run, more["steps"])
     start = AutoModelForCausalLM.from_pretrained(tiny_model())
-    own, reference = (torch.cat([logprobs(m, line) for line in lines]) for m in (policy, start))
+    trained, reference = (torch.cat([logprobs(m, line) for line in lines]) for m in (policy, start))
     recorded = torch.tensor([value for line in lines for value in line["logprobs"]])
-    torch.testing.assert_close(recorded, own, atol=1e-4, rtol=0)
-    k3 = float(((reference - own).exp() - (reference - own) - 1).mean())
+    torch.testing.assert_close(recorded, trained, atol=1e-4, rtol=0)
+    k3 = float(((reference - trained).exp() - (reference - trained) - 1).mean())
     assert k3 > 0.01 and run.metrics[-1]["kl"] == pytest.approx(k3, rel=1e-3)
 
 

@@ -10,6 +10,7 @@ from covey.config import stored
 from covey.config.settings import Settings
 from covey.errors import InputError
 from covey.run import Checkpoint, load_settings
+from covey.run.folder import named_run
 from covey.run.resuming import NeedsNewRun
 
 
@@ -31,16 +32,14 @@ def for_evaluation(arguments: Sequence[str]) -> tuple[Settings, Checkpoint | Non
 
 
 def for_sampling(model: str, overrides: Sequence[str]) -> tuple[Settings, Checkpoint | None]:
+    """The settings for `covey sample`, whose `model` may be a model or a run."""
     if stored.find_run(model) is None:
         return load_settings.for_inference(None, overrides, {"model": model}, grades=False)
     return load_settings.for_inference(model, overrides, grades=False)
 
 
 def for_export(run: str) -> tuple[Settings, Checkpoint]:
-    if stored.find_run(run) is None:
-        raise InputError(
-            f"{run} is no run folder. Name the `out` of a run, as RUN, RUN@STEP or RUN@best."
-        )
+    named_run(run)  # A config or a model would pass below, and has no checkpoint.
     settings, checkpoint = load_settings.for_inference(run, grades=False)
     assert checkpoint is not None
     return settings, checkpoint

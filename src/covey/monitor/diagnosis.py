@@ -16,6 +16,7 @@ from covey.errors import InputError
 from covey.monitor.symptoms import WINDOW, Finding, StageInfo, StageStats, findings, refine_too_hard
 from covey.replies import split_reply
 from covey.run import RunFolder, logs
+from covey.run.folder import named_run
 from covey.run.logs import Line
 from covey.runtime.credentials import redact
 from covey.types import Metrics
@@ -113,11 +114,7 @@ class RunHistory:
     @classmethod
     def named(cls, text: str) -> "RunHistory":
         """Read the run that `RUN` names, or `RUN@STEP` up to that step."""
-        if (found := stored.find_run(text)) is None:
-            raise InputError(
-                f"{text} is no run folder. Name the `out` of a run, as RUN or RUN@STEP."
-            )
-        folder, label = RunFolder(found[0]), found[1]
+        folder, label = named_run(text)
         if label is None:
             return cls.read(folder)
         # A history needs no weights, so the step's checkpoint need not have been kept.

@@ -83,17 +83,14 @@ class RunMonitor(Progress):
 
     def stepped(self, metrics: Metrics) -> None:
         self._display.stepped(metrics)
-        self._step, self._report_is_stale, announced_before = (
-            metrics["step"],
-            True,
-            len(self._announced),
-        )
+        self._step, self._report_is_stale = metrics["step"], True
+        announced_before = len(self._announced)
         with self._never_failing("The diagnosis"):
             if self._diagnosis is not None:
                 line = logs.plain(metrics)
                 self._track(line["step"], scalars_of(line))
                 self._diagnosis.add(line)
-            elif self._throttle.due:  # At once; and if that fails, not again at every step.
+            elif self._throttle.due:  # True at first. A failure is not retried at every step.
                 self._open()
             self._announce()
         if self._throttle.due or len(self._announced) > announced_before:

@@ -1,4 +1,4 @@
-"""A run is a folder: its settings, logs, checkpoints and result."""
+"""The run folder: its files (`folder.py`), checkpoints, stored settings, and resuming."""
 
 from covey.run.checkpoints import Checkpoint
 from covey.run.folder import RunFolder, locate

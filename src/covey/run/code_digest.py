@@ -72,8 +72,10 @@ class DependencyWalker:
         self._files: set[Path] = set()
         self._volatile_names: set[str] = set()
         self._seen: dict[int, Any] = {}
+        """By id. Holding each object keeps its id from being reused."""
         self._pending: deque[FunctionType | type] = deque()
         self._ancestors: list[int] = []
+        """The ids of the values that contain the one being described."""
         self._values_left = _MAX_VALUES
         secrets = credentials.environment_credentials()
         self._secrets = {text for text in secrets if len(text) >= _MIN_SECRET_LENGTH}
@@ -182,11 +184,8 @@ class DependencyWalker:
         self._values_left = self._values_left - 1 if self._ancestors else _MAX_VALUES
         if not isinstance(value, Enum) and (text := _leaf_text(value)) is not None:
             return text
-        if (
-            id(value) in self._ancestors
-            or len(self._ancestors) > _MAX_DEPTH
-            or self._values_left < 0
-        ):
+        is_too_big = len(self._ancestors) > _MAX_DEPTH or self._values_left < 0
+        if is_too_big or id(value) in self._ancestors:
             return type(value).__name__
         self._ancestors.append(id(value))
         text = self._code_text(value) or self._container_text(value) or self._instance_text(value)
@@ -244,6 +243,7 @@ class DependencyWalker:
             self._pending.append(code)
 
     def _container_text(self, value: Any) -> str | None:
+        """The text of a dict, sequence or set. None for other values."""
         if not isinstance(value, dict | MappingProxyType | list | tuple | deque | set | frozenset):
             return None
         kind = self._text(type(value))
@@ -329,6 +329,7 @@ def _is_torch_state(value: Any, field: str) -> bool:
 
 
 def _is_script(file: Path) -> bool:
+    """Whether a file is the training script, of which only the code in use counts."""
     is_main = file == plugins.file_of(sys.modules.get("__main__"))
     return is_main or code_analysis.calls_train(plugins.read(file))
 

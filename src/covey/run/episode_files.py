@@ -1,7 +1,7 @@
-"""Groups of episodes in a file, with every field exact. Reading one never runs code.
+"""Save and load groups of episodes exactly, for mid-step checkpoints and for `covey phase`.
 
-It is a safetensors file. The tensor `json` holds the text, which points into one flat tensor for
-each dtype.
+The format is safetensors, so reading a file never runs code. The tensor `json` holds the episodes
+as text, which points into one flat tensor for each dtype. `schema.py` fixes the stored names.
 """
 
 import json
@@ -22,7 +22,7 @@ from covey.runtime import files
 from covey.types import Episode
 
 Episodes = list[list[Episode]]
-"""Of each group."""
+"""The episodes of each group."""
 
 _SCHEMAS = (schema.EPISODE, schema.TOP_K, schema.TURN, schema.REPLY_PARTS)
 _BY_TAG = {each.tag: each for each in _SCHEMAS}
@@ -31,17 +31,20 @@ _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, bytes)}
 
 
 class DamagedFile(ValueError):
-    """It was cut short or changed after it was written."""
+    """An episode file was cut short or changed after it was written."""
 
 
 def write(
     path: Path,
     episodes: Sequence[Sequence[Episode]],
     about: Mapping[str, Any] | None = None,
-    stand_in: Callable[[Any], str] = repr,
+    fallback: Callable[[Any], str] = repr,
 ) -> None:
-    """`stand_in` gives what is kept of a value in `env_info` that is not plain data."""
-    encoder = _Encoder(stand_in)
+    """Write the groups' episodes, with any JSON metadata in `about`.
+
+    `fallback` gives the text to store for a value in `env_info` that is not plain data.
+    """
+    encoder = _Encoder(fallback)
     groups = encoder.encode([list(group) for group in episodes])
     text = json.dumps({"about": about or {}, "groups": groups})
     tensors = {dtype: torch.cat(parts) for dtype, parts in encoder.parts.items()}
@@ -50,7 +53,7 @@ def write(
 
 
 def read(path: Path) -> tuple[Episodes, dict[str, Any]]:
-    """The episodes, and what was written `about` them."""
+    """The episodes in a file, and the metadata that was written with them."""
     try:
         tensors = load(path.read_bytes())
         if tensors.pop("crc32").item() != _checksum(tensors):
@@ -62,12 +65,12 @@ def read(path: Path) -> tuple[Episodes, dict[str, Any]]:
 
 
 class _Encoder:
-    """Into JSON, where each object has one key, which names the kind of value."""
+    """Encodes values as JSON, in which each object has one key that names the value's type."""
 
-    def __init__(self, stand_in: Callable[[Any], str]) -> None:
+    def __init__(self, fallback: Callable[[Any], str]) -> None:
         self.parts: defaultdict[str, list[Tensor]] = defaultdict(list)
         self._sizes: defaultdict[str, int] = defaultdict(int)
-        self._stand_in = stand_in
+        self._fallback = fallback
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
@@ -76,7 +79,7 @@ class _Encoder:
         if isinstance(value, list):
             return [item if type(item) is int else self.encode(item) for item in value]
         if isinstance(value, Tensor):
-            return {"tensor": self._place(value)}
+            return {"tensor": self._add_tensor(value)}
         if isinstance(value, Mapping):
             return {"dict": self.encode([list(item) for item in value.items()])}
         if kind in _BY_KIND:
@@ -84,9 +87,10 @@ class _Encoder:
             return {_BY_KIND[kind].tag: {key: self.encode(item) for key, item in stored.items()}}
         if kind in _COLLECTIONS.values():
             return {kind.__name__: self.encode(list(value))}
-        return self.encode(value.tolist()) if hasattr(value, "tolist") else self._stand_in(value)
+        return self.encode(value.tolist()) if hasattr(value, "tolist") else self._fallback(value)
 
-    def _place(self, tensor: Tensor) -> list[Any]:
+    def _add_tensor(self, tensor: Tensor) -> list[Any]:
+        """Append a tensor to its dtype's flat tensor, and return its dtype, offset and shape."""
         dtype = str(tensor.dtype).removeprefix("torch.")
         start = self._sizes[dtype]
         self.parts[dtype].append(tensor.detach().cpu().flatten())

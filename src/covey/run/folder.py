@@ -68,7 +68,8 @@ class RunFolder:
                 f"{self.path}@best: no checkpoint has an evaluation on data.eval. {kept}"
             )
         scores = self._comparable_scores(steps)
-        if (top := max(scores, key=scores.__getitem__)) != best and scores[top] > scores[best]:
+        top = max(scores, key=scores.__getitem__)
+        if scores[top] > scores[best]:
             better = f"Step {top}" if top else "The starting model"
             logging.getLogger("covey").warning(
                 f"{self.path}@best is step {best}. {better} evaluated better, "
@@ -187,6 +188,15 @@ def _eval_score(evaluation: logs.Line) -> float | None:
     if evaluation["rewards"] or evaluation.get("teacher_kl") is None:
         return evaluation["reward"]
     return -evaluation["teacher_kl"]
+
+
+def named_run(text: str) -> tuple[RunFolder, str | None]:
+    """The folder and the label of `RUN` or `RUN@label`. Refuses a text that names no run."""
+    if (found := stored.find_run(text)) is None:
+        raise InputError(
+            f"{text} is no run folder. Name the `out` of a run, as RUN, RUN@STEP or RUN@best."
+        )
+    return RunFolder(found[0]), found[1]
 
 
 def locate(text: str) -> tuple[RunFolder, Checkpoint] | None:

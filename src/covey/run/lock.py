@@ -1,4 +1,4 @@
-"""One process at a time writes to a run folder, and only while the folder is still its own."""
+"""Lock a run folder for one writing process, and notice if the folder is moved or replaced."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -21,9 +21,9 @@ class FolderLost(RunError):
 
 @contextmanager
 def held(folder: Path, busy: str | None = None) -> Iterator[OwnerCheck]:
-    """Lock a folder. The system releases the lock when its process dies, however that happens.
+    """Lock a folder. The system releases the lock when the process dies, however that happens.
 
-    `busy` is the message for a folder that another process has locked.
+    `busy` is the error message for a folder that another process has locked.
     """
     path = folder.absolute() / FILE
     try:
@@ -49,6 +49,7 @@ def held(folder: Path, busy: str | None = None) -> Iterator[OwnerCheck]:
 
 
 def check_writable(folder: Path) -> None:
+    """Refuse an `out` folder that cannot be created or written to."""
     nearest = next(path for path in [folder, *folder.parents] if os.path.lexists(path))
     if not nearest.is_dir():
         raise InputError(f"out: {nearest} is not a folder. Set out to a new folder.")

@@ -11,6 +11,8 @@ from covey.types import Episode, ReplyParts, TopK, Turn
 
 
 class Schema(NamedTuple):
+    """The mapping between one Python class and its stored form."""
+
     tag: str
     """The name of this kind of record in a file."""
     kind: type

@@ -12,7 +12,7 @@ from covey.config.settings import LoraSettings
 from covey.contracts import OPTIMIZER_FILE
 from covey.errors import InputError
 from covey.run.checkpoints import Checkpoint
-from covey.run.folder import RunFolder
+from covey.run.folder import named_run
 from covey.run.record import RunRecord, change_line, identity_changes, is_hosted, weights_changes
 
 
@@ -28,16 +28,12 @@ class StartFrom:
     def find(cls, record: RunRecord) -> "StartFrom":
         """Find the checkpoint, and refuse it unless it fits the new run's settings."""
         text = record["start_from"]
-        if (found := stored.find_run(text)) is None:
-            raise InputError(
-                f"start_from: {text} is no run folder. Name the `out` of a run, as RUN, RUN@STEP "
-                "or RUN@best."
-            )
         try:
-            checkpoint = RunFolder(found[0]).checkpoint(found[1])
+            folder, label = named_run(text)
+            checkpoint = folder.checkpoint(label)
         except InputError as error:
             raise InputError(f"start_from: {error}") from None
-        old = stored.read_record(found[0]) or {}
+        old = stored.read_record(folder.path) or {}
         if listed := "".join(f"  {line}\n" for line in incompatibilities(old, record)):
             raise InputError(
                 f"start_from: {text} does not fit these settings:\n{listed}"
