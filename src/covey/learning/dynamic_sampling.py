@@ -1,68 +1,60 @@
-"""Dynamic sampling: keep asking for prompts until a step has enough groups that are not flat."""
+"""Dynamic sampling (DAPO): sample more prompts until a step has enough groups with mixed rewards.
+
+A flat group, whose rewards are all equal, has no advantages and so teaches nothing.
+"""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from covey.config.algorithm import Algorithm
-from covey.learning.metrics import is_mixed
+from covey.learning.advantages import is_mixed
 from covey.types import Group, Metrics
-
-logger = logging.getLogger("covey")
 
 _LARGEST_ROUND = 4
 """In steps' worth of prompts. A pass rate from one lucky group must not stall the run."""
 
 
-class DynamicSampling:
-    """One step's sampling: `while wanted := quota.wanted(): quota.add(graded groups)`."""
+@dataclass(frozen=True)
+class Round:
+    """One round of sampling and grading. Without dynamic sampling, a step has exactly one."""
 
-    def __init__(self, algorithm: Algorithm, prompts: int) -> None:
-        self._prompts = prompts
-        self._dynamic = algorithm.dynamic_sampling
-        self._rounds = 1 + algorithm.resample_rounds if self._dynamic else 1
-        self._mixed: list[Group] = []
-        self._flat: list[Group] = []
-        self.round = 0
-        self.sampled: list[Group] = []
+    step: int
+    version: int
+    """How many steps the sampler's weights have finished."""
+    prompts: int
+    index: int = 0
+    earlier: Sequence[Group] = ()
+    """The groups of the step's previous rounds."""
 
-    @property
-    def _missing(self) -> int:
-        return max(self._prompts - len(self._mixed), 0)
 
-    def wanted(self) -> int:
-        """How many fresh prompts to sample now. 0 when the step has what it will get."""
-        if self.round == self._rounds:
-            return 0
-        if not self._mixed:
-            return self._prompts
-        at_the_pass_rate = math.ceil(self._missing * len(self.sampled) / len(self._mixed))
-        return min(at_the_pass_rate, _LARGEST_ROUND * self._prompts)
+def dynamic_sampling(
+    rollout: Callable[[Round], list[Group]], first: Round, algorithm: Algorithm
+) -> tuple[list[Group], list[Group], Metrics]:
+    """Call `rollout` for the first round, and for as many more as the algorithm wants.
 
-    def add(self, groups: Sequence[Group]) -> None:
-        self.round += 1
-        self.sampled += groups
-        # A new round can lower the score of earlier failures, so every group is sorted again.
-        self._mixed, self._flat = [], []
-        for group in self.sampled:
-            (self._flat if self._dynamic and not is_mixed(group) else self._mixed).append(group)
-        if self._dynamic and self._missing and not self.wanted():
-            logger.warning(
-                "Dynamic sampling found %d of the %d groups with mixed rewards that a step needs, "
-                "among %d. Flat groups fill the rest. The prompts may be too easy or too hard.",
-                len(self._mixed),
-                self._prompts,
-                len(self.sampled),
-            )
-
-    def kept(self) -> list[Group]:
-        """The groups to train on."""
-        return (self._mixed + self._flat)[: self._prompts]
-
-    def metrics(self) -> Metrics:
-        if not self._dynamic:
-            return {}
-        return {
-            "groups/resampled": len(self.sampled) - self._prompts,
-            "groups/filled": self._missing,
-        }
+    Returns all the sampled groups, the `first.prompts` groups to train on, and metrics.
+    """
+    sampled, needed = rollout(first), first.prompts
+    if not algorithm.dynamic_sampling:
+        return sampled, sampled, {}
+    for index in range(1, 1 + algorithm.resample_rounds):
+        # A new round can lower the score of earlier failures, so every group is counted again.
+        if (found := sum(map(is_mixed, sampled))) >= needed:
+            break
+        at_pass_rate = math.ceil((needed - found) * len(sampled) / found) if found else needed
+        prompts = min(at_pass_rate, _LARGEST_ROUND * needed)
+        sampled = sampled + rollout(replace(first, prompts=prompts, index=index, earlier=sampled))
+    mixed = [group for group in sampled if is_mixed(group)]
+    flat = [group for group in sampled if not is_mixed(group)]
+    if missing := max(needed - len(mixed), 0):
+        logging.getLogger("covey").warning(
+            "Dynamic sampling found %d of the %d groups with mixed rewards that a step needs, "
+            "among %d. Flat groups fill the rest. The prompts may be too easy or too hard.",
+            len(mixed),
+            needed,
+            len(sampled),
+        )
+    metrics = {"groups/resampled": len(sampled) - needed, "groups/filled": missing}
+    return sampled, (mixed + flat)[:needed], metrics

@@ -1,155 +1,195 @@
-"""The figures that say what an update did, worked out from the scores that the learner returns."""
+"""The metrics of learning: the kinds of group, clipping, KL, centering, and the gap.
+
+The gap is a token's log-probability under the sampler less that under the learner. All is worked
+out from the log-probabilities that the learner returns, so the learner can be in any process.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Literal
+from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from covey.maths.advantages import is_flat
+from covey.learning.advantages import GroupKind, sampled_kind
 from covey.maths.importance import k3
-from covey.maths.loss import Objective, PolicyLoss, Record, correction, entropy_bound, residuals
+from covey.maths.loss import (
+    LossInputs,
+    MinibatchLoss,
+    PolicyLoss,
+    centering_correction,
+    centering_residuals,
+    entropy_bound,
+)
 from covey.maths.rules import is_per_token
 from covey.types import Episode, Group, Logprobs, Metrics
-
-# Groups by their rewards: mixed, or flat and then all right or all wrong.
-
-
-Kind = Literal["all_right", "all_wrong", "mixed"]
-
-_PASS_MARK = 0.5
-
-
-def scored(group: Group) -> list[Episode]:
-    """The episodes whose rewards are compared with each other."""
-    return [episode for episode in trainable(group) if episode.reward is not None]
-
-
-def trainable(group: Group) -> list[Episode]:
-    return [episode for episode in group.episodes if episode.trainable]
-
-
-def rewards_of(episodes: Sequence[Episode]) -> Tensor:
-    """[g] float64, of scored episodes."""
-    return torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)
-
-
-def kind_of(episodes: Sequence[Episode]) -> Kind | None:
-    """None if there are no episodes to go by."""
-    if not episodes:
-        return None
-    rewards = rewards_of(episodes)
-    if not is_flat(rewards):
-        return "mixed"
-    return "all_right" if rewards.mean() > _PASS_MARK else "all_wrong"
-
-
-def is_mixed(group: Group) -> bool:
-    """Whether the group has anything to compare. An injected reference counts."""
-    return kind_of(scored(group)) == "mixed"
-
-
-def all_wrong(group: Group) -> bool:
-    return _sampled_kind(group) == "all_wrong"
-
-
-def group_metrics(groups: Sequence[Group]) -> Metrics:
-    """Shares of the groups that the policy has a score in. Injected episodes are left out."""
-    kinds = [kind for group in groups if (kind := _sampled_kind(group))]
-
-    def share(*wanted: Kind) -> float | None:
-        return sum(kind in wanted for kind in kinds) / len(kinds) if kinds else None
-
-    return {
-        "frac_reward_zero_std": share("all_right", "all_wrong"),
-        "groups/all_right": share("all_right"),
-        "groups/all_wrong": share("all_wrong"),
-        "groups/mixed": share("mixed"),
-    }
-
-
-def _sampled_kind(group: Group) -> Kind | None:
-    return kind_of([episode for episode in scored(group) if not episode.injected])
-
-
-# The figures that say what an update did, worked out from the scores that the learner returns.
-
 
 _GAPS = ("gap/mean", "gap/abs_mean", "gap/abs_p99", "gap/abs_max")
 _CENTERING = ("abs_mean", "abs_mean_unweighted", "residual_max", "head_mass", "entropy_bound")
 
-Tally = defaultdict[str, list[Tensor]]
-"""Values per token, by the name of the metric that sums them up."""
+
+@dataclass(frozen=True)
+class UpdateStats:
+    """The result of one optimizer update, as plain JSON. A value that is not finite is None."""
+
+    lr: float
+    loss: float | None
+    grad_norm: float | None
+    tokens: int
+    token_metrics: Metrics
+    """Those of `token_metric_names`."""
+    token_counts: dict[str, int]
+    """How many tokens each of `token_metrics` covers."""
+    gap: Metrics
+
+    @property
+    def applied(self) -> bool:
+        return self.grad_norm is not None
+
+    def metrics(self) -> Metrics:
+        """The update's line in updates.jsonl."""
+        return {
+            "loss": self.loss,
+            "grad_norm": self.grad_norm,
+            "lr": self.lr,
+            "tokens/trained": self.tokens if self.applied else 0,
+            "skipped": not self.applied,
+        } | self.token_metrics
 
 
-def figure_names(formula: PolicyLoss, *, centering: bool) -> list[str]:
-    """What every line of a run has, whether or not its step could measure it."""
+def group_metrics(groups: Sequence[Group]) -> Metrics:
+    """The fraction of groups of each kind, among those with a scored, sampled episode."""
+    kinds = [kind for group in groups if (kind := sampled_kind(group))]
+
+    def fraction(*wanted: GroupKind) -> float | None:
+        return _mean([kind in wanted for kind in kinds])
+
+    return {
+        "frac_reward_zero_std": fraction("all_right", "all_wrong"),
+        "groups/all_right": fraction("all_right"),
+        "groups/all_wrong": fraction("all_wrong"),
+        "groups/mixed": fraction("mixed"),
+    }
+
+
+def step_metrics(
+    episodes: Sequence[Episode], updates: Sequence[UpdateStats], names: Sequence[str], lr: float
+) -> Metrics:
+    """Pool a step's updates. `names` are the token metrics, and `lr` the rate to report."""
+    applied = [update for update in updates if update.applied]
+    return {
+        "adv_nonzero": _mean([episode.has_gradient for episode in episodes]),
+        "loss": _mean([update.loss for update in applied]),
+        "grad_norm": _mean([update.grad_norm for update in applied]),
+        "lr": lr,
+        "tokens/trained": sum(update.tokens for update in applied),
+        "updates/applied": len(applied),
+        "updates/skipped": len(updates) - len(applied),
+    } | {name: _pooled(applied, name) for name in names}
+
+
+def token_metric_names(policy_loss: PolicyLoss, *, centering: bool) -> list[str]:
+    """The per-token metrics that every step of a run reports, as None if it cannot measure one."""
     names = ["kl", "weight/clipped", "weight/dropped"]
-    if formula.mismatch is not None:
+    if policy_loss.mismatch is not None:
         names += ["mismatch/clipped", "mismatch/dropped"]
-    return names + [f"centering/{name}" for name in _CENTERING if centering]
+    if centering:
+        names += [f"centering/{name}" for name in _CENTERING]
+    return names
 
 
 @torch.no_grad()
-def measure(objective: Objective, scores: Sequence[Logprobs]) -> tuple[float, Tally]:
-    """An update's loss and its tally. Working from scores lets the learner be anywhere."""
-    loss = 0.0
-    tally: Tally = defaultdict(list)
-    for record, own in zip(objective.records, scores, strict=True):
-        terms = objective.formula.terms(record, own)
-        loss += terms.losses.sum().item() * record.share
-        if record.reference is not None:
-            tally["kl"].append(k3(own.untruncated, record.reference))
-        pulls = record.advantages != 0  # elsewhere, a weight changes nothing
-        for name, weighing in (("weight", terms.weight), ("mismatch", terms.mismatch)):
-            if weighing is not None:
-                tally[f"{name}/clipped"].append(weighing.clipped[pulls])
-                tally[f"{name}/dropped"].append(weighing.weights[pulls] == 0)
-        if record.head is not None:
-            for name, values in _centering(objective.formula, record, own).items():
-                tally[f"centering/{name}"].append(values)
-    return loss, tally
+def measure_loss(
+    loss: MinibatchLoss, scores: Sequence[Logprobs], names: Sequence[str]
+) -> tuple[float, Metrics, dict[str, int]]:
+    """Return an update's loss, its token metrics, and how many tokens each metric covers.
+
+    A metric is the mean over the tokens, or the maximum if its name ends in `_max`.
+    """
+    total = 0.0
+    per_token: defaultdict[str, list[Tensor]] = defaultdict(list)
+    for inputs, trainer in zip(loss.inputs, scores, strict=True):
+        outputs = loss.policy_loss(inputs, trainer)
+        total += outputs.losses.sum().item() * inputs.normalizer
+        if inputs.ref_logprobs is not None:
+            per_token["kl"].append(k3(trainer.untruncated, inputs.ref_logprobs))
+        nonzero = inputs.advantages != 0  # elsewhere, a weight changes nothing
+        for name, factor in (("weight", outputs.weight), ("mismatch", outputs.mismatch)):
+            if factor is not None:
+                per_token[f"{name}/clipped"].append(factor.clipped[nonzero])
+                per_token[f"{name}/dropped"].append(factor.weights[nonzero] == 0)
+        for name, values in _centering(loss.policy_loss, inputs, trainer).items():
+            per_token[f"centering/{name}"].append(values)
+    metrics: Metrics = dict.fromkeys(names)
+    counts = {name: sum(map(len, per_token[name])) for name in names}
+    for name in names:
+        if counts[name]:
+            values = torch.cat(per_token[name]).float()
+            metrics[name] = finite(values.max() if name.endswith("_max") else values.mean())
+    return total, metrics, counts
 
 
-def _centering(formula: PolicyLoss, record: Record, scores: Logprobs) -> dict[str, Tensor]:
-    assert record.head is not None
-    learner, sampler = scores.logprobs[:, 1:], record.head
+def gap_metrics(episodes: Sequence[Episode], learner_logprobs: Sequence[Tensor | None]) -> Metrics:
+    """The gap, over the episodes that have [n] log-probabilities from both sampler and learner."""
+    gaps = [
+        episode.logprobs - logprobs.detach()
+        for episode, logprobs in zip(episodes, learner_logprobs, strict=True)
+        if episode.logprobs is not None and logprobs is not None
+    ]
+    if not gaps:
+        return dict.fromkeys(_GAPS)
+    gap = torch.cat(gaps)
+    size = gap.abs()
+    p99 = size.kthvalue(math.ceil(0.99 * len(size))).values
+    return dict(zip(_GAPS, map(finite, (gap.mean(), size.mean(), p99, size.max())), strict=True))
+
+
+def starting_kl(episodes: Sequence[Episode]) -> float | None:
+    """The mean KL, per token, from the policy that the step began with to the reference model."""
+    values = [
+        k3(episode.start_logprobs, episode.reference_logprobs)
+        for episode in episodes
+        if episode.start_logprobs is not None and episode.reference_logprobs is not None
+    ]
+    return finite(torch.cat(values).mean()) if values else None
+
+
+def finite(value: Tensor | float) -> float | None:
+    """The value as JSON can hold it: None in place of NaN or infinity."""
+    return float(value) if math.isfinite(value) else None
+
+
+def _centering(policy_loss: PolicyLoss, inputs: LossInputs, trainer: Logprobs) -> dict[str, Tensor]:
+    """[n] for each centering metric, or nothing if the sampler's top k are not in use."""
+    learner, sampler = trainer.logprobs[:, 1:], inputs.top_k_logprobs
+    if sampler is None:
+        return {}
     # A control run may have a rule that cannot be centred. It logs the figures of f = 1.
-    rule = formula.weight if is_per_token(formula.weight) else None
-    weighted = residuals(rule, learner, sampler, record.advantages, formula.dual_clip)
-    unweighted = residuals(None, learner, sampler, record.advantages)
+    rule = policy_loss.weight if is_per_token(policy_loss.weight) else None
+    weighted = centering_residuals(rule, learner, sampler, inputs.advantages, policy_loss.dual_clip)
+    unweighted = centering_residuals(None, learner, sampler, inputs.advantages)
     return {
-        "abs_mean": correction(weighted, learner).abs(),
-        "abs_mean_unweighted": correction(unweighted, learner).abs(),
+        "abs_mean": centering_correction(weighted, learner).abs(),
+        "abs_mean_unweighted": centering_correction(unweighted, learner).abs(),
         "residual_max": weighted.abs().amax(-1),
         "head_mass": sampler.exp().sum(-1),
         "entropy_bound": entropy_bound(sampler),
     }
 
 
-def summarise(tallies: Sequence[Tally], names: Sequence[str]) -> Metrics:
-    """Each figure's mean over all tokens, or its largest value if its name says so."""
-    metrics: Metrics = dict.fromkeys(names)
-    for name in names:
-        parts = [part for tally in tallies for part in tally.get(name, ()) if len(part)]
-        if parts:
-            values = torch.cat(parts).float()
-            metrics[name] = finite(values.max() if name.endswith("_max") else values.mean())
-    return metrics
+def _pooled(updates: Sequence[UpdateStats], name: str) -> float | None:
+    """One token metric over the tokens of all these updates."""
+    measured = [update for update in updates if update.token_counts.get(name)]
+    values = [update.token_metrics[name] for update in measured]
+    if not values or None in values:
+        return None
+    if name.endswith("_max"):
+        return float(max(values))
+    return fmean(values, [update.token_counts[name] for update in measured])
 
 
-def gap_metrics(gaps: Sequence[Tensor]) -> Metrics:
-    """From each episode's [n] log-probabilities under the sampler less those under the learner."""
-    if not gaps:
-        return dict.fromkeys(_GAPS)
-    gap = torch.cat(list(gaps))
-    size = gap.abs()
-    p99 = size.kthvalue(math.ceil(0.99 * len(size))).values
-    return dict(zip(_GAPS, map(finite, (gap.mean(), size.mean(), p99, size.max())), strict=True))
-
-
-def finite(value: Tensor | float) -> float | None:
-    """JSON has no NaN or infinity."""
-    return float(value) if math.isfinite(value) else None
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

@@ -1,1 +1,1 @@
-"""Advantages, weights, centering and KL: pure functions of tensors."""
+"""Pure functions of tensors: the loss, importance weights, and top-k and top-p truncation."""

@@ -1,4 +1,7 @@
-"""The repetition penalty, top-k and top-p. Sampler and learner share them, so their ratio is 1."""
+"""Apply the repetition penalty, top-k and top-p to logits.
+
+The sampler and the learner both call this, so that with equal weights their ratio is 1.
+"""
 
 import torch
 from torch import Tensor
@@ -35,7 +38,7 @@ def reshape(
 
 
 def _kept(logits: Tensor, sampling: Sampling, keep: Tensor | None, only: Tensor | None) -> Tensor:
-    """[n, V] bool."""
+    """[n, V] bool: the tokens that truncation leaves."""
     if keep is None:
         return logits >= _cutoff(logits, sampling)
     rows, width = logits.shape
@@ -56,7 +59,7 @@ def _cutoff(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 def _nucleus_cutoff(logits: Tensor, probabilities: Tensor, mass: float, size: int) -> Tensor:
-    """[n, 1]. Searches the `size` likeliest tokens, then more for the rows that need more."""
+    """[n, 1] top-p's lowest logit. Searches the `size` likeliest tokens, then more if needed."""
     width = logits.shape[1]
     size = min(size, width)
     values, ids = logits.topk(size)
