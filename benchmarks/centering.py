@@ -68,7 +68,7 @@ def run(trial: Trial) -> Record:
         with training(settings, Progress()) as loop:
             sampler = noisy_sampler(settings, trial.noise, folder / "noisy")
             replace(loop, sampler=sampler).run()
-        metrics = loop.journal.folder.metrics()
+        metrics = loop.folder.metrics()
     curves = {name: [step[name] for step in metrics] for name in ("reward", "gap/abs_mean")}
     ending = {"held_out": metrics[-1]["eval/reward"], "seconds": perf_counter() - start}
     return {"trial": asdict(trial), **curves, **ending}

@@ -70,7 +70,7 @@ def run(
         with training(given, Progress(), [lambda *_: commits.append(time.perf_counter())]) as loop:
             remote = remote or Remote(loop.sampler, {}, None)
             replace(loop, sampler=remote).run()
-        lines = loop.journal.folder.metrics()
+        lines = loop.folder.metrics()
     walls = (end - start for start, end in pairwise(commits))
     return remote, [line | {"wall": wall} for line, wall in zip(lines, walls, strict=True)]
 

@@ -34,8 +34,8 @@ def main(job: dict[str, Any]) -> None:
     settings = load(job["settings"], settings={"out": job["out"]})
     with training(settings, Progress(), [stepped]) as loop:
         # The recorder decides when to evaluate, so that it can stop the clock.
-        evaluate = loop.journal.evaluate
-        loop.journal.evaluate = lambda step: Evaluation(step, None, {}, [])
+        evaluate = loop.evaluator.evaluate
+        loop.evaluator.evaluate = lambda step: Evaluation(step, None, {}, [])
         recorder = Recorder(job, held_out)
         recorder.begin()
         loop.run()

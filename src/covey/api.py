@@ -11,7 +11,7 @@ from covey.errors import InputError
 from covey.run.folder import Run
 from covey.run.load_settings import Config, for_inference, for_training
 from covey.runtime import terminal
-from covey.training.checkpointer import Callback
+from covey.training.loop import Callback
 
 
 def train(config: Config = None, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Run:

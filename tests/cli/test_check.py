@@ -6,6 +6,7 @@ import pytest
 
 from covey.config import load
 from covey.contracts import Progress
+from covey.engine.learner import BuiltinLearner
 from covey.training import check
 from tests import runs
 from tests.monitor.watched import Twice
@@ -142,3 +143,16 @@ def test_a_teacher_alone_needs_no_reward(covey, project):
     result = covey("check", "sums.toml", "rewards=[]", "teachers=[{base=true}]", *WHOLE)
     assert "KL to the teacher" in result.out, result.err
     assert result.out.endswith("No known problem.\n")
+
+
+def test_the_trial_merges_the_adapter_as_training_would(tiny_model, tmp_path, monkeypatch):
+    merge, merged = BuiltinLearner.merge, []
+    monkeypatch.setattr(BuiltinLearner, "merge", lambda *given: merged.append(merge(*given)))
+    stages = [{"steps": 2}, {"steps": 1}]
+    given = runs.settings(tiny_model(), tmp_path / "run", steps=3, stages=stages)
+    check.check(load(given), Progress())
+    assert not merged
+
+    _, second = check.check(load(given | {"lora": {"merge": True}}), Progress()).trials
+    assert len(merged) == 2
+    assert second.metrics["gap/abs_max"] < 1e-3  # The sampler has the merged model too.

@@ -13,7 +13,7 @@ from covey.data.prompts import apply_templates
 from covey.models.source import ModelSource
 from covey.rollout.tokenization import ChatTokenizer
 from covey.runtime.notices import warning_once
-from covey.training import common
+from covey.training import components
 from covey.types import Completion
 
 START, END = "<|im_start|>", "<|im_end|>"
@@ -91,7 +91,9 @@ class Script:
 def player(template=CHATML, size=1, context=4096, **settings):
     settings["data"] = {"chat_template": template, **settings.get("data", {})}
     settings = load(settings={"model": "bytes", **settings})
-    return common.player(settings, ChatTokenizer(source(context), settings.data), size, 1.0)
+    return components.episode_generator(
+        settings, ChatTokenizer(source(context), settings.data), size, 1.0
+    )
 
 
 def examples(*rows):

@@ -7,7 +7,9 @@ import torch
 
 from covey.config.algorithm import AlgorithmSettings, resolve
 from covey.config.settings import OptimizerSettings
-from covey.learning import Method
+from covey.learning.advantages import AdvantageEstimator, compute_advantages
+from covey.learning.logprobs import annotate_logprobs
+from covey.learning.update import LRScheduler, Objective, update, updates_per_step
 from covey.types import Episode, Example, Group, Request, Sampling
 from tests import engines
 
@@ -21,15 +23,13 @@ def algorithm(inexact=False, **settings):
 
 
 def method(sampling=None, optimizer=None, reward_weights=None, steps=10, seed=0, **settings):
-    return Method(
-        algorithm(**settings),
-        sampling=sampling or Sampling(),
-        max_tokens=MAX_TOKENS,
-        reward_weights=reward_weights or {"score": 1.0},
-        optimizer=OptimizerSettings(**optimizer or {"lr": 0}),
-        steps=steps,
-        episodes_per_step=16,
-        seed=seed,
+    """The parts of a stage that learning uses."""
+    resolved = algorithm(**settings)
+    updates = steps * updates_per_step(resolved, episodes=16)
+    return SimpleNamespace(
+        estimator=AdvantageEstimator(resolved, reward_weights or {"score": 1.0}),
+        objective=Objective(resolved, sampling or Sampling(), MAX_TOKENS, seed),
+        scheduler=LRScheduler(OptimizerSettings(**optimizer or {"lr": 0}), updates),
     )
 
 
@@ -121,9 +121,14 @@ class Watched:
 
 
 def run_step(chosen, groups, learner, step=1):
-    chosen.annotate(groups, learner)
-    chosen.credit(groups)
-    return chosen.update(groups, learner, step)
+    objective = chosen.objective
+    groups = annotate_logprobs(groups, learner, objective.algorithm, objective.sampling)
+    groups = compute_advantages(groups, chosen.estimator)
+    return update(learner, groups, objective, chosen.scheduler, step)
+
+
+def update_lines(stats):
+    return [each.metrics() for each in stats.updates if each]
 
 
 def assert_same_gradient(actual, expected):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from covey.errors import InputError
-from covey.learning.custom import build_formula
+from covey.learning.advantages import compute_advantages
+from covey.learning.custom import build_policy_loss
 from tests import engines
 from tests.learning import steps
 from tests.learning.steps import Watched, assert_same_gradient, method, run_step
@@ -44,7 +45,7 @@ def gradient(tiny_model):
 
 def test_an_advantage_function_gets_each_groups_scored_episodes(example):
     groups = [steps.group(1, 0, None, 0, 0), steps.group(0, 0)]
-    method(advantage=example("max_rl")).credit(groups)
+    compute_advantages(groups, method(advantage=example("max_rl")).estimator)
     assert steps.advantages_of(groups) == [pytest.approx([3, -1, None, -1, -1], abs=1e-4), [0, 0]]
 
 
@@ -53,7 +54,7 @@ def test_an_advantage_function_is_given_what_it_names_and_may_train_flat_groups(
         "def f(lengths, rewards_by_name, k=3): return k * lengths + rewards_by_name['score']"
     )
     groups = [steps.group(0.5, 0.5)]
-    method(advantage=spec, scale="group").credit(groups)
+    compute_advantages(groups, method(advantage=spec, scale="group").estimator)
     assert steps.advantages_of(groups) == [[6.5, 6.5]]
 
 
@@ -78,7 +79,7 @@ def test_a_whole_loss_also_sees_episodes_with_no_advantage(write, tiny_model):
 
 def test_a_formula_with_a_users_function_survives_pickling(example):
     formula = pickle.loads(
-        pickle.dumps(build_formula(steps.algorithm(weight=example("two_sided"))))
+        pickle.dumps(build_policy_loss(steps.algorithm(weight=example("two_sided"))))
     )
     assert formula.weight(ratio=torch.tensor([1.5, 3]), advantages=None).tolist() == [1.5, 0]
 

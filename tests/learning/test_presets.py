@@ -193,7 +193,7 @@ def second_update(folder, paper, sampling, rank=4, **settings):
         return e
 
     (-paper([[view(episode) for episode in group.episodes] for group in groups])).backward()
-    return learner.updates[1].gradient, engines.gradient(trained), outcome.updates[1]
+    return learner.updates[1].gradient, engines.gradient(trained), steps.update_lines(outcome)[1]
 
 
 def test_every_preset_has_a_paper():

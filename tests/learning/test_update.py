@@ -10,6 +10,8 @@ from pytest import approx
 
 from covey.config.algorithm import PRESETS
 from covey.errors import InputError, RunError
+from covey.learning.advantages import compute_advantages
+from covey.learning.update import update
 from covey.types import Sampling
 from tests import engines
 from tests.learning import steps
@@ -31,8 +33,8 @@ def groups(built):
 def gradient(built, groups, **settings):
     learner = Watched(built)
     run_step(method(**settings), copy.deepcopy(groups), learner)
-    (update,) = learner.updates
-    return update.gradient
+    (only,) = learner.updates
+    return only.gradient
 
 
 def random_step(built, seed):
@@ -173,7 +175,7 @@ def test_a_step_of_flat_groups_takes_no_update_but_measures_the_gap(built, group
     chosen, learner = method(), Watched(built)
     outcome = run_step(chosen, steps.sample_groups(built.sampler, FLAT), learner)
 
-    assert not learner.batches and not learner.updates and not outcome.updates
+    assert not learner.batches and not learner.updates and not steps.update_lines(outcome)
     assert outcome.metrics["grad_norm"] is None and outcome.metrics["tokens/trained"] == 0
     assert outcome.metrics["gap/abs_max"] < 1e-4
     assert outcome.metrics.keys() == run_step(chosen, groups, learner).metrics.keys()
@@ -196,10 +198,10 @@ def test_an_injected_reference_trains_as_plain_likelihood(tiny_model, built):
     (group,) = steps.sample_groups(built.sampler, [[0, 0, 0, 1]], sampling)
     reference = group.episodes[-1] = steps.episode(1, logprobs=None)
     chosen, learner = method(sampling, reduce="sum"), Watched(built)
-    chosen.credit([group])
+    compute_advantages([group], chosen.estimator)
     for episode in group.episodes[:-1]:
         episode.advantage = 0.0
-    chosen.update([group], learner, 1)
+    update(learner, [group], chosen.objective, chosen.scheduler, 1)
 
     model, trained = engines.plain_twin(tiny_model(), built)
     logprobs = engines.plain_logprobs(model, reference.tokens, reference.mask)
@@ -226,7 +228,11 @@ def test_a_warning_says_when_nearly_every_weight_is_clamped(tiny_model, caplog):
 def cuts(built, groups, step=1, **settings):
     learner = Watched(built)
     outcome = run_step(method(preset="grpo", **settings), groups, learner, step)
-    assert len(outcome.updates) == len(learner.updates) == outcome.metrics["updates/applied"]
+    assert (
+        len(steps.update_lines(outcome))
+        == len(learner.updates)
+        == outcome.metrics["updates/applied"]
+    )
     return learner.batches
 
 
@@ -255,7 +261,9 @@ def test_more_minibatches_than_episodes_is_refused():
 @pytest.mark.parametrize("settings", [{}, {"preset": "dr_grpo"}])
 def test_the_gap_is_from_before_the_first_update(built, groups, settings):
     outcome = run_step(method(epochs=2, **settings), groups, Watched(built, drift=0.2))
-    first, second = (line["weight/clipped"] + line["weight/dropped"] for line in outcome.updates)
+    first, second = (
+        line["weight/clipped"] + line["weight/dropped"] for line in steps.update_lines(outcome)
+    )
     assert outcome.metrics["gap/abs_max"] < 1e-4
     assert first == 0 < second
 
@@ -274,10 +282,10 @@ def test_a_schedule_counts_updates_and_resumes(built, groups, optimizer, rates):
     for step in (1, 2, 3):
         chosen = method(optimizer={"lr": 1e-3} | optimizer, steps=3, epochs=2)
         if state:
-            chosen.restore(json.loads(state))
+            chosen.scheduler.restore(json.loads(state))
         run_step(chosen, groups, learner, step)
-        state = json.dumps(chosen.state())
-    assert [update.lr * 1e3 for update in learner.updates] == approx(rates)
+        state = json.dumps(chosen.scheduler.state())
+    assert [each.lr * 1e3 for each in learner.updates] == approx(rates)
 
 
 @pytest.mark.parametrize(("fault", "what"), [("logprob", "loss"), ("gradient", "gradient")])
@@ -298,16 +306,16 @@ def test_what_is_not_finite_never_reaches_the_weights(built, groups, fault, what
             assert torch.equal(engines.flat(built.parameters.values()), before)
 
     outcome = bad_step()
-    assert outcome.metrics["updates/skipped"] == 1 and outcome.updates[0]["skipped"]
+    assert outcome.metrics["updates/skipped"] == 1 and steps.update_lines(outcome)[0]["skipped"]
     assert f"the {what} is not finite" in caplog.text
-    json.dumps([outcome.metrics, outcome.updates], allow_nan=False)
+    json.dumps([outcome.metrics, steps.update_lines(outcome)], allow_nan=False)
 
     assert math.isfinite(run_step(chosen, groups, learner).metrics["grad_norm"])
     bad_step()
     bad_step()
     with pytest.raises(RunError, match="3 updates in a row"):
         bad_step()
-    assert chosen.state()["updates"] == 1
+    assert chosen.scheduler.state()["updates"] == 1
 
 
 def test_a_step_that_has_changed_the_weights_ends_before_the_run_stops(built, groups):

@@ -6,7 +6,13 @@ import pytest
 import torch
 
 from covey.config.algorithm import RULES
-from covey.maths.loss import Objective, PolicyLoss, Record, entropy_bound, residuals
+from covey.maths.loss import (
+    LossInputs,
+    MinibatchLoss,
+    PolicyLoss,
+    centering_residuals,
+    entropy_bound,
+)
 from covey.types import Logprobs
 
 VOCABULARY = 12
@@ -19,17 +25,20 @@ def policies():
     return logits.requires_grad_(), (logits.detach() + bias).log_softmax(-1)
 
 
-def drift(formula, logits, sampler, head_size=VOCABULARY, advantage=1.0):
+def drift(policy_loss, logits, sampler, head_size=VOCABULARY, advantage=1.0):
     head, total = sampler.topk(head_size), 0
     objective = [
-        Record(
-            torch.tensor([advantage]), sampler[y, None], sampler[y, None], head=head.values[None]
+        LossInputs(
+            torch.tensor([advantage]),
+            sampler[y, None],
+            sampler[y, None],
+            top_k_logprobs=head.values[None],
         )
         for y in range(VOCABULARY)
     ]
     for y in range(VOCABULARY):
         logprobs = logits.log_softmax(-1)[[y, *head.indices.tolist()]][None]
-        loss = Objective(formula, objective)(y, Logprobs(logprobs, logprobs[:, 0]))
+        loss = MinibatchLoss(policy_loss, objective)(y, Logprobs(logprobs, logprobs[:, 0]))
         total = total + sampler[y].exp() * loss
     return torch.autograd.grad(total, logits)[0].norm()
 
@@ -39,8 +48,8 @@ def drift(formula, logits, sampler, head_size=VOCABULARY, advantage=1.0):
 @pytest.mark.parametrize("dual_clip", [0, 1.5])
 def test_centering_removes_the_drift(name, advantage, dual_clip):
     def measure(centering):
-        formula = PolicyLoss(CENTRABLE[name], dual_clip=dual_clip, centering=centering)
-        return drift(formula, *policies(), advantage=advantage)
+        policy_loss = PolicyLoss(CENTRABLE[name], dual_clip=dual_clip, centering=centering)
+        return drift(policy_loss, *policies(), advantage=advantage)
 
     assert measure(centering=False) > 1e-3
     assert measure(centering=True) < 1e-12
@@ -62,18 +71,18 @@ def test_there_is_no_correction_under_plain_importance_sampling_or_equal_policie
     head = sampler.topk(5)
     p, q, one = logits.log_softmax(-1)[head.indices][None], head.values[None], torch.ones(1)
 
-    assert residuals(RULES["tis"], p, q, one).abs().max() > 1e-3
-    assert residuals(RULES["is"], p, q, one).abs().max() < 1e-12
-    assert residuals(RULES["tis"], q, q, one).abs().max() < 1e-12
+    assert centering_residuals(RULES["tis"], p, q, one).abs().max() > 1e-3
+    assert centering_residuals(RULES["is"], p, q, one).abs().max() < 1e-12
+    assert centering_residuals(RULES["tis"], q, q, one).abs().max() < 1e-12
 
 
 def test_empty_slots_count_for_nothing_in_the_loss_or_its_gradient():
     def loss_and_gradient(empty):
         learner = torch.tensor([[0.2, 0.2, 0.7] + [0] * empty]).log().requires_grad_()
         head = torch.tensor([[0.8, 0.1] + [0] * empty]).log()
-        record = Record(torch.ones(1), head[:, 0], head[:, 0], head=head)
-        formula = PolicyLoss(RULES["tis"], centering=True)
-        loss = Objective(formula, [record])(0, Logprobs(learner, learner[:, 0]))
+        inputs = LossInputs(torch.ones(1), head[:, 0], head[:, 0], top_k_logprobs=head)
+        policy_loss = PolicyLoss(RULES["tis"], centering=True)
+        loss = MinibatchLoss(policy_loss, [inputs])(0, Logprobs(learner, learner[:, 0]))
         return loss.item(), torch.autograd.grad(loss, learner)[0][0].tolist()
 
     loss, gradient = loss_and_gradient(0)

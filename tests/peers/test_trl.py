@@ -118,5 +118,8 @@ def test_advantages_and_gradients_agree(tiny_model, trl, name):
             assert episode.advantage == pytest.approx(theirs, abs=1e-5)
     for ours, theirs in zip(learner.updates, trl[name]["gradients"], strict=True):
         steps.assert_same_gradient(ours.gradient, engines.flat(map(theirs.get, built.parameters)))
-    limited = outcome.updates[1]["weight/clipped"] + outcome.updates[1]["weight/dropped"]
+    limited = (
+        steps.update_lines(outcome)[1]["weight/clipped"]
+        + steps.update_lines(outcome)[1]["weight/dropped"]
+    )
     assert name == "sapo" or 0 < limited < 1

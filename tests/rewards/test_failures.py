@@ -10,8 +10,10 @@ import torch
 
 from covey.config.sections import RewardSettings
 from covey.errors import InputError
+from covey.learning.dynamic_sampling import Round
 from covey.rewards import Grader
-from covey.rollout.collect import Collector, FailureGuard
+from covey.rollout import collect
+from covey.rollout.collect import FailureGuard, RolloutSpec
 from covey.rollout.evaluate import pass_at
 from covey.runtime import notices
 from covey.types import Turn
@@ -54,17 +56,18 @@ def test_the_score_of_a_failed_call(settings, texts, expected):
 
 
 def test_a_later_round_lowers_the_failures_of_an_earlier_one():
-    collector = Collector(None, grader(), "never", 0, 1)
+    spec = RolloutSpec(None, grader(), "never", 0, 1)
     first, second = sampled(["0", "x"]), sampled(["-4", "y"])
-    asyncio.run(collector.grade(first, 1))
-    asyncio.run(collector.grade(second, 1, earlier=first))
+    asyncio.run(collect.grade(first, spec, Round(1, 0, 1)))
+    asyncio.run(collect.grade(second, spec, Round(1, 0, 1, 1, earlier=first)))
     assert [e.reward for group in first + second for e in group.episodes] == [0, -4, -4, -4]
 
 
 def test_a_reference_that_fails_is_not_compared():
     [group] = sampled(["1", "x", "x"])
     group.episodes[-1].logprobs = None
-    asyncio.run(Collector(None, grader(), "always", 0, 1).grade([group], 1))
+    spec = RolloutSpec(None, grader(), "always", 0, 1)
+    asyncio.run(collect.grade([group], spec, Round(1, 0, 1)))
     assert [episode.reward for episode in group.episodes] == [1, 0, None]
 
 

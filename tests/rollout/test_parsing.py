@@ -10,7 +10,7 @@ from covey import InputError, Step
 from covey.config import load
 from covey.replies import saved_parts, split_reply
 from covey.rollout.tokenization import ChatTokenizer
-from covey.training import common
+from covey.training import components
 from covey.types import Example, ReplyParts
 from tests.envs import playing
 from tests.envs.playing import CHATML, END, START, Script, decode, play, user
@@ -54,14 +54,14 @@ def settings(**more):
 def sampled(chat, reply, *messages, end=END, **more):
     sampler = Says(list(chat.encode([reply + end])[0]))
     example = Example("1", list(messages) or [user("Q")])
-    player = common.player(settings(**more), chat, 1, 1.0)
+    player = components.episode_generator(settings(**more), chat, 1, 1.0)
     [group] = asyncio.run(player.generate(sampler, [example], 0, (0,)))
     return group.episodes[0]
 
 
 def reference(chat, reply, *messages):
     example = Example("1", list(messages) or [user("Q")], source="row 1", response_message=reply)
-    return asyncio.run(common.player(settings(), chat, 1, 1.0).reference(example, 0))
+    return asyncio.run(components.episode_generator(settings(), chat, 1, 1.0).reference(example, 0))
 
 
 @pytest.mark.parametrize(
@@ -290,5 +290,7 @@ def test_a_tokenizer_that_keeps_control_tokens_out_of_messages_is_obeyed():
     [prompt] = chat.prompts([example])
     assert playing.controls(prompt) == [START, END, START]
     answered = replace(example, response="7")
-    episode = asyncio.run(common.player(settings(), chat, 1, 1.0).reference(answered, 0))
+    episode = asyncio.run(
+        components.episode_generator(settings(), chat, 1, 1.0).reference(answered, 0)
+    )
     assert episode.tokens[: len(prompt)] == list(prompt)

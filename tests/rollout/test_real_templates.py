@@ -13,7 +13,7 @@ import torch
 from covey import InputError, Step
 from covey.config import load
 from covey.rollout.tokenization import ChatTokenizer
-from covey.training import common
+from covey.training import components
 from covey.types import Completion, Example
 from tests.envs import playing
 
@@ -69,7 +69,7 @@ class Model:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def player(self, **more):
-        return common.player(settings(**more), self.chat, 1, 1.0)
+        return components.episode_generator(settings(**more), self.chat, 1, 1.0)
 
 
 def settings(**more):

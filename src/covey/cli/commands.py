@@ -337,11 +337,11 @@ def phase(
             stderr.noting_resume_point(str(settings.out) if name is PhaseName.train else None),
             stderr.display(console) as progress,
         ):
-            from covey.training.build import set_up
+            from covey.training.build import prepare_run
             from covey.training.phases import Phases
 
-            with set_up(settings, progress) as setup:
-                phases = Phases.at(setup, progress, step, begun=name is PhaseName.merge)
+            with prepare_run(settings, progress) as run:
+                phases = Phases.at(run, progress, step, begun=name is PhaseName.merge)
                 if name is PhaseName.generate:
                     said = phases.generate(
                         shard or 0, shards or 1, batch or _PROMPTS_PER_BATCH, say

@@ -88,7 +88,7 @@ def _fit_prompts(
         )
     elif settings.data.max_prompt_tokens:
         from covey.rollout.tokenization import ChatTokenizer
-        from covey.training.common import model_source
+        from covey.training.components import model_source
 
         fitted = ChatTokenizer(model_source(settings), settings.data).fit(examples, key)
         examples, note = fitted.examples, f" ({fitted.dropped:,} dropped, {fitted.cut:,} cut)"

@@ -3,6 +3,8 @@
 An update whose loss or gradient is not finite is skipped. The learning-rate schedule is here too.
 """
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +34,13 @@ _NEARLY_ALL = 0.9
 
 Updates = tuple[UpdateStats | None, ...]
 """One entry for each minibatch so far. None for a minibatch that had no gradient."""
+SafePoint = Callable[[Updates], None]
+"""Is called, with the updates so far, wherever a step can be saved or stopped."""
+
+
+def check_signals(_: Updates) -> None:
+    """The `SafePoint` of a step that can be stopped but not saved."""
+    signals.check()
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,41 @@ class StepStats:
 
     metrics: Metrics
     updates: Updates
+
+
+def update(
+    learner: Learner,
+    groups: Sequence[Group],
+    objective: Objective,
+    scheduler: LRScheduler,
+    step: int,
+    taken: Updates = (),
+    safe_point: SafePoint = check_signals,
+) -> StepStats:
+    """Take the step's optimizer updates, skipping those that a resumed step has `taken`.
+
+    Raises `RunError` after a few updates in a row that are not finite. The learner and the
+    schedule are then as the previous step left them.
+    """
+    episodes = [episode for group in groups for episode in group.episodes]
+    in_loss = [episode for episode in episodes if episode.advantage is not None]
+    minibatches = _minibatches(in_loss, objective.algorithm, objective.seed, step)
+    for minibatch in islice(minibatches, len(taken), None):
+        if not taken or taken[-1]:
+            safe_point(taken)
+        stats = _update_once(learner, minibatch, objective, scheduler, step)
+        taken = (*taken, stats)
+        if stats and not stats.applied:
+            _report_skipped(stats, taken, scheduler.skipped_in_a_row, step)
+
+    updates = [stats for stats in taken if stats]
+    lr = updates[-1].lr if updates else scheduler.lr
+    found = metrics.step_metrics(episodes, updates, objective.metric_names, lr)
+    if objective.algorithm.kl_in_reward:
+        found["kl"] = metrics.starting_kl(episodes)
+    found |= _step_gap(learner, groups, updates, objective.sampling)
+    _warn_of_lost_signal(episodes, found, objective, step)
+    return StepStats(found, taken)
 
 
 class Objective:
@@ -111,43 +155,6 @@ class LRScheduler:
 
     def restore(self, state: Mapping[str, int]) -> None:
         self.applied, self.skipped_in_a_row = state["updates"], state["failures"]
-
-
-def update(
-    learner: Learner,
-    groups: Sequence[Group],
-    objective: Objective,
-    scheduler: LRScheduler,
-    step: int,
-    taken: Updates = (),
-    safe_point: Callable[[Updates], None] = lambda _: signals.check(),
-) -> StepStats:
-    """Take the step's optimizer updates, skipping those that a resumed step has `taken`.
-
-    `safe_point` is called with the updates so far wherever the step can be saved or stopped.
-
-    Raises `RunError` after a few updates in a row that are not finite. The learner and the
-    schedule are then as the previous step left them.
-    """
-    episodes = [episode for group in groups for episode in group.episodes]
-    in_loss = [episode for episode in episodes if episode.advantage is not None]
-    minibatches = _minibatches(in_loss, objective.algorithm, objective.seed, step)
-    for minibatch in islice(minibatches, len(taken), None):
-        if not taken or taken[-1]:
-            safe_point(taken)
-        stats = _update_once(learner, minibatch, objective, scheduler, step)
-        taken = (*taken, stats)
-        if stats and not stats.applied:
-            _report_skipped(stats, taken, scheduler.skipped_in_a_row, step)
-
-    updates = [stats for stats in taken if stats]
-    lr = updates[-1].lr if updates else scheduler.lr
-    found = metrics.step_metrics(episodes, updates, objective.metric_names, lr)
-    if objective.algorithm.kl_in_reward:
-        found["kl"] = metrics.starting_kl(episodes)
-    found |= _step_gap(learner, groups, updates, objective.sampling)
-    _warn_of_lost_signal(episodes, found, objective, step)
-    return StepStats(found, taken)
 
 
 def updates_per_step(algorithm: Algorithm, episodes: int) -> int:

@@ -90,5 +90,7 @@ def _clip(
     limited = ratio.clamp(low, high) if clip.outside == "clamp" else 0.0
     weights, clipped = torch.where(outside, limited, ratio), outside | saturated
     if clip.advantages == "negative":
-        return ImportanceWeights(torch.where(advantages < 0, weights, 1.0), clipped & (advantages < 0))
+        return ImportanceWeights(
+            torch.where(advantages < 0, weights, 1.0), clipped & (advantages < 0)
+        )
     return ImportanceWeights(weights, clipped)

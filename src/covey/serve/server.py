@@ -90,9 +90,9 @@ def build_server(settings: ServeSettings, key: str) -> Iterator[uvicorn.Server]:
     # These import torch, which takes seconds. A bad key or port has been reported by now.
     from covey.serve.checkpoints import checkpoint_routes
     from covey.serve.service import TinkerService
-    from covey.training.common import job
+    from covey.training.components import open_job
 
-    with job(), closing(TinkerService(settings)) as service:
+    with open_job(), closing(TinkerService(settings)) as service:
         app = FastAPI(openapi_url=None)
         app.add_middleware(_AuthAndLimitsMiddleware, key=key.encode(), limits=service.limits)
         for kind in (InputError, RequestValidationError, HTTPException):

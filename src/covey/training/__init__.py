@@ -1,4 +1,4 @@
-"""From settings to a running job. This is the only place that knows the back ends by name."""
+"""Build a run from its settings, and run it. Start reading at loop.py."""
 
 from covey.training.build import train
 from covey.training.inference import evaluate, export, sample

@@ -1,4 +1,7 @@
-"""Try a setup with the parts that training uses: one small step of each stage, and no run."""
+"""`covey check`: try one small step of each stage with the loop's functions.
+
+Nothing is written to the run folder.
+"""
 
 import logging
 import sys
@@ -20,10 +23,11 @@ from covey.monitor.trial import CheckResult, Trial
 from covey.run import RunFolder, lock, resuming
 from covey.run.record import RunRecord
 from covey.run.start_from import StartFrom
-from covey.training import common
-from covey.training.batch import Batch, Stopwatch
-from covey.training.build import set_up, start_backend, summary
-from covey.training.plan import Plan, PlannedStage
+from covey.runtime.event_loop import BlockingLoop
+from covey.training.batch import Batch, Timer
+from covey.training.build import PreparedRun, prepare_run, start_backend, summary
+from covey.training.loop import learn, sample_batch, step_metrics, sync_weights
+from covey.training.plan import Stage
 from covey.types import Group
 
 _REFERENCES = 32
@@ -32,94 +36,85 @@ _SECONDS_OF_SAMPLING = 25
 
 
 def check(settings: Settings, progress: Progress) -> CheckResult:
+    """Load the model, try every stage, and return what was found."""
     trackers.require(settings.log.trackers)
-    with set_up(settings, progress) as setup:
-        planned, job, record = setup.planned, setup.job, setup.record
-        origin = StartFrom.find(record) if settings.start_from else None
-        refusal = _refusal(setup.folder, record)
+    with prepare_run(settings, progress) as run:
+        origin = StartFrom.find(run.record) if settings.start_from else None
+        refusal = _folder_refusal(run.folder, run.record)
         progress.working("loading the model")
-        backend = start_backend(settings, planned, job)
+        backend = start_backend(settings, run.plan, run.job)
         if origin:
             backend.learner.load(origin.checkpoint.path)
-        trials, done = [], 0
-        for each in planned.stages:
-            trials.append(_try_stage(planned, each, done, backend, job, progress))
-            done = each.stage.last_step
-        lines = summary(settings, planned, backend)
+        trials = [_try_stage(run, stage, backend, progress) for stage in run.plan.stages]
+        lines = summary(settings, run.plan, backend)
         return CheckResult(lines, trials, _peak_memory(), backend.facts.get("memory"), refusal)
 
 
-def _try_stage(
-    planned: Plan,
-    own: PlannedStage,
-    done: int,
-    backend: Backend,
-    job: common.Job,
-    progress: Progress,
-) -> Trial:
-    stage, sampler, learner = own.stage, backend.sampler, backend.learner
+def _try_stage(run: PreparedRun, stage: Stage, backend: Backend, progress: Progress) -> Trial:
+    """Run the stage's first step on a few prompts, up to and including the weight sync."""
+    sampler, learner, wait, step = backend.sampler, backend.learner, run.job.wait, stage.first_step
     progress.working("grading the reference responses")
-    references = _graded_references(own, job)
+    references = _graded_references(stage, wait)
     # Without resampling, the groups show how many are flat, and the trial's time has a bound.
     once = stage.algorithm.model_copy(update={"dynamic_sampling": False})
     # A reward that always fails is a finding here, shown with a reply that it fails on.
-    unguarded = replace(stage.collector, guard=None)
+    unguarded = replace(stage.rollout, guard=None)
 
-    def collect(prompts: int) -> Batch:
-        batch = Batch(done + 1, Stopwatch(progress))
-        trial = replace(stage, prompts=prompts, algorithm=once, collector=unguarded)
-        trial.collect(batch, sampler, done, job.wait)
-        return batch
+    def sample(prompts: int) -> Batch:
+        smaller = replace(stage, prompts=prompts, algorithm=once, rollout=unguarded)
+        return sample_batch(smaller, step, step - 1, Timer(progress), sampler, wait)
 
-    sampler.load(learner.weights(done))
+    sampler.load(learner.weights(step - 1))
     if backend.facts.get("device") == "cpu" and stage.algorithm.samples:
-        batch = _within(_SECONDS_OF_SAMPLING / len(planned.stages), collect, stage.prompts)
+        batch = _sample_within(_SECONDS_OF_SAMPLING / len(run.plan.stages), sample, stage.prompts)
     else:  # An accelerator samples many groups in the time of one.
-        batch = collect(min(stage.prompts, _MOST_GROUPS))
-    stage.learn(batch, learner, job.wait)
-    with batch.timing("sync"):
-        sampler.load(learner.weights(done + 1))
-    metrics = batch.line()
-    rollout = own.settings.rollout.model_copy(update={"prompts": len(batch.sampled)})
-    tried = own.settings.model_copy(update={"rollout": rollout})
-    decode = partial(planned.source.tokenizer.decode, skip_special_tokens=False)
+        batch = sample(min(stage.prompts, _MOST_GROUPS))
+    stats = learn(batch, stage, learner, wait)
+    with batch.timer("sync"):
+        sync_weights(learner, sampler, stage, step)
+    metrics = step_metrics(batch, stage, stats)
+
+    rollout = stage.settings.rollout.model_copy(update={"prompts": len(batch.sampled)})
+    tried = stage.settings.model_copy(update={"rollout": rollout})
+    decode = partial(run.plan.source.tokenizer.decode, skip_special_tokens=False)
     return Trial(
-        StageInfo(done + 1, tried, stage.algorithm.model_dump(mode="json"), backend.facts),
+        StageInfo(step, tried, stage.algorithm.model_dump(mode="json"), backend.facts),
         references,
         batch.sampled,
         metrics,
         _pieces(batch.sampled, decode),
-        stage.last_step - done,
+        stage.last_step - step + 1,
         stage.prompts,
-        _held_out_completions(own, done),
+        _held_out_completions(stage),
     )
 
 
-def _within(seconds: float, collect: Callable[[int], Batch], prompts: int) -> Batch:
-    """As many groups as the time allows, going by the first."""
-    first = collect(1)
-    fit = int(seconds / first.timing.metrics()["time/step"])
+def _sample_within(seconds: float, sample: Callable[[int], Batch], prompts: int) -> Batch:
+    """Sample as many groups as fit in `seconds`, going by the time that one group takes."""
+    first = sample(1)
+    fit = int(seconds / first.timer.metrics()["time/step"])
     count = min(prompts, _MOST_GROUPS_ON_CPU, fit)
-    return collect(count) if count > 1 else first
+    return sample(count) if count > 1 else first
 
 
-def _graded_references(own: PlannedStage, job: common.Job) -> list[Group]:
-    collector = own.stage.collector
-    if not (own.stage.algorithm.samples and any(collector.grader.weights.values())):
+def _graded_references(stage: Stage, wait: BlockingLoop) -> list[Group]:
+    """Grade some of the data's reference responses, which a sound reward should favour."""
+    spec = stage.rollout
+    if not (stage.algorithm.samples and any(spec.grader.weights.values())):
         return []  # The stage never grades these rows, so they need not suit its rewards.
-    answered = [example for example in own.examples if example.response]
+    answered = [example for example in stage.examples if example.response]
     examples = answered[:: max(len(answered) // _REFERENCES, 1)][:_REFERENCES]
-    groups = [Group(e, [job.wait(collector.generator.reference(e, 0))]) for e in examples]
+    groups = [Group(e, [wait(spec.generator.reference(e, 0))]) for e in examples]
     try:
         if groups:
-            job.wait(collector.grader.grade(groups, steps=collector.steps))
+            wait(spec.grader.grade(groups, steps=spec.steps))
     except InputError as error:  # Training may never grade these, so the trial step decides.
         logging.getLogger("covey").warning("On the reference responses: %s", error)
     return groups
 
 
 def _pieces(groups: list[Group], decode: Callable[[list[int]], str]) -> list[tuple[bool, int, str]]:
-    """Of the episode that the step pushed hardest towards."""
+    """The episode with the highest advantage, cut into runs: (trained on, tokens, text)."""
     episodes = [episode for group in groups for episode in group.episodes if any(episode.mask)]
     if not episodes:
         return []
@@ -129,16 +124,18 @@ def _pieces(groups: list[Group], decode: Callable[[list[int]], str]) -> list[tup
     return [(trained, len(tokens), decode(tokens)) for trained, tokens in pieces]
 
 
-def _held_out_completions(own: PlannedStage, done: int) -> int:
-    if own.evaluator is None:
+def _held_out_completions(stage: Stage) -> int:
+    """How many completions all the stage's evaluations will sample."""
+    if stage.evaluator is None:
         return 0
-    settings, last = own.settings.eval, own.stage.last_step
+    settings, done, last = stage.settings.eval, stage.first_step - 1, stage.last_step
     between = (last - 1) // settings.every - done // settings.every if settings.every else 0
     evaluations = (settings.at_start and not done) + between + 1
-    return evaluations * len(own.evaluator.examples) * settings.samples
+    return evaluations * len(stage.evaluator.examples) * settings.samples
 
 
-def _refusal(folder: RunFolder, record: RunRecord) -> Finding | None:
+def _folder_refusal(folder: RunFolder, record: RunRecord) -> Finding | None:
+    """The reason why training would refuse the run folder, if there is one."""
     try:
         lock.check_writable(folder.path)
         resuming.compare(folder, record)
@@ -149,6 +146,7 @@ def _refusal(folder: RunFolder, record: RunRecord) -> Finding | None:
 
 
 def _peak_memory() -> dict[str, int]:
+    """The most bytes that this process has used, by kind of memory."""
     if sys.platform == "win32":
         peaks = {"main memory": psutil.Process().memory_info().peak_wset}
     else:

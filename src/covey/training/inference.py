@@ -20,27 +20,28 @@ from covey.rollout.evaluate import evaluate_with_teachers
 from covey.rollout.tokenization import ChatTokenizer
 from covey.run import Checkpoint, RunFolder
 from covey.runtime import files, hub_commits
-from covey.training import common
+from covey.training import components
 from covey.training.teachers import TeacherPool
 from covey.types import Evaluation, Example
 
 
 def evaluate(settings: Settings, checkpoint: Checkpoint | None, progress: Progress) -> Evaluation:
+    """Evaluate the settings' model, or a run's checkpoint, on `data.eval`."""
     step = checkpoint.step if checkpoint else 0
     if settings.data.eval is None:
         raise InputError("data.eval is not set. Name held-out data, as in data.eval=test.jsonl.")
-    with _job(checkpoint) as job:
+    with _pinned_job(checkpoint) as job:
         grader = job.grader(settings)
-        examples = common.held_out(settings, grader, taught=True)
+        examples = components.held_out_rows(settings, grader)
         if checkpoint:
             with suppress(InputError):  # A run can be evaluated when its training data is gone.
-                examples = without_trained(settings, common.training_rows(settings), examples)
-        source, checkpoint = _start(settings, checkpoint)
+                examples = without_trained(settings, components.training_rows(settings), examples)
+        source, checkpoint = _find_model(settings, checkpoint)
         chat = ChatTokenizer(source, settings.data)
-        examples, longest = common.fit(settings, chat, examples, "data.eval")
-        evaluator = common.evaluator(settings, chat, examples, grader)
-        faculty = TeacherPool(settings, source, has_learner=False)
-        teachers = faculty.teachers(settings, evaluator.generator, [], examples, longest)
+        examples, longest = components.fit_to_context(settings, chat, examples, "data.eval")
+        evaluator = components.evaluator(settings, chat, examples, grader)
+        teacher_pool = TeacherPool(settings, source, has_learner=False)
+        teachers = teacher_pool.teachers(settings, evaluator.generator, [], examples, longest)
         progress.working("loading the model")
         teachers.open(job.resources)
         sampler = _sampler(settings, source, checkpoint, teachers.longest)
@@ -54,16 +55,17 @@ def evaluate(settings: Settings, checkpoint: Checkpoint | None, progress: Progre
 def sample(
     settings: Settings, checkpoint: Checkpoint | None, prompt: str, count: int, temperature: float
 ) -> list[str]:
+    """Return `count` replies to one prompt, from the settings' model or a run's checkpoint."""
     settings = settings.model_copy(update={"env": None, "tools": []})  # It asks only once.
     example = Example("prompt", [{"role": "user", "content": prompt}], source="PROMPT")
-    with _job(checkpoint) as job:
-        source, checkpoint = _start(settings, checkpoint)
+    with _pinned_job(checkpoint) as job:
+        source, checkpoint = _find_model(settings, checkpoint)
         chat = ChatTokenizer(source, settings.data)
-        examples, longest = common.fit(
+        examples, longest = components.fit_to_context(
             settings, chat, apply_templates([example], settings.data), "PROMPT"
         )
         sampler = _sampler(settings, source, checkpoint, longest)
-        generator = common.generator(settings, chat, count, temperature)
+        generator = components.single_turn_generator(settings, chat, count, temperature)
         [group] = job.wait(generator.generate(sampler, examples, 0, (settings.seed, "sample")))
     return [episode.text for episode in group.episodes]
 
@@ -80,28 +82,31 @@ def export(settings: Settings, checkpoint: Checkpoint, folder: Path) -> None:
         weights, frozen = read_checkpoint(checkpoint.path)
         nf4 = bool(settings.quantize)
         whole_model(source, settings.lora, weights, frozen, nf4=nf4).save_pretrained(into)
-        common.save_tokenizer(source, ChatTokenizer(source, settings.data), into)
+        components.save_tokenizer(source, ChatTokenizer(source, settings.data), into)
 
-    with _job(checkpoint):
-        source, needed = _start(settings, checkpoint)
+    with _pinned_job(checkpoint):
+        source, needed = _find_model(settings, checkpoint)
         # No rename can replace a mount point, or the folder that a shell is in.
         (files.fill_folder if folder.is_dir() else files.write_folder)(folder.resolve(), write)
 
 
 @contextmanager
-def _job(checkpoint: Checkpoint | None) -> Iterator[common.Job]:
+def _pinned_job(checkpoint: Checkpoint | None) -> Iterator[components.Job]:
     """A job that stays on the hub commits of the checkpoint's run."""
     record = stored.read_record(checkpoint.path.parent.parent) if checkpoint else None
-    with hub_commits.pinned((record or {}).get("commits", {})), common.job() as job:
+    with hub_commits.pinned((record or {}).get("commits", {})), components.open_job() as job:
         yield job
 
 
-def _start(
+def _find_model(
     settings: Settings, checkpoint: Checkpoint | None
 ) -> tuple[ModelSource, Checkpoint | None]:
-    """The model to load, and the checkpoint if its weights are to go on top."""
+    """The model to load, and the checkpoint if its weights are to be loaded on top.
+
+    Refuses a checkpoint that was trained from another model.
+    """
     if checkpoint is None:
-        return common.model_source(settings), None
+        return components.model_source(settings), None
     folder = RunFolder(checkpoint.path.parent.parent)
     if stored.is_placeholder(settings.tokenizer):
         settings = settings.model_copy(update={"tokenizer": str(folder.model_path)})
@@ -121,13 +126,13 @@ def _start(
             f"{checkpoint.path} has no copy of its weights, which only Tinker holds. "
             f"Name another checkpoint, or the finished model, as model={folder.model_path}."
         )
-    source, record = common.model_source(settings), stored.read_record(folder.path) or {}
+    source, record = components.model_source(settings), stored.read_record(folder.path) or {}
     if settings.lora.rank and source.fingerprint != record.get("model_fingerprint"):
         raise InputError(
             f"{folder.path} was trained from other weights than `model` and `adapters` now hold, "
             f"and its checkpoints fit only those. Its finished result is in {folder.model_path}."
         )
-    if changes := _changes(settings, source, record):
+    if changes := _model_changes(settings, source, record):
         raise InputError(
             f"{folder.path} was trained from another model than the settings now name:\n"
             + "".join(f"  {change}\n" for change in changes)
@@ -136,7 +141,7 @@ def _start(
     return source, checkpoint
 
 
-def _changes(settings: Settings, source: ModelSource, record: dict[str, Any]) -> list[str]:
+def _model_changes(settings: Settings, source: ModelSource, record: dict[str, Any]) -> list[str]:
     """Each way in which the starting model differs from the one that the run recorded."""
     then, exempt = record.get("identity", {}), []
     if not then:
@@ -155,6 +160,7 @@ def _changes(settings: Settings, source: ModelSource, record: dict[str, Any]) ->
 def _sampler(
     settings: Settings, source: ModelSource, checkpoint: Checkpoint | None, longest: int
 ) -> Sampler:
+    """Load the model, with no learner, and return its exact sampler."""
     engine = Engine(
         source,
         settings.lora if checkpoint else None,

@@ -1,7 +1,15 @@
-"""One step of the loop as five commands, which share only the run folder.
+"""`covey phase`: one step of the loop as five commands, which share only the run folder.
 
-Each runs the loop's own stages on what the one before left there, and returns what it has to say.
+    prepare    fixes the step's prompts
+    generate   samples one shard of them. Shards can run side by side, and resume
+    rewards    grades the shards, and saves the batch
+    train      runs `loop.learn`, and saves a checkpoint within the step
+    merge      runs the rest of the loop's step: weight sync, evaluation and commit
+
+Each phase returns a sentence for the user, and is safe to run again.
 """
+
+from __future__ import annotations
 
 import json
 import re
@@ -18,143 +26,44 @@ from covey.config.sections import SamplerSettings
 from covey.config.settings import Settings
 from covey.contracts import Progress, Sampler
 from covey.errors import InputError
-from covey.learning import DynamicSampling
+from covey.learning.dynamic_sampling import Round
 from covey.monitor.live import RunMonitor
+from covey.rollout.collect import generate, grade, sampling_metrics
 from covey.run import episode_files, lock, resuming
 from covey.run.checkpoints import Checkpoint
 from covey.runtime import files, signals
 from covey.seeds import derive
 from covey.training import build, checkpointer
-from covey.training.batch import Batch, Stopwatch
-from covey.training.build import Setup
-from covey.training.loop import Stage
+from covey.training.batch import Batch, LearnProgress, Timer
+from covey.training.build import PreparedRun
+from covey.training.loop import learn
+from covey.training.plan import Stage
 from covey.types import Example, Group, Weights
-
-# The shards of a step that `generate` phases sample side by side, each a few prompts at a time.
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """What a step's shards share out."""
-
-    work: Path
-    examples: Sequence[Example]
-    weights: str
-    """Tells the weights that must sample them from any others."""
-
-
-@dataclass
-class Sampled:
-    """As much of a shard as is sound, from its start."""
-
-    groups: list[Group] = field(default_factory=list)
-    seconds: float = 0.0
-    fault: str | None = None
-    """Why that is not all of it."""
-
-
-@dataclass(frozen=True)
-class Shard:
-    assignment: Assignment
-    index: int
-    count: int
-
-    def __str__(self) -> str:
-        return f"shard {self.index} of {self.count}"
-
-    @property
-    def rows(self) -> range:
-        """The places of its examples among the step's."""
-        size = len(self.assignment.examples)
-        return range(self.index * size // self.count, (self.index + 1) * size // self.count)
-
-    @property
-    def path(self) -> Path:
-        return self.assignment.work / f"shard-{self.index}-of-{self.count}"
-
-    @contextmanager
-    def taken(self) -> Iterator[lock.OwnerCheck]:
-        self.path.mkdir(exist_ok=True)
-        busy = f"Another process is sampling {self}. Give each process its own --shard."
-        with lock.held(self.path, busy) as check_owner:
-            yield check_owner
-
-    def add(self, first: int, groups: Sequence[Group], seconds: float) -> None:
-        """`first` is the place of the first group's example."""
-        ids = [group.example.id for group in groups]
-        about = {"weights": self.assignment.weights, "ids": ids, "seconds": seconds}
-        episode_files.write(self._file(first), [g.episodes for g in groups], about, _refuse)
-
-    def read(self) -> Sampled:
-        found, rows = Sampled(), self.rows
-        while not found.fault and (first := rows.start + len(found.groups)) < rows.stop:
-            try:
-                episodes, about = episode_files.read(self._file(first))
-            except FileNotFoundError:
-                done = f"has only {len(found.groups)} of its {len(rows)} prompts"
-                found.fault = done if found.groups else "is missing"
-            except episode_files.DamagedFile:
-                found.fault = "is damaged"
-            else:
-                examples = self.assignment.examples[first : min(first + len(episodes), rows.stop)]
-                if about["weights"] != self.assignment.weights:
-                    found.fault = "is from other weights or another run"
-                elif about["ids"] != [example.id for example in examples]:
-                    found.fault = "has other prompts"
-                else:
-                    found.groups += map(Group, examples, episodes)
-                    found.seconds += about["seconds"]
-        return found
-
-    def _file(self, first: int) -> Path:
-        return self.path / f"prompts-{first:06d}.safetensors"
-
-
-def gather(assignment: Assignment) -> list[tuple[Shard, Sampled]]:
-    """Every shard, there or not. If the step was cut in several ways, the cut that got furthest."""
-    names = (re.fullmatch(r"shard-\d+-of-(\d+)", path.name) for path in assignment.work.iterdir())
-    cuts = (
-        [(shard := Shard(assignment, index, count), shard.read()) for index in range(count)]
-        for count in sorted({int(name[1]) for name in names if name})
-    )
-    return max(cuts, key=lambda cut: sum(len(found.groups) for _, found in cut), default=[])
-
-
-def _refuse(value: Any) -> NoReturn:
-    raise InputError(
-        f"An environment's `info` holds a {type(value).__name__}, which cannot be saved for the "
-        "rewards phase. Use only numbers, text, lists and dicts there, or use `covey train`."
-    )
-
-
-# One step of the loop as five commands, which share only the run folder.
-#
-# Each runs the loop's own stages on what the one before left there, and returns what it has to say.
-
 
 _PROMPTS = "prompts.json"
 
 
 @dataclass(frozen=True)
 class Phases:
-    """Of one step. `at` builds it."""
+    """The five phases of one step, and the inputs that all of them need. `at` builds it."""
 
-    setup: Setup
+    run: PreparedRun
     progress: Progress
     step: int
     point: Checkpoint | None
-    """Where the run stands."""
+    """The checkpoint that the run would resume from."""
 
     @classmethod
-    def at(cls, setup: Setup, progress: Progress, step: int | None, begun: bool) -> "Phases":
-        """By default the first step that is not merged; or the last that has `begun`."""
-        earlier = resuming.compare(setup.folder, setup.record)
-        point, steps = (
-            setup.folder.checkpoints.resume_point() if earlier else None,
-            setup.planned.steps,
-        )
+    def at(cls, run: PreparedRun, progress: Progress, step: int | None, begun: bool) -> Phases:
+        """The phases of `step`, which by default is the first step that is not merged.
+
+        With `begun`, the default is the last step that has begun, which is what `merge` wants.
+        """
+        earlier = resuming.compare(run.folder, run.record)
+        point = run.folder.checkpoints.resume_point() if earlier else None
+        steps = run.plan.steps
         done = point.step if point else 0
-        untouched = point and not (point.within or setup.folder.work(done + 1).exists())
+        untouched = point and not (point.within or run.folder.work(done + 1).exists())
         step = step or min(done if begun and untouched and done else done + 1, steps)
         if step > steps:
             raise InputError(f"--step {step}: the run has {steps}. Raise steps to go further.")
@@ -162,43 +71,43 @@ class Phases:
             raise InputError(
                 f"--step {step}: step {done + 1} is not merged yet. Run its five phases first."
             )
-        for each in setup.planned.stages:
-            if each.stage.last_step > done:
-                _refuse_what_needs_one_process(each.settings, each.stage)
-        return cls(setup, progress, step, point)
+        for stage in run.plan.stages:
+            if stage.last_step > done:
+                _refuse_what_needs_one_process(stage)
+        return cls(run, progress, step, point)
 
     def prepare(self) -> str:
         """Check the settings and data, make the folder, and fix the step's prompts."""
-        if said := self._past_sampling():
-            return said
-        folder = self.setup.folder
+        if message := self._past_sampling():
+            return message
+        folder = self.run.folder
         with signals.at_safe_points(), resuming.open_run(folder, self._record()):
             # Opening may have brought in the checkpoint that `start_from` names.
-            assignment = replace(self, point=folder.checkpoints.resume_point())._assignment()
-            ids = [example.id for example in assignment.examples]
-            assignment.work.mkdir(parents=True, exist_ok=True)
-            text = json.dumps({"weights": assignment.weights, "ids": ids}) + "\n"
-            files.write_file(assignment.work / _PROMPTS, text.encode())
+            prompts = replace(self, point=folder.checkpoints.resume_point())._step_prompts()
+            ids = [example.id for example in prompts.examples]
+            prompts.work.mkdir(parents=True, exist_ok=True)
+            text = json.dumps({"weights": prompts.weights, "ids": ids}) + "\n"
+            files.write_file(prompts.work / _PROMPTS, text.encode())
         return f"Step {self.step} has {len(ids):,} prompts."
 
     def generate(self, index: int, count: int, size: int, say: Callable[[str], None]) -> str:
         """Sample one shard, `size` prompts at a time. It takes no lock on the run."""
-        if said := self._past_sampling():
-            return said
+        if message := self._past_sampling():
+            return message
         shard = Shard(self._prepared(), index, count)
-        with shard.taken() as check_owner:
+        with shard.locked() as check_owner:
             rows = shard.rows[len(shard.read().groups) :]
             if not rows:
                 return f"Step {self.step}: {shard} is sampled already."
-            sampler, collector = self._sampler(), self._stage.collector
+            sampler, spec = self._sampler(), self._stage.rollout
             for first in rows[::size]:
                 self.progress.working("sampling")
                 start, end = perf_counter(), min(first + size, rows.stop)
-                examples = shard.assignment.examples[first:end]
+                examples = shard.prompts.examples[first:end]
                 with signals.at_safe_points():
-                    groups = self.setup.job.wait(
-                        collector.generate(
-                            sampler, examples, self.step, 0, first=first, grades=False
+                    groups = self.run.job.wait(
+                        generate(
+                            examples, sampler, spec, self._round, first=first, grade_early=False
                         )
                     )
                     check_owner()
@@ -208,55 +117,61 @@ class Phases:
 
     def rewards(self, allow_missing: bool) -> str:
         """Grade the shards. Until training begins, doing it again grades them again."""
-        if said := self._past_sampling():
-            return said
-        stage, feed, folder = self._stage, self._stage.feed, self.setup.folder
-        assignment = self._prepared()
+        if message := self._past_sampling():
+            return message
+        stage, feed, folder = self._stage, self._stage.feed, self.run.folder
+        prompts = self._prepared()
         with signals.at_safe_points(), resuming.open_run(folder, self._record()):
-            found = gather(assignment)
-            lost = self._lost(found, allow_missing)
+            found = _gather_shards(prompts)
+            lost = self._lost_shards(found, allow_missing)
             groups = [group for _, sampled in found for group in sampled.groups]
             sampling = max(sampled.seconds for _, sampled in found)
-            timing = Stopwatch(self.progress, {"step": sampling, "sample": sampling})
-            batch = Batch(self.step, timing, feed_before=feed.state())
+            timer = Timer(self.progress, {"step": sampling, "sample": sampling})
+            with timer("reward"):
+                groups = self.run.job.wait(grade(groups, stage.rollout, self._round))
+            feed_before = feed.state()
             missing = len(feed.take(stage.prompts)) - len(groups)
-            batch.feed_after = feed.state()
-            batch.rows = [row for shard, own in found for row in shard.rows[: len(own.groups)]]
-            batch.metrics = {"shards/missing": len(lost), "prompts/missing": missing}
-            with timing("reward"):
-                self.setup.job.wait(stage.collector.grade(groups, self.step))
-            quota = DynamicSampling(stage.algorithm, stage.prompts)
-            quota.add(groups)
-            stage.fill(batch, quota, self.step - 1)
+            metrics = {"shards/missing": len(lost), "prompts/missing": missing}
+            metrics |= sampling_metrics(groups, stage.rollout) | {"staleness": 0}
+            rows = [row for shard, sampled in found for row in shard.rows[: len(sampled.groups)]]
+            batch = Batch(
+                self.step, groups, groups, metrics, timer, feed_before, feed.state(), rows
+            )
             folder.check_owner()
-            files.recover(assignment.work)
-            files.write_folder(checkpointer.graded(folder, self.step), batch.save)
-        said = f"Step {self.step}: {len(groups):,} groups are graded."
+            files.recover(prompts.work)
+            files.write_folder(checkpointer.graded_path(folder, self.step), batch.save)
+        message = f"Step {self.step}: {len(groups):,} groups are graded."
         if lost:
-            said += f" Left out: {missing:,} of the {stage.prompts:,} prompts ({'; '.join(lost)})."
-        return said
+            message += (
+                f" Left out: {missing:,} of the {stage.prompts:,} prompts ({'; '.join(lost)})."
+            )
+        return message
 
     def train(self) -> str:
-        """Annotate, credit and update, into a checkpoint within the step."""
+        """Compute advantages and take the updates, into a checkpoint within the step."""
         if self._merged or checkpointer.has_all_updates(self.point):
             return f"Step {self.step} is trained already."
-        if not (self._training or checkpointer.graded(self.setup.folder, self.step).exists()):
+        if not (self._training or checkpointer.graded_path(self.run.folder, self.step).exists()):
             raise self._too_early("graded", "rewards")
         stage = self._stage
-        with build.resumed(self.setup, self.progress, machines=self._no_servers()) as loop:
-            loop.journal.eager = True
-            batch = loop.journal.unfinished(stage.feed)
+        with build.open_loop(
+            self.run, self.progress, backend_settings=self._without_servers()
+        ) as loop:
+            saver = loop.checkpointer
+            saver.eager = True
+            batch = saver.unfinished_batch(stage.feed)
             if batch is None or batch.step != self.step:
                 return f"Step {self.step} is trained already."  # By another process, just now.
-            with loop.journal.learning(batch, stage.method) as safe_point:
-                stage.learn(batch, loop.learner, loop.learner_wait, safe_point)
-            loop.journal.save_within(batch)
-        updates = batch.line()["updates/applied"]
-        return f"Step {self.step} is trained, in {updates:,} update{'s' * (updates != 1)}."
+            with saver.saving_within_step(batch, stage.scheduler) as safe_point:
+                stats = learn(batch, stage, loop.learner, loop.learner_wait, safe_point)
+            saver.save_within(batch, LearnProgress(True, stats.updates, finished=True))
+        count = stats.metrics["updates/applied"]
+        updates = "1 update" if count == 1 else f"{count:,} updates"
+        return f"Step {self.step} is trained, in {updates}."
 
     def merge(self) -> str:
-        """The rest is the loop's: merge the adapter if asked to, evaluate, commit, and save."""
-        setup, folder = self.setup, self.setup.folder
+        """Finish the step: merge the adapter if asked to, evaluate, commit, and save the model."""
+        run, folder = self.run, self.run.folder
         if self._merged:
             # All that a merge which was cut short can have left undone is the newest model.
             if self._done > self.step or self._training or folder.model_step() == self.step:
@@ -264,16 +179,20 @@ class Phases:
         elif not checkpointer.has_all_updates(self.point):
             raise self._too_early("trained", "train")
         with (
-            RunMonitor(setup.settings.log, folder, self.progress) as progress,
-            build.resumed(setup, progress, machines=self._no_servers()) as loop,
+            RunMonitor(run.settings.log, folder, self.progress) as progress,
+            build.open_loop(run, progress, backend_settings=self._without_servers()) as loop,
         ):
             loop.run(until=self.step)
-            build.finish(setup, loop.journal, evaluate=False)
+            build.finish(loop, evaluate=False)
         return f"Step {self.step} is merged. The model is in {folder.model_path}."
 
     @property
     def _stage(self) -> Stage:
-        return self.setup.planned.at(self.step).stage
+        return self.run.plan.at(self.step)
+
+    @property
+    def _round(self) -> Round:
+        return Round(self.step, version=self.step - 1, prompts=self._stage.prompts)
 
     @property
     def _done(self) -> int:
@@ -288,40 +207,42 @@ class Phases:
         return self.point is not None and self.point.within
 
     def _past_sampling(self) -> str | None:
+        """The message for a step that needs no more sampling or grading, or else None."""
         if self._merged:
             return f"Step {self.step} is merged already."
         return f"Step {self.step} is sampled and graded already." if self._training else None
 
     def _too_early(self, state: str, phase: str) -> InputError:
         return InputError(
-            f"Step {self.step} of {self.setup.folder.path} is not {state} yet. "
+            f"Step {self.step} of {self.run.folder.path} is not {state} yet. "
             f"Run `covey phase {phase}` with --step {self.step} and the same settings."
         )
 
     def _record(self) -> dict[str, object]:
-        """A phase that loads no model keeps what the last one to do so wrote about it."""
-        earlier = resuming.compare(self.setup.folder, self.setup.record) or {}
-        return self.setup.record | {"engine": earlier.get("engine", {})}
+        """The run's record, with the engine's facts from the last phase that loaded the model."""
+        earlier = resuming.compare(self.run.folder, self.run.record) or {}
+        return self.run.record | {"engine": earlier.get("engine", {})}
 
-    def _assignment(self) -> Assignment:
-        """It leaves the feed where the step begins."""
-        record, feed = self.setup.record, self._stage.feed
+    def _step_prompts(self) -> StepPrompts:
+        """Work out the step's examples, and leave the feed where the step begins."""
+        record, feed = self.run.record, self._stage.feed
         if self.point:
-            checkpointer.restore(self.setup.parts, self.point)
-        place, examples = feed.state(), feed.take(self._stage.prompts)
-        feed.restore(place)
+            checkpointer.restore_parts(self.run.plan.stateful_parts(), self.point)
+        position, examples = feed.state(), feed.take(self._stage.prompts)
+        feed.restore(position)
         origin = [record[key] for key in ("model_fingerprint", "data_fingerprint", "seed")]
-        sampling = self._stage.collector.generator.sampling
+        sampling = self._stage.rollout.generator.sampling
         digest = self.point.digest if self.point else ""
         weights = derive(json.dumps(origin), repr(sampling), self.step, digest)
-        return Assignment(self.setup.folder.work(self.step), examples, f"{weights:016x}")
+        return StepPrompts(self.run.folder.work(self.step), examples, f"{weights:016x}")
 
-    def _prepared(self) -> Assignment:
-        if not (self.setup.folder.work(self.step) / _PROMPTS).exists():
+    def _prepared(self) -> StepPrompts:
+        if not (self.run.folder.work(self.step) / _PROMPTS).exists():
             raise self._too_early("prepared", "prepare")
-        return self._assignment()
+        return self._step_prompts()
 
-    def _lost(self, found: list[tuple[Shard, Sampled]], allowed: bool) -> list[str]:
+    def _lost_shards(self, found: list[tuple[Shard, ShardContents]], allowed: bool) -> list[str]:
+        """Describe each incomplete shard. Raises if there are any, unless that is `allowed`."""
         lost = [f"{shard} {sampled.fault}" for shard, sampled in found if sampled.fault]
         if not found:
             raise self._too_early("sampled", "generate")
@@ -336,41 +257,139 @@ class Phases:
         return lost
 
     def _sampler(self) -> Sampler:
-        """With the weights that the step begins with."""
-        setup, version = self.setup, self.step - 1
+        """Start a sampler with the weights that the step begins with."""
+        run, version = self.run, self.step - 1
         self.progress.working("loading the model")
-        needs = build.needs(setup.settings, setup.planned)
-        standalone = capabilities(setup.settings.sampler).standalone_sampler
-        if standalone and not capabilities(setup.settings.learner).hosted:
+        spec = build.backend_spec(run.settings, run.plan)
+        standalone = capabilities(run.settings.sampler).standalone_sampler
+        if standalone and not capabilities(run.settings.learner).hosted:
             # The servers need the devices, and the checkpoint's files are all that they need.
             from covey.models.checkpoint import read_checkpoint
 
-            sampler = backends.start_sampler(needs, setup.job.resources)
+            sampler = backends.start_sampler(spec, run.job.resources)
             tensors, merged = read_checkpoint(self.point.path) if self.point else ({}, {})
             sampler.load(Weights(version, tensors, merged))
             return sampler
-        backend = backends.start(replace(needs, reference=False), setup.job.resources)
+        backend = backends.start(replace(spec, reference=False), run.job.resources)
         if self.point:
             backend.learner.load(self.point.path)
         backend.sampler.load(backend.learner.weights(version))
         return backend.sampler
 
-    def _no_servers(self) -> Settings:
-        """Only `generate` needs vLLM. An evaluation is the learner's own model's."""
-        settings = self.setup.settings
+    def _without_servers(self) -> Settings:
+        """The settings without vLLM, which only `generate` needs. The learner's model evaluates."""
+        settings = self.run.settings
         if not capabilities(settings.sampler).standalone_sampler:
             return settings
         return settings.model_copy(update={"sampler": SamplerSettings(precision="same")})
 
 
-def _refuse_what_needs_one_process(settings: Settings, stage: Stage) -> None:
+@dataclass(frozen=True)
+class StepPrompts:
+    """The examples that a step's shards share out, and the folder that the shards write in."""
+
+    work: Path
+    examples: Sequence[Example]
+    weights: str
+    """A digest of the weights and settings that the examples must be sampled with."""
+
+
+@dataclass
+class ShardContents:
+    """A shard's saved groups, from its start up to the first that is missing or unusable."""
+
+    groups: list[Group] = field(default_factory=list)
+    seconds: float = 0.0
+    fault: str | None = None
+    """Why the shard is incomplete, if it is."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One process's share of a step's examples, which it saves a few prompts at a time."""
+
+    prompts: StepPrompts
+    index: int
+    count: int
+
+    def __str__(self) -> str:
+        return f"shard {self.index} of {self.count}"
+
+    @property
+    def rows(self) -> range:
+        """The indices of the shard's examples among the step's."""
+        size = len(self.prompts.examples)
+        return range(self.index * size // self.count, (self.index + 1) * size // self.count)
+
+    @property
+    def path(self) -> Path:
+        return self.prompts.work / f"shard-{self.index}-of-{self.count}"
+
+    @contextmanager
+    def locked(self) -> Iterator[lock.OwnerCheck]:
+        self.path.mkdir(exist_ok=True)
+        busy = f"Another process is sampling {self}. Give each process its own --shard."
+        with lock.held(self.path, busy) as check_owner:
+            yield check_owner
+
+    def add(self, first: int, groups: Sequence[Group], seconds: float) -> None:
+        """Save some groups. `first` is the index of the first group's example."""
+        ids = [group.example.id for group in groups]
+        about = {"weights": self.prompts.weights, "ids": ids, "seconds": seconds}
+        episode_files.write(
+            self._file(first), [g.episodes for g in groups], about, _refuse_unsavable
+        )
+
+    def read(self) -> ShardContents:
+        found, rows = ShardContents(), self.rows
+        while not found.fault and (first := rows.start + len(found.groups)) < rows.stop:
+            try:
+                episodes, about = episode_files.read(self._file(first))
+            except FileNotFoundError:
+                done = f"has only {len(found.groups)} of its {len(rows)} prompts"
+                found.fault = done if found.groups else "is missing"
+            except episode_files.DamagedFile:
+                found.fault = "is damaged"
+            else:
+                examples = self.prompts.examples[first : min(first + len(episodes), rows.stop)]
+                if about["weights"] != self.prompts.weights:
+                    found.fault = "is from other weights or another run"
+                elif about["ids"] != [example.id for example in examples]:
+                    found.fault = "has other prompts"
+                else:
+                    found.groups += map(Group, examples, episodes)
+                    found.seconds += about["seconds"]
+        return found
+
+    def _file(self, first: int) -> Path:
+        return self.path / f"prompts-{first:06d}.safetensors"
+
+
+def _gather_shards(prompts: StepPrompts) -> list[tuple[Shard, ShardContents]]:
+    """Read every shard, there or not. If several shard counts were used, take the furthest on."""
+    names = (re.fullmatch(r"shard-\d+-of-(\d+)", path.name) for path in prompts.work.iterdir())
+    cuts = (
+        [(shard := Shard(prompts, index, count), shard.read()) for index in range(count)]
+        for count in sorted({int(name[1]) for name in names if name})
+    )
+    return max(cuts, key=lambda cut: sum(len(found.groups) for _, found in cut), default=[])
+
+
+def _refuse_unsavable(value: Any) -> NoReturn:
+    raise InputError(
+        f"An environment's `info` holds a {type(value).__name__}, which cannot be saved for the "
+        "rewards phase. Use only numbers, text, lists and dicts there, or use `covey train`."
+    )
+
+
+def _refuse_what_needs_one_process(stage: Stage) -> None:
     if stage.algorithm.dynamic_sampling:
         raise InputError(
             "algorithm.dynamic_sampling samples again after grading, and phases do each once. "
             "Set algorithm.dynamic_sampling=false (algorithm.drop_flat=true leaves flat groups "
             "out), or use `covey train`."
         )
-    if settings.rollout.max_staleness:
+    if stage.settings.rollout.max_staleness:
         raise InputError(
             "rollout.max_staleness overlaps sampling and learning, and phases take turns. "
             "Set rollout.max_staleness=0, or use `covey train`."

@@ -1,8 +1,11 @@
-"""Supplies the loop with graded batches: on demand, or from a thread that samples ahead of it."""
+"""Supply the loop with graded batches: on demand, or from a thread that samples ahead.
 
-from __future__ import annotations
+With `rollout.max_staleness = k`, the thread works up to k steps ahead of the learner, so a batch
+comes from weights that are at most k steps old. With 0, sampling and learning take turns.
+"""
 
 from collections import deque
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from copy import copy
@@ -10,88 +13,98 @@ from dataclasses import replace
 from queue import SimpleQueue
 from threading import Thread
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from covey.contracts import Progress, Sampler
 from covey.runtime import signals
 from covey.runtime.event_loop import POLL_SECONDS, BlockingLoop
-from covey.training.batch import Batch, Stopwatch
+from covey.training.batch import Batch, Timer
+from covey.training.plan import Stage
 from covey.types import Weights
 
-if TYPE_CHECKING:
-    from covey.training.loop import Stage
+SampleBatch = Callable[[Stage, int, int, Timer, Sampler, BlockingLoop], Batch]
+"""Samples and grades a stage's batch, given the step and the version of the sampler's weights."""
 
 
-class Pipeline:
-    """It alone loads the sampler, and only between batches, so a batch has one version."""
+class Prefetcher:
+    """Owns the sampler. It loads weights only between batches, so a batch has one version."""
 
-    def __init__(self, sampler: Sampler, wait: BlockingLoop, progress: Progress) -> None:
+    def __init__(
+        self, sample_batch: SampleBatch, sampler: Sampler, wait: BlockingLoop, progress: Progress
+    ) -> None:
+        self._sample_batch = sample_batch
         self._sampler = sampler
         self._wait = wait
         self._progress = progress
-        self._published: deque[Weights] = deque(maxlen=1)
+        self._newest: deque[Weights] = deque(maxlen=1)
         self._version = -1
+        self._resumed: Batch | None = None
         self._idle_since = perf_counter()
-        self._admitted: dict[int, Future[Batch]] = {}
-        self._ahead: Stage | None = None
+        self._pending: dict[int, Future[Batch]] = {}
+        self._stage_ahead: Stage | None = None
         self._queue: SimpleQueue[tuple[int, Stage, Future[Batch]] | None] = SimpleQueue()
         # A daemon, so that a reward that never returns cannot outlast a second Ctrl-C.
         self._thread = Thread(target=self._serve, name="covey sampling", daemon=True)
 
-    def publish(self, weights: Weights) -> None:
-        """The next batch to begin is sampled from these, unless newer ones come first."""
-        self._published.append(weights)
+    def load(self, weights: Weights) -> None:
+        """Sample the next batch that begins from these weights, unless newer ones come first."""
+        self._newest.append(weights)
+
+    def put(self, batch: Batch) -> None:
+        """Have the next `take` return this batch, which an earlier process sampled."""
+        self._resumed = batch
 
     def take(self, step: int, stage: Stage) -> Batch:
-        """The weights of `step - 1` must have been published."""
+        """Return a step's batch. `load` must have been given the weights of `step - 1`."""
+        if resumed := self._resumed:
+            self._resumed = None
+            return resumed
         start = perf_counter()
         if stage.max_staleness:
-            self._admit(step, stage)
-            self._await(self._admitted[step])
-            batch = self._admitted.pop(step).result()
+            self._schedule(step, stage)
+            self._await(self._pending[step])
+            batch = self._pending.pop(step).result()
             stage.feed.restore(batch.feed_after)
         else:
-            batch = self._collect(step, stage, self._progress)
+            batch = self._sample(step, stage, self._progress)
         waited = dict.fromkeys(["step", "learner_idle"], perf_counter() - start)
-        batch.timing = Stopwatch(self._progress, batch.timing.seconds() | waited)
-        return batch
+        return replace(batch, timer=Timer(self._progress, batch.timer.seconds() | waited))
 
-    def settle(self) -> None:
-        """Leave sampler and graders free until the next `take`, with the newest weights loaded."""
-        for future in self._admitted.values():
+    def drain(self) -> None:
+        """Wait until the sampler and graders are free, and load the newest weights."""
+        for future in self._pending.values():
             self._await(future)
             future.result()
-        self._load()
+        self._load_newest()
 
     def close(self) -> None:
-        """Batches that were sampled ahead are dropped. The stage's feed never moved for them."""
-        for future in self._admitted.values():
+        """Stop the thread, and drop the batches sampled ahead. The feed never moved for them."""
+        for future in self._pending.values():
             future.cancel()
         self._queue.put(None)
         with self._wait.cancelling():
             while self._thread.is_alive() and not signals.forced():
                 self._thread.join(POLL_SECONDS)
-        self._published.clear()
+        self._newest.clear()
 
-    def _admit(self, step: int, stage: Stage) -> None:
-        """The one place that bounds staleness. Nothing runs ahead into another stage."""
+    def _schedule(self, step: int, stage: Stage) -> None:
+        """Queue this step and the later ones that `max_staleness` allows, within the stage."""
         if self._thread.ident is None:
             self._thread.start()
-        if self._ahead is None or self._ahead.last_step != stage.last_step:
-            # The stage's own feed stays at the learner's step, which is what a checkpoint needs.
-            self._ahead = replace(stage, feed=copy(stage.feed))
+        if self._stage_ahead is None or self._stage_ahead.last_step != stage.last_step:
+            # The original feed stays at the learner's step, which is what a checkpoint needs.
+            self._stage_ahead = replace(stage, feed=copy(stage.feed))
         for later in range(step, min(step + stage.max_staleness, stage.last_step) + 1):
-            if later not in self._admitted:
-                self._admitted[later] = Future()
-                self._queue.put((later, self._ahead, self._admitted[later]))
+            if later not in self._pending:
+                self._pending[later] = Future()
+                self._queue.put((later, self._stage_ahead, self._pending[later]))
 
     def _serve(self) -> None:
         while work := self._queue.get():
             step, stage, future = work
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(self._collect(step, stage, Progress()))
-                except BaseException as error:  # The loop meets it after the steps before it.
+                    future.set_result(self._sample(step, stage, Progress()))
+                except BaseException as error:  # `take` raises it, after the earlier steps.
                     future.set_exception(error)
                     return
 
@@ -101,18 +114,17 @@ class Pipeline:
             futures.wait([future], POLL_SECONDS)
             signals.check()
 
-    def _collect(self, step: int, stage: Stage, progress: Progress) -> Batch:
-        timing = Stopwatch(progress, {"sampler_idle": perf_counter() - self._idle_since})
-        batch = Batch(step, timing, feed_before=stage.feed.state())
-        with timing("sync"):
-            self._load()
-        stage.collect(batch, self._sampler, self._version, self._wait)
-        batch.feed_after, self._idle_since = stage.feed.state(), perf_counter()
+    def _sample(self, step: int, stage: Stage, progress: Progress) -> Batch:
+        timer = Timer(progress, {"sampler_idle": perf_counter() - self._idle_since})
+        with timer("sync"):
+            self._load_newest()
+        batch = self._sample_batch(stage, step, self._version, timer, self._sampler, self._wait)
+        self._idle_since = perf_counter()
         return batch
 
-    def _load(self) -> None:
-        if self._published:
-            weights = self._published.pop()
+    def _load_newest(self) -> None:
+        if self._newest:
+            weights = self._newest.pop()
             with signals.at_once():  # A server may take minutes, and nothing saved depends on it.
                 self._sampler.load(weights)
             self._version = weights.version

@@ -1,8 +1,8 @@
-"""Turn `[[teachers]]` and a `teacher_prompt` column into teachers, checked before weights load."""
+"""Build a run's teachers from `[[teachers]]` and the `teacher_prompt` column, and check them."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -14,14 +14,14 @@ from covey.models.source import ModelSource, inspect_model
 from covey.rollout.generate import EpisodeGenerator
 from covey.rollout.teachers import Teacher, TeacherModel, Teachers, teacher_prompts
 from covey.runtime.credentials import redact
-from covey.training import common
+from covey.training import components
 from covey.types import Example
 
 _logger = logging.getLogger("covey")
 
 
 class TeacherPool:
-    """A run's teachers. Its stages share them, so each is loaded once."""
+    """All of a run's teachers. The stages share them, so that each is loaded once."""
 
     def __init__(
         self, settings: Settings, student: ModelSource, *, has_learner: bool = True
@@ -30,7 +30,7 @@ class TeacherPool:
         self._student = student
         self._has_learner = has_learner
         self._longest = 0
-        self._named = [self._teacher(index, own) for index, own in enumerate(settings.teachers)]
+        self._named = [self._teacher(index, entry) for index, entry in enumerate(settings.teachers)]
         self._policy = Teacher(
             "the policy, shown teacher_prompt",
             lambda _: TeacherModel("policy", student.vocabulary, student.context),
@@ -45,17 +45,19 @@ class TeacherPool:
         held_out: Sequence[Example],
         longest: int,
     ) -> Teachers:
-        """For one stage, whose episodes have up to `longest` tokens."""
+        """Check and return one stage's teachers. Its episodes have up to `longest` tokens."""
         rows = [*examples, *held_out]
         prompts = teacher_prompts(rows)
-        members = self._named or [self._policy] * bool(prompts)
+        members = self._named or ([self._policy] if prompts else [])
         teachers = Teachers(members, generator.reworded, settings.rollout.temperature)
-        for row in rows if members else ():
-            teachers.teacher_of(row)  # Refuses a row with no teacher, or with two.
+        if members:
+            for row in rows:
+                teachers.teacher_of(row)  # Refuses a row with no teacher, or with two.
         if held_out and not any(map(teachers.teacher_of, held_out)):
-            with _about("data.eval has no teacher_prompt, so it needs a reward" * bool(prompts)):
-                common.require_reward(settings)
-        if teachers.temperature != 1 and any(own.url for own in settings.teachers):
+            why = "data.eval has no teacher_prompt, so it needs a reward" if prompts else ""
+            with components.prefixed_errors(why):
+                components.require_reward(settings)
+        if teachers.temperature != 1 and any(entry.url for entry in settings.teachers):
             _logger.warning(
                 "teachers: a vLLM server scores only at temperature 1, and rollout.temperature is "
                 "%g. The tempered student is pulled towards the untempered teacher.",
@@ -74,34 +76,36 @@ class TeacherPool:
             )
         return length
 
-    def _teacher(self, index: int, own: TeacherSettings) -> Teacher:
+    def _teacher(self, index: int, entry: TeacherSettings) -> Teacher:
+        """Check one `[[teachers]]` entry. Its model is not loaded until it is opened."""
         key = f"teachers[{index}]"
-        if len(self._settings.teachers) > 1 and not own.tags:
+        if len(self._settings.teachers) > 1 and not entry.tags:
             raise InputError(f"{key}.tags: with several teachers, each needs the tags of its rows.")
-        if own.base and self._settings.lora.merge:
+        if entry.base and self._settings.lora.merge:
             raise InputError(
                 f"{key}.base: lora.merge makes the policy its own base after every step. Name the "
                 "starting model as the teacher's `model` instead."
             )
-        if own.url:
-            name, start = ", ".join(redact(own.urls)), partial(self._reach, key, own.urls)
-        elif own.model:
-            with _about(key):
-                source = teacher_source(self._settings, own)
+        if entry.url:
+            name, start = ", ".join(redact(entry.urls)), partial(self._connect, key, entry.urls)
+        elif entry.model:
+            with components.prefixed_errors(key):
+                source = teacher_source(self._settings, entry)
             _require_same_ids(key, self._student, source)
-            name, start = own.model, partial(self._load, key, source)
+            name, start = entry.model, partial(self._load, key, source)
         else:
             name, start = "the starting model", partial(self._base, key)
-        return Teacher(name, start, frozenset(own.tags), own.tag_column)
+        return Teacher(name, start, frozenset(entry.tags), entry.tag_column)
 
     def _base(self, key: str, resources: ExitStack) -> TeacherModel:
+        """The starting model as a teacher: the learner with its adapter off, if there is one."""
         if not self._has_learner:
             return self._load(key, self._student, resources)
         return TeacherModel("base", self._student.vocabulary, self._student.context)
 
     def _load(self, key: str, source: ModelSource, _: ExitStack) -> TeacherModel:
         settings = self._settings
-        with _about(key):
+        with components.prefixed_errors(key):
             engine = Engine(
                 source,
                 None,
@@ -113,35 +117,34 @@ class TeacherPool:
             )
         return TeacherModel(engine.exact_sampler(), source.vocabulary, source.context)
 
-    def _reach(self, key: str, urls: list[str], resources: ExitStack) -> TeacherModel:
+    def _connect(self, key: str, urls: list[str], resources: ExitStack) -> TeacherModel:
         from covey.backends.vllm.sampler import VllmTeacher
 
-        with _about(f"{key}.url"):
+        with components.prefixed_errors(f"{key}.url"):
             teacher = VllmTeacher(urls, self._student, self._settings.sampler.timeout, resources)
         return TeacherModel(teacher, teacher.vocabulary, teacher.context)
 
 
 def teacher_source(settings: Settings, teacher: TeacherSettings) -> ModelSource:
+    """Inspect a teacher's model, without loading its weights."""
     return inspect_model(teacher.model, None, (), settings.trust_remote_code, teacher.revision)
 
 
 def _require_same_ids(key: str, student: ModelSource, teacher: ModelSource) -> None:
-    """A teacher may have further tokens, and either model may have more padding."""
-    theirs = {number: token for token, number in teacher.tokenizer.get_vocab().items()}
-    ours = student.tokenizer.get_vocab().items()
-    if differing := sorted((n, token) for token, n in ours if theirs.get(n) != token):
+    """Refuse a teacher whose token ids differ from the student's.
+
+    A teacher may have further tokens, and either model may have more padding.
+    """
+    teacher_tokens = {number: token for token, number in teacher.tokenizer.get_vocab().items()}
+    student_ids = student.tokenizer.get_vocab().items()
+    if differing := sorted(
+        (n, token) for token, n in student_ids if teacher_tokens.get(n) != token
+    ):
         number, token = differing[0]
+        theirs = repr(teacher_tokens[number]) if number in teacher_tokens else "missing"
         raise InputError(
             f"{key}.model: {teacher.name} has other token ids than the student, so its scores "
             f"would mean nothing. {len(differing):,} differ: the student's {number} is {token!r}, "
-            f"and the teacher's is {repr(theirs[number]) if number in theirs else 'missing'}. "
+            f"and the teacher's is {theirs}. "
             "Choose a teacher with the student's tokenizer."
         )
-
-
-@contextmanager
-def _about(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}" if place else str(error)) from None

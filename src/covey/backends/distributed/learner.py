@@ -14,7 +14,7 @@ from torch import Tensor
 from covey.backends.distributed.workers import WorkerGroup
 from covey.contracts import Loss
 from covey.kernels.prefix_tree import Tokens, sorted_with_overlap
-from covey.maths.loss import Objective
+from covey.maths.loss import MinibatchLoss
 from covey.runtime import rpc
 from covey.types import Logprobs, TrainSequence, Weights
 
@@ -82,8 +82,8 @@ class RemoteLearner:
 
 def _loss_of_part(loss: Loss, indices: Sequence[int]) -> Loss:
     """The loss for the part of a batch that has these indices."""
-    if isinstance(loss, Objective):  # A rank need not be sent the others' records.
-        return replace(loss, records=[loss.records[index] for index in indices])
+    if isinstance(loss, MinibatchLoss):  # A rank need not be sent the others' inputs.
+        return replace(loss, inputs=[loss.inputs[index] for index in indices])
     return lambda index, scores: loss(indices[index], scores)
 
 

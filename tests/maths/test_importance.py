@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from covey.config.algorithm import RULES
-from covey.maths.importance import weigh
-from covey.maths.loss import Objective, PolicyLoss, Record
+from covey.maths.importance import importance_weights
+from covey.maths.loss import LossInputs, MinibatchLoss, PolicyLoss
 from covey.maths.rules import ClipRange
 from covey.types import Logprobs
 
@@ -58,7 +58,7 @@ PAPERS = {
 }
 
 
-def compare(formula, paper):
+def compare(policy_loss, paper):
     """The share of tokens that were clipped or dropped, having checked every gradient."""
     generator = torch.Generator().manual_seed(0)
     limited = []
@@ -67,12 +67,14 @@ def compare(formula, paper):
         for advantage in (1.3, -0.7) * 6:
             old = torch.rand(9, generator=generator, dtype=torch.float64).log() * 2
             now = (old + spread * torch.randn(9, generator=generator)).clamp(max=0).requires_grad_()
-            record = Record(torch.full_like(old, advantage), sampler=old, old=old)
+            inputs = LossInputs(
+                torch.full_like(old, advantage), inference_logprobs=old, old_logprobs=old
+            )
             scores = Logprobs(now[:, None], now)
-            (ours,) = torch.autograd.grad(Objective(formula, [record])(0, scores), now)
+            (ours,) = torch.autograd.grad(MinibatchLoss(policy_loss, [inputs])(0, scores), now)
             (theirs,) = torch.autograd.grad(-paper(now, old, advantage), now)
             torch.testing.assert_close(ours, theirs)
-            weight = formula.terms(record, scores).weight
+            weight = policy_loss.terms(inputs, scores).weight
             limited.append(weight.clipped | (weight.weights == 0))
     return torch.cat(limited).float().mean()
 
@@ -91,7 +93,7 @@ def test_dual_clip_also_drops_large_ratios_of_negative_advantages():
 def test_a_pessimistic_clamp_holds_only_the_side_that_the_advantage_pushes_to():
     band = ClipRange("ppo", "token", 0.5, 2, "clamp", "pessimistic")
     ratio, advantages = torch.tensor([0.1, 4, 0.1, 4]), torch.tensor([1, 1, -1, -1])
-    weights, clipped = weigh(band, ratio.log(), torch.zeros(4), advantages)
+    weights, clipped = importance_weights(band, ratio.log(), torch.zeros(4), advantages)
     assert weights.tolist() == pytest.approx([0.1, 2, 0.5, 4])
     assert clipped.tolist() == [False, True, True, False]
 
@@ -100,7 +102,7 @@ def test_a_pessimistic_clamp_holds_only_the_side_that_the_advantage_pushes_to():
 def test_a_long_sequences_product_is_finite_and_counts_as_limited(advantage, weight):
     band = ClipRange("ppo", "product", 0.8, 1.2, "drop", "pessimistic")
     old = torch.full([2000], -1.0)
-    weights, clipped = weigh(band, old + 0.05, old, torch.full([2000], advantage))
+    weights, clipped = importance_weights(band, old + 0.05, old, torch.full([2000], advantage))
     assert weights.tolist() == pytest.approx([weight] * 2000)
     assert (clipped | (weights == 0)).all()
 
@@ -108,4 +110,8 @@ def test_a_long_sequences_product_is_finite_and_counts_as_limited(advantage, wei
 @pytest.mark.parametrize("name", sorted(RULES.keys() - {"none"}))
 def test_extreme_ratios_give_finite_weights(name):
     now, old = torch.tensor([0.0, -500, 0, -500]), torch.tensor([-500.0, 0, -500, 0])
-    assert weigh(RULES[name], now, old, torch.tensor([1, 1, -1, -1])).weights.isfinite().all()
+    assert (
+        importance_weights(RULES[name], now, old, torch.tensor([1, 1, -1, -1]))
+        .weights.isfinite()
+        .all()
+    )

@@ -1,4 +1,4 @@
-"""What training, evaluating and sampling set up in the same way."""
+"""Build, from settings, the components that training, evaluating and sampling all use."""
 
 import copy
 import logging
@@ -29,13 +29,18 @@ from covey.types import Example
 
 @dataclass(frozen=True)
 class Job:
+    """What lives for as long as one command: an event loop, graders and other resources."""
+
     wait: BlockingLoop
     resources: ExitStack
     """Closed when the job ends."""
     _graders: list[tuple[object, Grader]] = field(default_factory=list)
 
     def grader(self, settings: Settings) -> Grader:
-        """Stages with the same rewards share one, so that a costly reward is built once."""
+        """The grader of these settings. Stages with the same rewards share one.
+
+        A costly reward is then built only once.
+        """
         rewards, max_tokens = _rewards(settings), settings.rollout.max_tokens
         key = (rewards, max_tokens)
         if grader := next((grader for known, grader in self._graders if known == key), None):
@@ -46,8 +51,8 @@ class Job:
 
 
 @contextmanager
-def job() -> Iterator[Job]:
-    """An event loop for the job, and no library's progress bars across covey's own display."""
+def open_job() -> Iterator[Job]:
+    """Start a job. Meanwhile no library draws progress bars across covey's display."""
     with ExitStack() as resources:
         if transformers_logging.is_progress_bar_enabled():
             transformers_logging.disable_progress_bar()
@@ -64,7 +69,17 @@ def job() -> Iterator[Job]:
             ) from error
 
 
+@contextmanager
+def prefixed_errors(prefix: str) -> Iterator[None]:
+    """Put `prefix`, unless it is empty, before the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{prefix}: {error}" if prefix else str(error)) from None
+
+
 def model_source(settings: Settings) -> ModelSource:
+    """Inspect the settings' model, without loading its weights."""
     return inspect_model(
         settings.model,
         settings.tokenizer,
@@ -75,13 +90,14 @@ def model_source(settings: Settings) -> ModelSource:
 
 
 def require_reward(settings: Settings) -> None:
+    """Refuse settings in which no reward has a weight."""
     scoring = [each for each in _rewards(settings) if each.name != "env" or settings.env]
     if not any(reward.weight for reward in scoring):
         raise InputError("rewards: there is none with a weight. Name one, as in rewards=number.")
 
 
 def _rewards(settings: Settings) -> list[RewardSettings]:
-    """An environment's total is one of them, whether or not it is listed."""
+    """The rewards to grade by. An environment's total is one, whether or not it is listed."""
     listed = [reward for reward in settings.rewards if reward.name == "env"]
     if listed and settings.env is None and not settings.tools:
         raise InputError("rewards: 'env' is an environment's total, but env is not set.")
@@ -93,45 +109,43 @@ def _rewards(settings: Settings) -> list[RewardSettings]:
         weight = 0.0 if entry.on_error in (None, "skip") else entry.weight
         others = [reward for reward in settings.rewards if reward is not entry]
         return [*others, entry.model_copy(update={"weight": weight})]
-    return settings.rewards + [RewardSettings(name="env")] * bool(settings.env and not listed)
+    if settings.env and not listed:
+        return [*settings.rewards, RewardSettings(name="env")]
+    return settings.rewards
 
 
 def training_rows(settings: Settings) -> list[Example]:
     return data.training_rows(settings.data, settings.seed, needs_prompt=settings.env is None)
 
 
-def held_out(settings: Settings, grader: Grader, *, taught: bool = False) -> list[Example]:
-    """A run that is `taught` needs no reward to evaluate by."""
+def held_out_rows(settings: Settings, grader: Grader) -> list[Example]:
+    """The examples of `data.eval`, checked against the rewards. Empty if it is not set."""
     if settings.data.eval is None:
         return []
-    if not taught:
-        require_reward(settings)
     if settings.eval.samples > 1 and settings.eval.temperature == 0 and _rewards(settings):
         raise InputError("eval.samples: greedy samples are all the same. Set eval.temperature too.")
     rows = data.held_out_rows(settings.data, needs_prompt=settings.env is None)
     examples = rows[: settings.eval.limit]
-    try:
+    with prefixed_errors("data.eval"):
         grader.check(examples)
-    except InputError as error:
-        raise InputError(f"data.eval: {error}") from None
     return examples
 
 
-def generator(
+def single_turn_generator(
     settings: Settings, chat: ChatTokenizer, size: int, temperature: float
 ) -> EpisodeGenerator:
-    """Samples as the rollouts do, but for the group's size and the temperature."""
+    """A generator with the rollouts' sampling settings, at this group size and temperature."""
     rollout = settings.rollout
     sampling = replace(rollout.sampling, temperature=temperature)
     return EpisodeGenerator(chat, size, rollout.max_tokens, sampling, tuple(rollout.stop))
 
 
-def player(
+def episode_generator(
     settings: Settings, chat: ChatTokenizer, size: int, temperature: float
 ) -> EpisodeGenerator:
-    """A `generator` whose episodes go on, in the environment and with the tools."""
+    """A generator whose episodes go on over turns, in the environment and with the tools."""
     return replace(
-        generator(settings, chat, size, temperature),
+        single_turn_generator(settings, chat, size, temperature),
         environment=_environment(settings),
         max_turns=settings.rollout.max_turns,
         max_episode_tokens=settings.rollout.max_episode_tokens,
@@ -145,19 +159,22 @@ def _environment(settings: Settings) -> Environment | None:
 def evaluator(
     settings: Settings, chat: ChatTokenizer, examples: list[Example], grader: Grader
 ) -> Evaluator:
-    own = player(settings, chat, settings.eval.samples, settings.eval.temperature)
-    return Evaluator(examples, own, grader, settings.seed, settings.eval.by)
+    generator = episode_generator(settings, chat, settings.eval.samples, settings.eval.temperature)
+    return Evaluator(examples, generator, grader, settings.seed, settings.eval.by)
 
 
-def fit(
+def fit_to_context(
     settings: Settings, chat: ChatTokenizer, examples: list[Example], key: str
 ) -> tuple[list[Example], int]:
-    """The examples that `data.overlong` leaves, and the most tokens that an episode can have."""
+    """The examples that `data.overlong` leaves, and the most tokens that an episode can have.
+
+    `key` names the data in messages.
+    """
     reply = settings.rollout.max_tokens
-    if (played := _environment(settings)) is None:
+    if (env := _environment(settings)) is None:
         fitted = chat.fit(examples, key)
         return fitted.examples, chat.room_after((), fitted.longest + reply)
-    played.check(examples)
+    env.check(examples)
     if all(has_prompt(example.messages) for example in examples):
         examples = chat.fit(examples, key).examples
     # Only the environment knows how long its openings and observations are.
@@ -168,7 +185,10 @@ def fit(
 def longest_reference(
     settings: Settings, chat: ChatTokenizer, examples: list[Example], needed_by: str
 ) -> int:
-    """In an environment a reference is held to the same limits as any episode, so this is 0."""
+    """Require every example to have a reference response, and return the most tokens in one.
+
+    In an environment a reference is held to the same limits as any episode, so the result is 0.
+    """
     if settings.env is None and not settings.tools:
         return references.longest_reference(chat, examples, needed_by)
     references.require_references(examples, needed_by)
@@ -176,7 +196,7 @@ def longest_reference(
 
 
 def save_tokenizer(source: ModelSource, chat: ChatTokenizer, folder: Path) -> None:
-    """With the template that the model was trained under."""
+    """Save the tokenizer with the chat template that the model was trained under."""
     tokenizer = copy.copy(source.tokenizer)
     tokenizer.chat_template = chat.template.source
     tokenizer.save_pretrained(folder)
