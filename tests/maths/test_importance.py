@@ -74,7 +74,7 @@ def compare(policy_loss, paper):
             (ours,) = torch.autograd.grad(MinibatchLoss(policy_loss, [inputs])(0, scores), now)
             (theirs,) = torch.autograd.grad(-paper(now, old, advantage), now)
             torch.testing.assert_close(ours, theirs)
-            weight = policy_loss.terms(inputs, scores).weight
+            weight = policy_loss(inputs, scores).weight
             limited.append(weight.clipped | (weight.weights == 0))
     return torch.cat(limited).float().mean()
 

@@ -221,7 +221,7 @@ def _warn_of_idle_settings(settings: Settings) -> None:
         ("optimizer", ("betas", "eps"), settings.optimizer.name == "sgd", "the optimizer is sgd"),
         ("eval", ("every", "samples", "by"), not evaluates, "data.eval is not set"),
         ("sampler", ("urls", "launch"), unnamed, 'sampler.backend is not "vllm"'),
-        ("sampler", ("precision",), on_servers, "a vLLM server has its each"),
+        ("sampler", ("precision",), on_servers, "a vLLM server has its own"),
         ("sampler", ("workers", "sync"), unnamed, 'sampler.backend is not "ray" or "vllm"'),
         ("learner", ("address",), not on_cluster, 'neither back end is "ray"'),
     ]
