@@ -313,7 +313,7 @@ class Evaluation:
 
     def figures(self) -> dict[str, Any]:
         """The results as a dict that JSON can hold, without the episodes."""
-        figures = {
+        figures: dict[str, Any] = {
             "reward": self.reward,
             "examples": len(self.groups),
             "unscored": self.unscored,

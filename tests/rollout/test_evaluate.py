@@ -60,6 +60,7 @@ def test_the_command_breaks_down_by_a_column_and_saves_its_completions(
     (tmp_path / "light.py").write_text(f"import zlib\n{inspect.getsource(runs.checksum)}")
     settings = [f"model={tiny_model()}", f"data.eval={tmp_path}/rows.json", "rollout.max_tokens=6"]
     settings += [f"rewards={reward}", "eval.samples=3", "eval.temperature=1"]
+    capsys.readouterr()  # Saving the tiny model may import DeepSpeed, which prints.
     with pytest.raises(SystemExit, match="0"):
         main(["eval", *settings, "eval.by=level", "--json", "--save", str(saved)])
     result = json.loads(capsys.readouterr().out)

@@ -32,7 +32,7 @@ def checked_step(step: Any) -> Step:
     """Validate what `step` returned, and copy it with plain types. Raises `EnvError`."""
     if not isinstance(step, Step):
         raise EnvError("step returned no covey.Step", f"it returned {brief(step)}")
-    reward = scalar(step.reward)
+    reward: float = scalar(step.reward)
     if not (isinstance(reward, Real) and abs(reward) < 1e300):
         raise EnvError("step returned a bad reward", f"{brief(step.reward)} is no finite number")
     if not isinstance(step.info, Mapping):
