@@ -8,7 +8,7 @@ import torch
 from covey.engine import assembly
 from covey.errors import InputError
 from covey.kernels import hardware
-from covey.kernels.native.step import FusedStep
+from covey.kernels.native import FusedStep
 from covey.kernels.reference import Kernels
 from covey.models.fast import decoding
 from covey.models.fast.decoder import Decoder

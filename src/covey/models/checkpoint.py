@@ -31,7 +31,7 @@ class TrainedModel:
     def __init__(
         self, model: Any, source: ModelSource, lora: LoraSettings | None, seed: int
     ) -> None:
-        self.parameters = trained_parameters(model)
+        self.parameters: dict[str, Tensor] = dict(trained_parameters(model))
         self.merged: dict[str, Tensor] = {}
         """By layer, the base weights that adapters were merged into, in float32 on the CPU."""
         self._model = model

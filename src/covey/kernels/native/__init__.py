@@ -1,19 +1,37 @@
-"""Kernels in C for the CPU. The sources are in `c/`, and each is tested against the reference."""
+"""Kernels in C for the CPU. The sources are in `c/`, and each is tested against the reference.
+
+This file has `NativeKernels`, the fused decode step, and the autograd functions of the row-wise
+kernels: norm, SwiGLU, RoPE and log-softmax. Attention and linear layers have a file each.
+"""
 
 from collections.abc import Sequence
+from ctypes import Structure, addressof, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from covey.kernels.kv_cache import KVCache, KVCacheShape
+from covey.kernels.kv_cache import DecodeSlots, KVCache, KVCacheShape
 from covey.kernels.native import heap
-from covey.kernels.native.attention import MAX_HEAD_DIM, NativeKVCache, TreeAttention
+from covey.kernels.native.attention import (
+    MAX_HEAD_DIM,
+    Heads,
+    NativeKVCache,
+    SlotTable,
+    TreeAttention,
+)
 from covey.kernels.native.library import Library, require_shape
 from covey.kernels.native.linear import PackedLinear
-from covey.kernels.native.rowwise import AddNorm, LogProbs, Rope, SwiGLU
-from covey.kernels.native.step import FusedStep
 from covey.kernels.prefix_tree import PrefixTree
-from covey.kernels.reference import FusedLayers, Kernels, LayerWeights, Linear, SampledTokens
+from covey.kernels.reference import (
+    ROTATION,
+    FusedLayers,
+    Kernels,
+    LayerWeights,
+    Linear,
+    SampledTokens,
+)
 
 
 class NativeKernels(Kernels):
@@ -88,3 +106,197 @@ class NativeKernels(Kernels):
         inputs = logits.contiguous(), uniforms.contiguous(), temperature
         self._library.draw(*inputs, rows, size, head_size, *sampled)
         return sampled
+
+
+_NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
+_PRODUCTS = ("qkv", "attention_out", "gate_up", "mlp_out")
+
+
+class _Block(Structure):
+    """One layer's weights, as in c/step.c. It keeps the tensors that it points at alive."""
+
+    _fields_ = tuple((name, c_void_p) for name in (*_NORMS, *_PRODUCTS))
+
+    def __init__(self, layer: LayerWeights, heads: Heads, width: int) -> None:
+        norms = [layer.attention_norm, layer.mlp_norm, *(layer.qk_norms or ())]
+        self.norms = [norm.detach().float().contiguous() for norm in norms]
+        self.products = [getattr(layer, name).packed for name in _PRODUCTS]
+        for norm, size in zip(self.norms, (width, width, heads.dim, heads.dim), strict=False):
+            require_shape(norm, size)
+        mixed, inner = heads.heads * heads.dim, self.products[-1].inputs
+        qkv = mixed + 2 * heads.kv_heads * heads.dim
+        sizes = [(product.inputs, product.outputs) for product in self.products]
+        if sizes != [(width, qkv), (mixed, width), (width, 2 * inner), (inner, width)]:
+            raise ValueError(f"Products of {sizes} inputs and outputs do not make a layer.")
+        pointers = dict(zip(_NORMS, map(Tensor.data_ptr, self.norms), strict=False))
+        pointers.update(zip(_PRODUCTS, map(addressof, self.products), strict=True))
+        super().__init__(**pointers)
+
+
+class FusedStep:
+    """Runs all layers of a decode step in one C call, to avoid Python's overhead per kernel.
+
+    The results equal those of the separate kernels, bit for bit.
+    """
+
+    @staticmethod
+    def suits(layers: Sequence[LayerWeights]) -> bool:
+        """Whether every linear layer is a `PackedLinear`, as fusing requires."""
+        products = (getattr(layer, name) for layer in layers for name in _PRODUCTS)
+        return all(isinstance(product, PackedLinear) for product in products)
+
+    def __init__(
+        self, library: Library, layers: Sequence[LayerWeights], eps: float, cache: NativeKVCache
+    ) -> None:
+        shape = cache.shape
+        if len(layers) > shape.layers:
+            raise IndexError(f"{len(layers)} layers do not fit in {shape}.")
+        self._library, self._eps, self._cache = library, eps, cache
+        self._width = len(layers[0].attention_norm)
+        self._heads = Heads(layers[0].qkv.outputs // shape.head_dim, shape.kv_heads, shape.head_dim)
+        self._blocks = [_Block(layer, self._heads, self._width) for layer in layers]
+        self._array = (_Block * len(layers))(*self._blocks)
+        products = [product for block in self._blocks for product in block.products]
+        # An int8 row is padded to whole rotations.
+        self._widest = max(max(p.inputs + ROTATION, p.outputs, p.total_rank) for p in products)
+
+    def __call__(
+        self, residual: Tensor, update: Tensor, cos: Tensor, sin: Tensor, seqs: DecodeSlots
+    ) -> tuple[Tensor, Tensor]:
+        slots, cache = SlotTable(seqs), self._cache
+        for tensor in residual, update:
+            require_shape(tensor, slots.count, self._width)
+        for tensor in cos, sin:
+            require_shape(tensor, slots.count, self._heads.dim // 2)
+        residual, update = residual.clone(), update.clone()
+        a, b, hidden = update.new_empty(3, slots.count, self._widest)
+        x_int8, scales = torch.empty_like(a, dtype=torch.uint8), residual.new_empty(slots.count)
+        scratch = a, b, hidden, x_int8, scales
+        model = self._array, len(self._array), self._heads, self._eps
+        if not self._library.decode_layers(
+            *model, *cache.pools, slots, cos, sin, residual, update, *scratch
+        ):
+            raise IndexError(f"A row does not fit in {cache.shape}.")
+        return residual, update
+
+
+_Gradients = tuple[Tensor | None, ...]
+
+
+class Kernel(torch.autograd.Function):
+    """An autograd function whose `forward` takes no context, so that `run` can skip autograd."""
+
+    @classmethod
+    def run(cls, *arguments: Any) -> Any:
+        return cls.apply(*arguments) if torch.is_grad_enabled() else cls.forward(*arguments)
+
+
+class AddNorm(Kernel):
+    """`Kernels.add_norm` in C. It also returns each row's 1 / RMS, for the backward pass."""
+
+    @staticmethod
+    def forward(
+        library: Library, residual: Tensor, update: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rows, width = residual.shape
+        require_shape(update, rows, width)
+        require_shape(weight, width)
+        results = torch.empty_like(residual), torch.empty_like(update), residual.new_empty(rows)
+        library.add_norm(residual, update, weight, eps, rows, width, *results)
+        return results
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
+        ctx.library, _, _, weight, _ = inputs
+        total, normed, scales = output
+        ctx.save_for_backward(normed, scales, weight, total if weight.requires_grad else None)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, total_grad: Tensor, normed_grad: Tensor, _: Tensor) -> _Gradients:
+        normed, scales, weight, total = ctx.saved_tensors
+        grads = total_grad.contiguous(), normed_grad.contiguous()
+        results = torch.empty_like(grads[0]), torch.empty_like(grads[1])
+        ctx.library.add_norm_backward(normed, scales, weight, *grads, *normed.shape, *results)
+        weight_grad = None if total is None else scales @ (total * normed_grad)
+        return None, *results, weight_grad, None
+
+
+class SwiGLU(Kernel):
+    @staticmethod
+    def forward(library: Library, gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+        require_shape(gate_up, rows, 2 * width)
+        y = gate_up.new_empty(rows, width)
+        library.swiglu(gate_up, rows, width, y)
+        return y
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.library, gate_up = inputs
+        ctx.save_for_backward(gate_up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, y_grad: Tensor) -> _Gradients:
+        (gate_up,) = ctx.saved_tensors
+        grad = torch.empty_like(gate_up)
+        ctx.library.swiglu_backward(gate_up, y_grad.contiguous(), *y_grad.shape, grad)
+        return None, grad
+
+
+class Rope(Kernel):
+    """`Kernels.apply_rope` in C. Its gradient is the same rotation in the other `direction`."""
+
+    @staticmethod
+    def forward(
+        library: Library, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, direction: int
+    ) -> Tensor:
+        rows, heads, head_dim = qkv.shape
+        require_shape(cos, rows, head_dim // 2)
+        require_shape(sin, rows, head_dim // 2)
+        if head_dim % 2 or not 0 <= kv_heads <= heads:
+            raise ValueError(f"Cannot rotate {tuple(qkv.shape)} with {kv_heads} key-value heads.")
+        rotated = torch.empty_like(qkv)
+        library.rotate(qkv, cos, sin, direction, rows, heads, heads - kv_heads, head_dim, rotated)
+        return rotated
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.library, _, cos, sin, ctx.kv_heads, ctx.direction = inputs
+        ctx.save_for_backward(cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> _Gradients:
+        back = *ctx.saved_tensors, ctx.kv_heads, -ctx.direction
+        return None, Rope.run(ctx.library, grad.contiguous(), *back), None, None, None, None
+
+
+class LogProbs(torch.autograd.Function):
+    """`Kernels.logprobs` in C. The backward pass overwrites the logits, so it can run only once."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, library: Library, logits: Tensor, targets: Tensor, temperature: float
+    ) -> Tensor:
+        (rows, size), count = logits.shape, targets.shape[1]
+        require_shape(targets, rows, count)
+        if (targets >= size).any():
+            raise IndexError(f"Token {targets.max()} is not in a vocabulary of {size}.")
+        chosen = torch.empty(rows, count, dtype=torch.float32)
+        normalizers = torch.empty(rows, 2, dtype=torch.float32)
+        library.logprobs(logits, targets, temperature, rows, size, count, chosen, normalizers)
+        ctx.library, ctx.temperature = library, temperature
+        ctx.save_for_backward(logits, targets, normalizers)
+        return chosen
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, chosen_grad: Tensor) -> _Gradients:
+        logits, targets, normalizers = ctx.saved_tensors
+        sizes = *logits.shape, targets.shape[1]
+        ctx.library.logprobs_backward(
+            logits, targets, ctx.temperature, *sizes, chosen_grad.contiguous(), normalizers
+        )
+        torch.autograd.graph.increment_version(logits)
+        return None, logits.detach(), None, None
