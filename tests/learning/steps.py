@@ -22,7 +22,7 @@ def algorithm(inexact=False, **settings):
     return resolve(AlgorithmSettings(**settings), group_size=4, inexact_sampler=inexact)
 
 
-def method(sampling=None, optimizer=None, reward_weights=None, steps=10, seed=0, **settings):
+def stage(sampling=None, optimizer=None, reward_weights=None, steps=10, seed=0, **settings):
     """The parts of a stage that learning uses."""
     resolved = algorithm(**settings)
     updates = steps * updates_per_step(resolved, episodes=16)

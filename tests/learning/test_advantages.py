@@ -8,12 +8,12 @@ from pytest import approx
 from covey.config.algorithm import PRESETS
 from covey.learning.advantages import compute_advantages
 from covey.types import Turn
-from tests.learning.steps import advantages_of, episode, group, method
+from tests.learning.steps import advantages_of, episode, group, stage
 
 
 def credit(*groups, **settings):
     groups = [group(*members) for members in groups]
-    compute_advantages(groups, method(**settings).estimator)
+    compute_advantages(groups, stage(**settings).estimator)
     return advantages_of(groups)
 
 
@@ -151,7 +151,7 @@ def played(*rewards, final=0.0, weight=1.0):
 def by_turn(members, weight=1.0, **settings):
     weights = {"env": weight, "score": 1.0}
     compute_advantages(
-        [group(*members)], method(credit="turn", reward_weights=weights, **settings).estimator
+        [group(*members)], stage(credit="turn", reward_weights=weights, **settings).estimator
     )
     parts = [e.token_advantages.split([turn.sampled for turn in e.turns]) for e in members]
     return [[part.unique().item() for part in own] for own in parts]
@@ -201,7 +201,7 @@ def test_a_teacher_adds_to_each_turns_credit_and_a_masked_episode_has_none():
     for member in members:
         member.teacher_logprobs = torch.tensor([-1.0, -100.0, torch.nan])
     settings = {"credit": "turn", "teacher_coef": 0.5, "mask_truncated": True}
-    compute_advantages([group(*members)], method(reward_weights={"env": 1.0}, **settings).estimator)
+    compute_advantages([group(*members)], stage(reward_weights={"env": 1.0}, **settings).estimator)
     assert members[0].token_advantages.tolist() == approx([2 / 3 - 0.5, -10, 0])
     assert members[2].advantage is members[2].token_advantages is None
 

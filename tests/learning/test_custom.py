@@ -12,7 +12,7 @@ from covey.learning.advantages import compute_advantages
 from covey.learning.custom import build_policy_loss
 from tests import engines
 from tests.learning import steps
-from tests.learning.steps import Watched, assert_same_gradient, method, run_step
+from tests.learning.steps import Watched, assert_same_gradient, run_step, stage
 
 MANUAL = Path(__file__).parents[2] / "docs" / "algorithms.md"
 
@@ -37,7 +37,7 @@ def gradient(tiny_model):
     def of_a_second_update(**settings):
         built = engines.build(tiny_model())
         learner = Watched(built, drift=0.2)
-        run_step(method(epochs=2, **settings), steps.sample_groups(built.sampler), learner)
+        run_step(stage(epochs=2, **settings), steps.sample_groups(built.sampler), learner)
         return learner.updates[1].gradient
 
     return of_a_second_update
@@ -45,7 +45,7 @@ def gradient(tiny_model):
 
 def test_an_advantage_function_gets_each_groups_scored_episodes(example):
     groups = [steps.group(1, 0, None, 0, 0), steps.group(0, 0)]
-    compute_advantages(groups, method(advantage=example("max_rl")).estimator)
+    compute_advantages(groups, stage(advantage=example("max_rl")).estimator)
     assert steps.advantages_of(groups) == [pytest.approx([3, -1, None, -1, -1], abs=1e-4), [0, 0]]
 
 
@@ -54,7 +54,7 @@ def test_an_advantage_function_is_given_what_it_names_and_may_train_flat_groups(
         "def f(lengths, rewards_by_name, k=3): return k * lengths + rewards_by_name['score']"
     )
     groups = [steps.group(0.5, 0.5)]
-    compute_advantages(groups, method(advantage=spec, scale="group").estimator)
+    compute_advantages(groups, stage(advantage=spec, scale="group").estimator)
     assert steps.advantages_of(groups) == [[6.5, 6.5]]
 
 
@@ -72,7 +72,7 @@ def test_a_whole_loss_trains_as_the_preset_that_it_spells_out(example, gradient)
 
 def test_a_whole_loss_also_sees_episodes_with_no_advantage(write, tiny_model):
     built = engines.build(tiny_model())
-    chosen = method(loss=write("def f(**given): return -given['logprobs']"))
+    chosen = stage(loss=write("def f(**given): return -given['logprobs']"))
     outcome = run_step(chosen, steps.sample_groups(built.sampler, [[1, 1]]), built.learner)
     assert outcome.metrics["grad_norm"] > 0
 
@@ -96,7 +96,7 @@ def test_a_formula_with_a_users_function_survives_pickling(example):
 )
 def test_some_faults_show_before_any_training(write, key, source, settings, message):
     with pytest.raises(InputError, match=message):
-        method(**{key: write(source)}, **settings)
+        stage(**{key: write(source)}, **settings)
 
 
 @pytest.mark.parametrize(

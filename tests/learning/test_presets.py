@@ -168,7 +168,7 @@ def second_update(folder, paper, sampling, rank=4, **settings):
         episode.logprobs = episode.head = episode.reward = None
     steps.stir(built.parameters, 0.05, seed=2)
     learner = steps.Watched(built, drift=0.12)
-    outcome = steps.run_step(steps.method(sampling, epochs=2, **settings), groups, learner)
+    outcome = steps.run_step(steps.stage(sampling, epochs=2, **settings), groups, learner)
 
     def table(weights, episode):
         for name, parameter in trained.items():

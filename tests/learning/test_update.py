@@ -15,7 +15,7 @@ from covey.learning.update import update
 from covey.types import Sampling
 from tests import engines
 from tests.learning import steps
-from tests.learning.steps import Watched, assert_same_gradient, episodes_of, method, run_step
+from tests.learning.steps import Watched, assert_same_gradient, episodes_of, run_step, stage
 
 FLAT = [[1, 1], [0, 0, 0]]
 
@@ -32,7 +32,7 @@ def groups(built):
 
 def gradient(built, groups, **settings):
     learner = Watched(built)
-    run_step(method(**settings), copy.deepcopy(groups), learner)
+    run_step(stage(**settings), copy.deepcopy(groups), learner)
     (only,) = learner.updates
     return only.gradient
 
@@ -92,7 +92,7 @@ def test_a_constant_added_to_a_groups_rewards_changes_nothing(built, seed):
 )
 def test_with_equal_weights_the_ratio_is_1_however_tokens_are_sampled(built, sampling, head_size):
     groups = steps.sample_groups(built.sampler, sampling=sampling, head_size=head_size)
-    metrics = run_step(method(sampling, centering=head_size), groups, built.learner).metrics
+    metrics = run_step(stage(sampling, centering=head_size), groups, built.learner).metrics
 
     assert metrics["gap/abs_max"] < 1e-4
     assert metrics["weight/clipped"] == 0
@@ -103,7 +103,7 @@ def test_the_figures_are_those_of_an_independent_pass(tiny_model, built, groups)
     sampled_by, _ = engines.plain_twin(tiny_model(), built)
     steps.stir(built.parameters, 0.15, seed=0)
     model, _ = engines.plain_twin(tiny_model(), built)
-    metrics = run_step(method(), groups, built.learner).metrics
+    metrics = run_step(stage(), groups, built.learner).metrics
 
     trained = [episode for episode in episodes_of(groups) if episode.advantage]
     ids = torch.tensor([token for episode in trained for token in episode.completion_ids])[:, None]
@@ -141,7 +141,7 @@ def test_a_control_run_logs_centering_and_applies_none(built, groups):
 
     assert_same_gradient(gradient(built, groups, log_centering=32), uncentred)
     assert (gradient(built, groups) - uncentred).norm() > 1e-3 * uncentred.norm()
-    logged = run_step(method(preset="gspo", log_centering=32), groups, built.learner).metrics
+    logged = run_step(stage(preset="gspo", log_centering=32), groups, built.learner).metrics
     assert logged["centering/abs_mean"] == logged["centering/abs_mean_unweighted"] > 0
 
 
@@ -160,7 +160,7 @@ def test_a_control_run_logs_centering_and_applies_none(built, groups):
 )
 def test_no_forward_pass_is_wasted(built, groups, settings, passes, trained):
     learner = Watched(built)
-    run_step(method(**settings), groups, learner)
+    run_step(stage(**settings), groups, learner)
     assert learner.passes == passes
     assert len(learner.batches[0]) == trained
 
@@ -172,7 +172,7 @@ def test_flat_groups_count_in_the_denominator_unless_they_are_dropped(built, gro
 
 
 def test_a_step_of_flat_groups_takes_no_update_but_measures_the_gap(built, groups):
-    chosen, learner = method(), Watched(built)
+    chosen, learner = stage(), Watched(built)
     outcome = run_step(chosen, steps.sample_groups(built.sampler, FLAT), learner)
 
     assert not learner.batches and not learner.updates and not steps.update_lines(outcome)
@@ -186,7 +186,7 @@ def test_when_every_episode_is_masked_there_is_no_update(built, groups, preset, 
     for episode in episodes_of(groups):
         episode.finish = "length"
     learner = Watched(built)
-    outcome = run_step(method(preset=preset, mask_truncated=True), groups, learner)
+    outcome = run_step(stage(preset=preset, mask_truncated=True), groups, learner)
 
     assert not learner.updates
     assert "rollout.max_tokens (10)" in caplog.text
@@ -197,7 +197,7 @@ def test_an_injected_reference_trains_as_plain_likelihood(tiny_model, built):
     sampling = Sampling(top_k=2)
     (group,) = steps.sample_groups(built.sampler, [[0, 0, 0, 1]], sampling)
     reference = group.episodes[-1] = steps.episode(1, logprobs=None)
-    chosen, learner = method(sampling, reduce="sum"), Watched(built)
+    chosen, learner = stage(sampling, reduce="sum"), Watched(built)
     compute_advantages([group], chosen.estimator)
     for episode in group.episodes[:-1]:
         episode.advantage = 0.0
@@ -215,7 +215,7 @@ def test_a_warning_says_when_nearly_every_weight_is_clamped(tiny_model, caplog):
     (scores,) = built.learner.logprobs([trace])
     fields = {"tokens": trace.tokens, "mask": trace.mask, "logprobs": scores.untruncated - 0.05}
     group = steps.group(steps.episode(1, **fields), steps.episode(0, **fields))
-    chosen = method(preset="reinforce", weight={"name": "ppo", "level": "product"})
+    chosen = stage(preset="reinforce", weight={"name": "ppo", "level": "product"})
 
     metrics = run_step(chosen, [group], built.learner).metrics
     run_step(chosen, [group], built.learner)
@@ -227,7 +227,7 @@ def test_a_warning_says_when_nearly_every_weight_is_clamped(tiny_model, caplog):
 
 def cuts(built, groups, step=1, **settings):
     learner = Watched(built)
-    outcome = run_step(method(preset="grpo", **settings), groups, learner, step)
+    outcome = run_step(stage(preset="grpo", **settings), groups, learner, step)
     assert (
         len(steps.update_lines(outcome))
         == len(learner.updates)
@@ -255,12 +255,12 @@ def test_minibatch_size_counts_episodes_after_flat_groups_have_left(built, group
 
 def test_more_minibatches_than_episodes_is_refused():
     with pytest.raises(InputError, match="only 16 episodes"):
-        method(minibatches=17)
+        stage(minibatches=17)
 
 
 @pytest.mark.parametrize("settings", [{}, {"preset": "dr_grpo"}])
 def test_the_gap_is_from_before_the_first_update(built, groups, settings):
-    outcome = run_step(method(epochs=2, **settings), groups, Watched(built, drift=0.2))
+    outcome = run_step(stage(epochs=2, **settings), groups, Watched(built, drift=0.2))
     first, second = (
         line["weight/clipped"] + line["weight/dropped"] for line in steps.update_lines(outcome)
     )
@@ -280,7 +280,7 @@ def test_the_gap_is_from_before_the_first_update(built, groups, settings):
 def test_a_schedule_counts_updates_and_resumes(built, groups, optimizer, rates):
     learner, state = Watched(built), None
     for step in (1, 2, 3):
-        chosen = method(optimizer={"lr": 1e-3} | optimizer, steps=3, epochs=2)
+        chosen = stage(optimizer={"lr": 1e-3} | optimizer, steps=3, epochs=2)
         if state:
             chosen.scheduler.restore(json.loads(state))
         run_step(chosen, groups, learner, step)
@@ -290,7 +290,7 @@ def test_a_schedule_counts_updates_and_resumes(built, groups, optimizer, rates):
 
 @pytest.mark.parametrize(("fault", "what"), [("logprob", "loss"), ("gradient", "gradient")])
 def test_what_is_not_finite_never_reaches_the_weights(built, groups, fault, what, caplog):
-    chosen, learner = method(optimizer={"lr": 0.1}), built.learner
+    chosen, learner = stage(optimizer={"lr": 0.1}), built.learner
 
     def bad_step():
         spoiled = copy.deepcopy(groups)
@@ -319,7 +319,7 @@ def test_what_is_not_finite_never_reaches_the_weights(built, groups, fault, what
 
 
 def test_a_step_that_has_changed_the_weights_ends_before_the_run_stops(built, groups):
-    chosen, learner = method(epochs=5), Watched(built, drift=math.nan)
+    chosen, learner = stage(epochs=5), Watched(built, drift=math.nan)
     assert run_step(chosen, groups, learner).metrics["updates/skipped"] == 4
     with pytest.raises(RunError):
         run_step(chosen, groups, learner)

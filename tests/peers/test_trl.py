@@ -107,7 +107,7 @@ def trl(tiny_model, tmp_path_factory):
 def test_advantages_and_gradients_agree(tiny_model, trl, name):
     built, groups = rollouts(tiny_model())
     learner = steps.Watched(built)
-    chosen = steps.method(SAMPLING, {"lr": LR}, WEIGHTS, epochs=2, **CASES[name][0])
+    chosen = steps.stage(SAMPLING, {"lr": LR}, WEIGHTS, epochs=2, **CASES[name][0])
 
     outcome = steps.run_step(chosen, groups, learner)
 

@@ -171,8 +171,8 @@ class Loop:
             if checkpointer.learner_is_at_done and evaluator.is_due(done) and evaluator.lacks(done):
                 prefetcher.drain()
                 evaluator.run(done)
-            if steps and (batch := checkpointer.unfinished_batch(self.plan.at(done + 1).feed)):
-                prefetcher.put(batch)
+            if steps:
+                prefetcher.resumed = checkpointer.unfinished_batch(self.plan.at(done + 1).feed)
             with checkpointer.saving_on_failure():
                 train_steps(self, prefetcher, steps)
 

@@ -142,9 +142,8 @@ class Phases:
             files.write_folder(checkpointer.graded_path(folder, self.step), batch.save)
         message = f"Step {self.step}: {len(groups):,} groups are graded."
         if lost:
-            message += (
-                f" Left out: {missing:,} of the {stage.prompts:,} prompts ({'; '.join(lost)})."
-            )
+            reasons = "; ".join(lost)
+            message += f" Left out: {missing:,} of the {stage.prompts:,} prompts ({reasons})."
         return message
 
     def train(self) -> str:
@@ -153,10 +152,8 @@ class Phases:
             return f"Step {self.step} is trained already."
         if not (self._training or checkpointer.graded_path(self.run.folder, self.step).exists()):
             raise self._too_early("graded", "rewards")
-        stage = self._stage
-        with build.open_loop(
-            self.run, self.progress, backend_settings=self._without_servers()
-        ) as loop:
+        stage, settings = self._stage, self._without_servers()
+        with build.open_loop(self.run, self.progress, backend_settings=settings) as loop:
             saver = loop.checkpointer
             saver.eager = True
             batch = saver.unfinished_batch(stage.feed)
@@ -366,7 +363,7 @@ class Shard:
 
 
 def _gather_shards(prompts: StepPrompts) -> list[tuple[Shard, ShardContents]]:
-    """Read every shard, there or not. If several shard counts were used, take the furthest on."""
+    """Read every shard. If several shard counts were used, take the one with the most groups."""
     names = (re.fullmatch(r"shard-\d+-of-(\d+)", path.name) for path in prompts.work.iterdir())
     cuts = (
         [(shard := Shard(prompts, index, count), shard.read()) for index in range(count)]

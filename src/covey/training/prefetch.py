@@ -37,7 +37,8 @@ class Prefetcher:
         self._progress = progress
         self._newest: deque[Weights] = deque(maxlen=1)
         self._version = -1
-        self._resumed: Batch | None = None
+        self.resumed: Batch | None = None
+        """A batch that an earlier process sampled, for the next `take` to return."""
         self._idle_since = perf_counter()
         self._pending: dict[int, Future[Batch]] = {}
         self._stage_ahead: Stage | None = None
@@ -49,14 +50,10 @@ class Prefetcher:
         """Sample the next batch that begins from these weights, unless newer ones come first."""
         self._newest.append(weights)
 
-    def put(self, batch: Batch) -> None:
-        """Have the next `take` return this batch, which an earlier process sampled."""
-        self._resumed = batch
-
     def take(self, step: int, stage: Stage) -> Batch:
         """Return a step's batch. `load` must have been given the weights of `step - 1`."""
-        if resumed := self._resumed:
-            self._resumed = None
+        if resumed := self.resumed:
+            self.resumed = None
             return resumed
         start = perf_counter()
         if stage.max_staleness:
