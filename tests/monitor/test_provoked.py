@@ -51,7 +51,12 @@ FAULTS = {
         ["50% all wrong, 50% all right", "rollout.temperature (1)"],
     ),
     "unread": (
-        {"rewards": [in_process(boxed)], "data": {"train": DIGITS}, "rollout": {"group_size": 16}},
+        {
+            "rewards": [in_process(boxed)],
+            "data": {"train": asked("2", "abcdefgh")},
+            # Stopping at the gold answer makes a random model end with it often.
+            "rollout": {"group_size": 16, "max_tokens": 64, "stop": ["2"]},
+        },
         ["marked wrong end with the gold answer", "data.system"],
     ),
     "truncated": ({"rollout": {"stop": [], "max_tokens": 3}}, ["rollout.max_tokens (3)"]),
