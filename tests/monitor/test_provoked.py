@@ -53,9 +53,13 @@ FAULTS = {
     "unread": (
         {
             "rewards": [in_process(boxed)],
-            "data": {"train": asked("2", "abcdefgh")},
-            # Stopping at the gold answer makes a random model end with it often.
-            "rollout": {"group_size": 16, "max_tokens": 64, "stop": ["2"]},
+            "data": {"train": [row | {"response": "2"} for row in asked("2", "abcdefgh")]},
+            # The first stage teaches the model to give the right answer, but not to box it.
+            "stages": [
+                {"steps": 10, "algorithm": {"preset": "sft"}, "optimizer": {"lr": 0.03}},
+                {"steps": 6},
+            ],
+            "steps": 16,
         },
         ["marked wrong end with the gold answer", "data.system"],
     ),
