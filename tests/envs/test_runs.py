@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import covey
 from covey.cli import main
 from covey.models.fast.decoder import Decoder
-from covey.rollout.metrics import turn_metrics
+from covey.rollout.collect import turn_metrics
 from covey.types import Group
 from tests import runs, tiny
 from tests.engines import flat, plain_logprobs, spy

@@ -11,7 +11,7 @@ from covey.config import algorithm, loading
 from covey.config.settings import OptimizerSettings, Provenance, Settings
 from covey.errors import InputError
 from covey.run import load_settings
-from covey.run.lock import FolderLost
+from covey.run.folder import FolderLost
 from tests import runs, tiny
 from tests.run.folders import contents
 

@@ -1,7 +1,7 @@
 import pickle
 import threading
 
-from covey.runtime.calling import Parameters
+from covey.runtime.plugins import Parameters
 
 OFFERED = {"answer": 1, "scale": 2, "other": 3}
 

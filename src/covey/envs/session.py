@@ -21,8 +21,8 @@ from covey.envs.wrappers import (
 from covey.errors import InputError, suggest
 from covey.rewards.arguments import row_values
 from covey.rewards.function import copied
-from covey.runtime.calling import Parameters
 from covey.runtime.notices import CallMonitor, warn
+from covey.runtime.plugins import Parameters
 from covey.types import Example, Message, ReplyParts, Step
 
 

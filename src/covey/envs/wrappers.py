@@ -17,7 +17,7 @@ from covey.envs.calls import EnvError, then
 from covey.replies import with_reply
 from covey.rewards.arguments import example_values, question
 from covey.rewards.function import copied, scalar
-from covey.runtime.calling import Parameters
+from covey.runtime.plugins import Parameters
 from covey.seeds import derive
 from covey.types import Example, Message, Step
 

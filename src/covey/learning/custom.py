@@ -18,7 +18,7 @@ from covey.maths.importance import Rule
 from covey.maths.loss import PolicyLoss
 from covey.rewards.worker import UnsendableError, pack_function
 from covey.runtime import plugins
-from covey.runtime.calling import Parameters
+from covey.runtime.plugins import Parameters
 
 ADVANTAGE_INPUTS = ("rewards", "lengths", "rewards_by_name")
 WEIGHT_INPUTS = ("ratio", "advantages")

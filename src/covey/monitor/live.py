@@ -13,7 +13,7 @@ from covey.monitor import report, trackers
 from covey.monitor.diagnosis import Diagnosis, RunHistory, finding_with_replies
 from covey.monitor.trackers import Scalars, Tracker, scalars_of
 from covey.run import RunFolder, logs
-from covey.run.lock import FolderLost
+from covey.run.folder import FolderLost
 from covey.runtime.notices import WarnOnce
 from covey.types import Evaluation, Metrics
 

@@ -17,7 +17,7 @@ from covey.data.messages import has_prompt
 from covey.data.rows import USUAL_NAMES, candidates
 from covey.errors import InputError, suggest
 from covey.replies import parts_of, with_reply
-from covey.runtime.calling import Parameters
+from covey.runtime.plugins import Parameters
 from covey.types import Episode, Example, Message
 
 _ENV_NAMES = {"env_info", "env_reward"}

@@ -10,9 +10,8 @@ from typing import Any
 from covey.contracts import Learner, Sampler
 from covey.errors import InputError, suggest
 from covey.rewards import Grader
-from covey.rollout.collect import require_replies
+from covey.rollout.collect import mean, require_replies
 from covey.rollout.generate import EpisodeGenerator
-from covey.rollout.metrics import mean
 from covey.rollout.teachers import Teachers
 from covey.types import Episode, Evaluation, Example, Group, Sampling
 

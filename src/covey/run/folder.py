@@ -1,25 +1,32 @@
-"""The run folder: where each of its files is, and how they are read and written.
+"""The run folder: where each of its files is, how they are read and written, and its lock.
 
-`docs/runs.md` describes the format. `covey.run.resuming.open_run` opens a folder for writing.
+`docs/run-folder.md` describes the format. `covey.run.resuming.open_run` opens a folder for writing.
 """
 
 import json
 import logging
-from collections.abc import Callable, Container, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from covey.config import load, stored
 from covey.config.sections import CheckpointSettings
 from covey.data import fingerprint
-from covey.errors import InputError
-from covey.run import lock, logs
+from covey.errors import InputError, RunError
+from covey.run import logs
 from covey.run.checkpoints import Checkpoint, CheckpointStore
 from covey.runtime import files
 from covey.types import Evaluation, Group, Metrics
 
 _MODEL_STEP = "covey.json"
+LOCK_FILE = ".lock"
+
+OwnerCheck = Callable[[], None]
+"""Raises `FolderLost` unless the folder at the locked path is still the one that was locked."""
 
 
 class RunFolder:
@@ -42,7 +49,7 @@ class RunFolder:
         self.retention = CheckpointSettings()
         self.reward_version = 0
         """How many times `accept_changes` has let the user's code change."""
-        self.check_owner: lock.OwnerCheck = lambda: None
+        self.check_owner: OwnerCheck = lambda: None
         """Called before each write. Raises if the folder was deleted, moved or replaced."""
 
     def metrics(self) -> list[Metrics]:
@@ -181,6 +188,48 @@ class RunFolder:
         scored = [(line, s) for line in self.evaluations() if (s := _eval_score(line)) is not None]
         latest = [logs.comparison_key(line) for line, _ in scored if line["step"] in steps][-1:]
         return {line["step"]: s for line, s in scored if logs.comparison_key(line) in latest}
+
+
+class FolderLost(RunError):
+    """The folder was deleted, moved or replaced while this process was using it."""
+
+
+@contextmanager
+def lock_folder(folder: Path, busy: str | None = None) -> Iterator[OwnerCheck]:
+    """Lock a folder. The system releases the lock when the process dies, however that happens.
+
+    `busy` is the error message for a folder that another process has locked.
+    """
+    path = folder.absolute() / LOCK_FILE
+    try:
+        lock = FileLock(path, blocking=False).acquire()
+    except Timeout:
+        raise InputError(
+            busy
+            or f"out: another process is training in {folder}. "
+            "Wait for it to end, or set out to another folder."
+        ) from None
+    with lock:
+        # The lock keeps its file open, so no new file can be given the same inode.
+        locked = path.stat()
+
+        def check_owner() -> None:
+            if not (path.exists() and os.path.samestat(locked, path.stat())):
+                raise FolderLost(
+                    f"{folder} was deleted, moved or replaced during the run, so this process "
+                    "stops without writing to it. If it was moved, resume it in its new place."
+                )
+
+        yield check_owner
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse an `out` folder that cannot be created or written to."""
+    nearest = next(path for path in [folder, *folder.parents] if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"out: {nearest} is not a folder. Set out to a new folder.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"out: {nearest} cannot be written to. Set out to another folder.")
 
 
 def _eval_score(evaluation: logs.Line) -> float | None:

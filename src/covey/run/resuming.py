@@ -16,8 +16,8 @@ from pathlib import Path
 from covey.config import stored
 from covey.config.sections import CheckpointSettings
 from covey.errors import InputError
-from covey.run import lock, logs
-from covey.run.folder import RunFolder
+from covey.run import logs
+from covey.run.folder import LOCK_FILE, FolderLost, RunFolder, check_writable, lock_folder
 from covey.run.record import RunRecord, allowed_changes, code_changes, experiment_changes
 from covey.run.start_from import StartFrom, incompatibilities
 from covey.runtime import files
@@ -69,7 +69,7 @@ def open_run(run: RunFolder, record: RunRecord) -> Iterator[RunFolder]:
     check(run, record)
     created = list(takewhile(lambda path: not path.exists(), [run.path, *run.path.parents]))
     run.path.mkdir(parents=True, exist_ok=True)
-    with lock.held(run.path) as run.check_owner:
+    with lock_folder(run.path) as run.check_owner:
         earlier = compare(run, record)  # Another process may have come and gone.
         try:
             _prepare(run, earlier or {}, record)
@@ -78,7 +78,7 @@ def open_run(run: RunFolder, record: RunRecord) -> Iterator[RunFolder]:
             run.retention = CheckpointSettings(**record["checkpoint"])
             yield run
         except BaseException:
-            with suppress(lock.FolderLost):
+            with suppress(FolderLost):
                 run.check_owner()
                 if earlier is None and not _has_progress(run):
                     _erase(run, created)
@@ -87,8 +87,8 @@ def open_run(run: RunFolder, record: RunRecord) -> Iterator[RunFolder]:
 
 def check(run: RunFolder, record: RunRecord) -> RunRecord | None:
     """Raise whatever `open_run` would, without writing. Returns the record of the run to resume."""
-    lock.check_writable(run.path)
-    with lock.held(run.path) if (run.path / lock.FILE).exists() else nullcontext():
+    check_writable(run.path)
+    with lock_folder(run.path) if (run.path / LOCK_FILE).exists() else nullcontext():
         earlier = compare(run, record)
         _start_from(run, record)
         return earlier
@@ -255,7 +255,7 @@ def _erase(run: RunFolder, created: list[Path]) -> None:
     with suppress(OSError):
         files.recover(run.path)
         # The record goes after the rest, since it is what makes the folder a run.
-        for path in [*logged, *reports, *saved, run.record_path, run.path / lock.FILE]:
+        for path in [*logged, *reports, *saved, run.record_path, run.path / LOCK_FILE]:
             files.remove(path)
         for folder in created:
             folder.rmdir()

@@ -1,4 +1,7 @@
-"""Load the user's code from `file.py:name`, find the files that it imports, and explain its errors.
+"""Load the user's code from `file.py:name`, call it, and explain its errors.
+
+covey offers a set of named values to each reward, environment, turn scheduler and custom loss. The
+function chooses among them by naming its parameters, or takes them all with `**kwargs`.
 
 A *local* file is one outside the standard library, the installed packages and covey. Imports are
 found by parsing, without running anything, so that an edited file is loaded again, and so that a
@@ -12,7 +15,7 @@ import site
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -20,7 +23,7 @@ from importlib.util import cache_from_source, find_spec, module_from_spec, spec_
 from pathlib import Path
 from traceback import StackSummary, TracebackException
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from covey.errors import InputError, suggest
 from covey.runtime.credentials import masked
@@ -273,3 +276,33 @@ def _siblings_first(folder: Path) -> Iterator[None]:
             sys.path.remove(entry)
         if entry not in sys.path:  # For the file's late imports.
             sys.path.append(entry)
+
+
+class Parameters(NamedTuple):
+    """The parameter names of a function. It holds no default or annotation, so it pickles."""
+
+    names: tuple[str, ...]
+    """In order, without `*args` and `**kwargs`."""
+    required: tuple[str, ...]
+    """The names that have no default."""
+    takes_all: bool
+    """Whether the function has `**kwargs`."""
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Self:
+        """Read a function's signature. Raises TypeError or ValueError if it has none."""
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        return cls(
+            names=tuple(p.name for p in named),
+            required=tuple(p.name for p in named if p.default is p.empty),
+            takes_all=any(p.kind is p.VAR_KEYWORD for p in parameters),
+        )
+
+    def accepts(self, name: str) -> bool:
+        """Whether the function has this parameter, or `**kwargs`."""
+        return self.takes_all or name in self.names
+
+    def select(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        """The keyword arguments for a call: the offered values that the function accepts."""
+        return {name: value for name, value in offered.items() if self.accepts(name)}

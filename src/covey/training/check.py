@@ -20,7 +20,8 @@ from covey.errors import InputError
 from covey.monitor import trackers
 from covey.monitor.symptoms import Finding, StageInfo
 from covey.monitor.trial import CheckResult, Trial
-from covey.run import RunFolder, lock, resuming
+from covey.run import RunFolder, resuming
+from covey.run.folder import check_writable
 from covey.run.record import RunRecord
 from covey.run.start_from import StartFrom
 from covey.runtime.event_loop import BlockingLoop
@@ -137,7 +138,7 @@ def _held_out_completions(stage: Stage) -> int:
 def _folder_refusal(folder: RunFolder, record: RunRecord) -> Finding | None:
     """The reason why training would refuse the run folder, if there is one."""
     try:
-        lock.check_writable(folder.path)
+        check_writable(folder.path)
         resuming.compare(folder, record)
     except InputError as error:
         why = str(error).removeprefix("out: ")

@@ -26,8 +26,7 @@ from covey.errors import BrokenWeights, InputError
 from covey.learning.update import LRScheduler, SafePoint, Updates
 from covey.run.checkpoints import Checkpoint
 from covey.run.episode_files import DamagedFile
-from covey.run.folder import RunFolder
-from covey.run.lock import FolderLost
+from covey.run.folder import FolderLost, RunFolder
 from covey.runtime import signals
 from covey.training.batch import Batch, LearnProgress, read_progress
 

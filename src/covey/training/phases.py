@@ -29,8 +29,9 @@ from covey.errors import InputError
 from covey.learning.dynamic_sampling import Round
 from covey.monitor.live import RunMonitor
 from covey.rollout.collect import generate, grade, sampling_metrics
-from covey.run import episode_files, lock, resuming
+from covey.run import episode_files, resuming
 from covey.run.checkpoints import Checkpoint
+from covey.run.folder import OwnerCheck, lock_folder
 from covey.runtime import files, signals
 from covey.seeds import derive
 from covey.training import build, checkpointer
@@ -323,10 +324,10 @@ class Shard:
         return self.prompts.work / f"shard-{self.index}-of-{self.count}"
 
     @contextmanager
-    def locked(self) -> Iterator[lock.OwnerCheck]:
+    def locked(self) -> Iterator[OwnerCheck]:
         self.path.mkdir(exist_ok=True)
         busy = f"Another process is sampling {self}. Give each process its own --shard."
-        with lock.held(self.path, busy) as check_owner:
+        with lock_folder(self.path, busy) as check_owner:
             yield check_owner
 
     def add(self, first: int, groups: Sequence[Group], seconds: float) -> None:
