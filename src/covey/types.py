@@ -122,7 +122,7 @@ class Request:
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
     """Strings that end the completion."""
-    head_size: int = 0
+    top_logprobs: int = 0
     """The k of the top-k head to record at each position, or 0 for no head."""
     shared_prefix_len: int = 0
     """After an episode's first turn, the length of its first prompt, which its group may share."""

@@ -71,7 +71,7 @@ def test_a_presets_centering_gives_way_but_the_users_is_refused(settings, caplog
 
 def test_a_control_run_logs_centering_without_applying_it(caplog):
     algorithm = resolved(log_centering=16)
-    assert (algorithm.centering, algorithm.head_size(Sampling())) == (0, 16)
+    assert (algorithm.centering, algorithm.top_logprobs(Sampling())) == (0, 16)
     assert not caplog.text
 
 
@@ -139,7 +139,7 @@ def test_sft_ignores_the_options_that_need_samples():
 
 def test_the_head_is_recorded_only_for_centering_or_a_kept_set():
     plain = resolved(preset="reinforce")
-    assert resolved().head_size(Sampling()) == 32
-    assert plain.head_size(Sampling(repetition_penalty=1.2)) == 0
-    assert plain.head_size(Sampling(top_k=50)) >= 50
-    assert plain.head_size(Sampling(top_p=0.9)) > 0
+    assert resolved().top_logprobs(Sampling()) == 32
+    assert plain.top_logprobs(Sampling(repetition_penalty=1.2)) == 0
+    assert plain.top_logprobs(Sampling(top_k=50)) >= 50
+    assert plain.top_logprobs(Sampling(top_p=0.9)) > 0

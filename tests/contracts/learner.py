@@ -96,16 +96,18 @@ class LearnerContract(Contract):
         assert torch.equal(beside_one, beside_other)
         back_end.assert_close(beside_one, plain_scores(back_end.plain, second))
 
-    @pytest.mark.parametrize("head_size", [0, 4, 64])
+    @pytest.mark.parametrize("top_logprobs", [0, 4, 64])
     @pytest.mark.parametrize(
         "sampling",
         [Sampling(), Sampling(top_k=5), Sampling(0.8, top_p=0.9), Sampling(repetition_penalty=1.4)],
         ids=["temperature", "top_k", "top_p", "penalty"],
     )
-    def test_the_ratio_to_the_sampler_is_one(self, back_end, sampling, head_size):
+    def test_the_ratio_to_the_sampler_is_one(self, back_end, sampling, top_logprobs):
         back_end.require(sampling)
         sampling, prompt = sampling if sampling.reshapes else back_end.heated(0.7), (0, 5, 6, 2)
-        asked = [back_end.request(prompt, n, 12, sampling, head_size=head_size) for n in range(6)]
+        asked = [
+            back_end.request(prompt, n, 12, sampling, top_logprobs=top_logprobs) for n in range(6)
+        ]
         for completion in back_end.sample(asked):
             sequence = alone = trace(prompt, completion.tokens, sampling)
             recorded = completion.logprobs[:, None]

@@ -36,8 +36,8 @@ def assert_plain(back_end, request, completion, model=None):
         assert completion.entropy is None
     else:
         back_end.assert_close(completion.entropy, -(expected.exp() * expected).sum(1))
-    if request.head_size:
-        top = expected.topk(request.head_size).values
+    if request.top_logprobs:
+        top = expected.topk(request.top_logprobs).values
         back_end.assert_close(completion.head.logprobs, top)
         back_end.assert_close(expected.gather(1, completion.head.ids), top)
 
@@ -73,7 +73,7 @@ class ScorerContract(Contract):
 
 class SamplerContract(ScorerContract):
     def test_records_what_plain_transformers_gives(self, back_end):
-        asked = requests(back_end, sampling=back_end.heated(0.7), head_size=5)
+        asked = requests(back_end, sampling=back_end.heated(0.7), top_logprobs=5)
         for request, completion in zip(asked, back_end.sample(asked), strict=True):
             assert_plain(back_end, request, completion)
 
@@ -110,7 +110,7 @@ class SamplerContract(ScorerContract):
                 TopPLogitsWarper(0.7),
             ]
         )
-        asked = requests(back_end, 6, 8, sampling=sampling, head_size=7)
+        asked = requests(back_end, 6, 8, sampling=sampling, top_logprobs=7)
         for request, completion in zip(asked, back_end.sample(asked), strict=True):
             tokens = torch.tensor([[*request.prompt, *completion.tokens]])
             logits = back_end.plain(tokens).logits.detach()
@@ -157,7 +157,7 @@ class SamplerContract(ScorerContract):
         asked = requests(back_end)
         top_k = 0 if "truncation" in back_end.lacks else 3
         asked[4] = replace(
-            asked[4], sampling=replace(back_end.heated(0.5), top_k=top_k), head_size=3
+            asked[4], sampling=replace(back_end.heated(0.5), top_k=top_k), top_logprobs=3
         )
         together = back_end.sample(asked[::-1])[::-1]
         alone = [back_end.sample([request])[0] for request in asked]
@@ -166,7 +166,7 @@ class SamplerContract(ScorerContract):
     def test_a_request_that_comes_late_is_served(self, back_end):
         asked = (
             back_end.request(PROMPTS[2], 0, 10),
-            back_end.request(PROMPTS[3], 1, 20, head_size=2),
+            back_end.request(PROMPTS[3], 1, 20, top_logprobs=2),
         )
 
         async def late():

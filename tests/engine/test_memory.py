@@ -62,7 +62,7 @@ def test_the_output_layer_sees_a_few_rows_at_a_time(
 def test_a_small_cache_samples_the_same(tiny_model, family):
     sampling = Sampling(temperature=1.5, repetition_penalty=1.2)
     asked = [
-        Request((0, *range(5, 6 + seed // 5)), seed, 4 + seed % 7 * 3, 0, sampling, head_size=3)
+        Request((0, *range(5, 6 + seed // 5)), seed, 4 + seed % 7 * 3, 0, sampling, top_logprobs=3)
         for seed in range(25)
     ]
     tight = engines.build(tiny_model(family), memory=40_000 if family == "llama" else 200_000)

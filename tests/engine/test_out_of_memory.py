@@ -21,7 +21,7 @@ from tests import engines, runs
 from tests.engines import sample, spy, trace
 
 FAMILIES = [("llama", 4), ("qwen2", 0), ("gpt2", 0)]
-REQUESTS = [Request((0, *range(5, 7 + n // 4)), n, 4 + n % 5, 0, head_size=2) for n in range(16)]
+REQUESTS = [Request((0, *range(5, 7 + n // 4)), n, 4 + n % 5, 0, top_logprobs=2) for n in range(16)]
 EPISODES = [
     trace((0, 5, 6, 7, 2), random.Random(n).choices(range(3, 50), k=n)) for n in (30, 3, 12, 21)
 ]

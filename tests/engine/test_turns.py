@@ -181,7 +181,7 @@ def cramped(built, rows):
 @pytest.mark.parametrize("rows", [0, 3])
 def test_episodes_that_are_pushed_out_are_computed_again(tiny_model, monkeypatch, family, rows):
     monkeypatch.setattr("covey.engine.sampler._IDLE_STEP", 0)
-    built, firsts = engines.build(tiny_model(family)), first_turns(3, head_size=2)
+    built, firsts = engines.build(tiny_model(family)), first_turns(3, top_logprobs=2)
     expected = play(built.sampler, firsts, turns=3)
     found = play(cramped(built, rows), firsts, dawdle, turns=3)
     assert_plain(tiny_model(family), built, found)

@@ -71,18 +71,18 @@ def test_a_target_outside_the_vocabulary_is_refused(native, dtype):
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.7, 1.0])
-@pytest.mark.parametrize(("size", "head_size"), [(5, 5), (56, 0), (1031, 32), (20000, 32)])
-def test_sample(native, dtype, size, head_size, temperature):
+@pytest.mark.parametrize(("size", "top_logprobs"), [(5, 5), (56, 0), (1031, 32), (20000, 32)])
+def test_sample(native, dtype, size, top_logprobs, temperature):
     logits = (3 * torch.randn(24, size)).to(dtype)
     logits[::2, ::3] = -torch.inf
     logits[1, 3:] = -torch.inf
     uniforms = torch.rand(24, dtype=torch.float64)
-    sampled = native.sample(logits, uniforms, temperature, head_size)
-    expected = REFERENCE.sample(logits, uniforms, temperature, head_size)
+    sampled = native.sample(logits, uniforms, temperature, top_logprobs)
+    expected = REFERENCE.sample(logits, uniforms, temperature, top_logprobs)
     assert torch.equal(sampled.tokens, expected.tokens)
     assert_near(sampled.logprobs, expected.logprobs, torch.float32)
     assert_near(sampled.entropy, expected.entropy, torch.float32)
-    if head_size:
+    if top_logprobs:
         # Tied tokens may come in any order, so the ids are checked through their probabilities.
         assert_near(sampled.head_logprobs, expected.head_logprobs, torch.float32)
         of_ids = REFERENCE.logprobs(logits, sampled.head_ids, temperature or 1.0)

@@ -62,13 +62,13 @@ def advantages_of(groups):
     return [[member.advantage for member in each.episodes] for each in groups]
 
 
-def sample_groups(sampler, rewards=REWARDS, sampling=None, head_size=32):
+def sample_groups(sampler, rewards=REWARDS, sampling=None, top_logprobs=32):
     """Of unequal lengths. Those of the greatest length count as truncated."""
     groups = []
     for index, own in enumerate(rewards):
         prompt = (0, *range(5 + index, 8 + 2 * index), 2)
         requests = [
-            Request(prompt, 9 * index + i, length, 0, sampling or Sampling(), (), head_size)
+            Request(prompt, 9 * index + i, length, 0, sampling or Sampling(), (), top_logprobs)
             for i in range(len(own))
             for length in [MAX_TOKENS - (index + 3 * i) % 7]
         ]

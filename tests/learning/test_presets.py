@@ -163,7 +163,9 @@ def second_update(folder, paper, sampling, rank=4, **settings):
     start = AutoModelForCausalLM.from_pretrained(folder)
     sampled_with = built.learner.weights(0).tensors
     chosen = steps.algorithm(**settings)
-    groups = steps.sample_groups(built.sampler, steps.REWARDS, sampling, chosen.head_size(sampling))
+    groups = steps.sample_groups(
+        built.sampler, steps.REWARDS, sampling, chosen.top_logprobs(sampling)
+    )
     for episode in steps.episodes_of(groups) if not chosen.samples else ():
         episode.logprobs = episode.head = episode.reward = None
     steps.stir(built.parameters, 0.05, seed=2)

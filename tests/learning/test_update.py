@@ -80,7 +80,7 @@ def test_a_constant_added_to_a_groups_rewards_changes_nothing(built, seed):
     assert_same_gradient(gradient(built, groups), before)
 
 
-@pytest.mark.parametrize("head_size", [0, 3, 32])
+@pytest.mark.parametrize("top_logprobs", [0, 3, 32])
 @pytest.mark.parametrize(
     "sampling",
     [
@@ -90,9 +90,11 @@ def test_a_constant_added_to_a_groups_rewards_changes_nothing(built, seed):
         Sampling(0.7, 20, 0.8, 1.3),
     ],
 )
-def test_with_equal_weights_the_ratio_is_1_however_tokens_are_sampled(built, sampling, head_size):
-    groups = steps.sample_groups(built.sampler, sampling=sampling, head_size=head_size)
-    metrics = run_step(stage(sampling, centering=head_size), groups, built.learner).metrics
+def test_with_equal_weights_the_ratio_is_1_however_tokens_are_sampled(
+    built, sampling, top_logprobs
+):
+    groups = steps.sample_groups(built.sampler, sampling=sampling, top_logprobs=top_logprobs)
+    metrics = run_step(stage(sampling, centering=top_logprobs), groups, built.learner).metrics
 
     assert metrics["gap/abs_max"] < 1e-4
     assert metrics["weight/clipped"] == 0

@@ -25,8 +25,8 @@ def policies():
     return logits.requires_grad_(), (logits.detach() + bias).log_softmax(-1)
 
 
-def drift(policy_loss, logits, sampler, head_size=VOCABULARY, advantage=1.0):
-    head, total = sampler.topk(head_size), 0
+def drift(policy_loss, logits, sampler, top_logprobs=VOCABULARY, advantage=1.0):
+    head, total = sampler.topk(top_logprobs), 0
     objective = [
         LossInputs(
             torch.tensor([advantage]),

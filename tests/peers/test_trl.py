@@ -62,7 +62,7 @@ CASES = {
 
 def rollouts(folder):
     built = engines.build(folder, rank=0, stir=False)
-    groups = steps.sample_groups(built.sampler, FIRST, SAMPLING, head_size=0)
+    groups = steps.sample_groups(built.sampler, FIRST, SAMPLING, top_logprobs=0)
     seconds = [value for own in SECOND for value in own]
     for episode, second in zip(steps.episodes_of(groups), seconds, strict=True):
         episode.rewards = {"first": episode.reward, "second": second}

@@ -18,12 +18,12 @@ SAVED = {
 
 
 def test_a_saved_checkpoint_is_read_and_written_with_the_same_keys(tmp_path):
-    from covey.serve.checkpoints import CheckpointStore
+    from covey.serve.checkpoints import SavedWeights
 
     file = tmp_path / "ab12-train-0" / "weights" / "one" / "checkpoint.json"
     file.parent.mkdir(parents=True)
     file.write_text(json.dumps(SAVED))
-    store = CheckpointStore(tmp_path)
+    store = SavedWeights(tmp_path)
     [info] = store.infos()
     assert (info.spec.rank, info.spec.train_unembed, info.kind) == (4, False, "weights")
     store.delete(info.path)

@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 from covey.types import Request
 
 AFFINITY_SLACK = 8
-"""How much more load than another a replica may have, and still get the prefixes that it caches."""
+"""The extra load that a replica may carry, and still be preferred for a prefix in its cache."""
 
 
 @dataclass(eq=False, kw_only=True)

@@ -58,7 +58,7 @@ class BackendSpec:
     """The most tokens that an episode can have."""
     samplings: Sequence[Sampling]
     """The sampling parameters of each stage's rollouts."""
-    head_size: int = 0
+    top_logprobs: int = 0
     """The largest k for which a request will ask for top-k log-probabilities."""
     reference: bool = False
     """Whether the learner must also score with the frozen reference model."""

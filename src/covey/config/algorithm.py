@@ -252,7 +252,7 @@ class Algorithm(Section):
         """Whether a step never has more than one optimizer update."""
         return self.epochs == self.minibatches == 1 and self.minibatch_size is None
 
-    def head_size(self, sampling: Sampling) -> int:
+    def top_logprobs(self, sampling: Sampling) -> int:
         """How many top-k log-probabilities the sampler records at each position."""
         if size := self.centering or self.log_centering:
             return size

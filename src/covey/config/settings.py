@@ -147,7 +147,7 @@ class StageSettings(Section):
     """Any keys of the top-level `algorithm` table. If `preset` is among them, no top-level
     `algorithm` key applies."""
     optimizer: StageOptimizerSettings = StageOptimizerSettings()
-    """Only `lr`."""
+    """The stage's optimizer settings. Only `lr` can differ between stages."""
 
 
 @dataclass

@@ -109,7 +109,7 @@ class MemoryBudget:
             prompt_tokens=max(map(len, prompts)),
             seqs=len(seqs),
             seq_tokens=max(seq.slot_tokens_needed for seq in seqs),
-            head_size=max(request.head_size for request in requests),
+            top_logprobs=max(request.top_logprobs for request in requests),
             prefill_tokens=min(self.enough_tokens, self.memory // 4 // self.footprint.recomputed),
             routes=any(request.routes for request in requests),
         )

@@ -75,14 +75,14 @@ class MicroBatchRunner:
                     policy = policy or self._network.bind(parameters)
                     scores = self._run_micro_batch(policy, pending[0], trained, loss)
             except Exception as error:
+                if earlier_grads is not None:
+                    _restore_grads(trained, earlier_grads)
                 if not hardware.is_out_of_memory(error):
                     raise
             else:
                 del pending[0]
                 yield scores
                 continue
-            if earlier_grads is not None:
-                _restore_grads(trained, earlier_grads)
             self._shrink(pending[0], initial_budget, learning=loss is not None)
             unfinished = {i: seq for part in pending for i, seq in part.sequences.items()}
             pending = self._split(unfinished if loss is None else dict(enumerate(batch)))
@@ -190,7 +190,7 @@ def input_tokens(seq: TrainSequence) -> Tokens:
     """The tokens that the model must read: all before the last scored token."""
     positions = scored_positions(seq)
     if not positions or positions[0] == 0 or len(positions) != len(seq.targets):
-        raise ValueError("A trace needs a prompt, and one row of targets per masked token.")
+        raise ValueError("A sequence needs a prompt, and one row of targets per masked token.")
     return tuple(seq.tokens[: positions[-1]])
 
 

@@ -268,7 +268,7 @@ class DecodeBatch:
             seen = token_log.seen(seqs) if sampling.repetition_penalty != 1 else None
             logits = reshape(logits, sampling, seen)
         kernels = self._network.kernels
-        sampled = kernels.sample(logits, uniforms, sampling.temperature, token_log.head_size)
+        sampled = kernels.sample(logits, uniforms, sampling.temperature, token_log.top_logprobs)
         token_log.add(seqs, sampled, (logits > -torch.inf).sum(-1) if sampling.truncates else None)
         for seq, token in zip(seqs, sampled.tokens.tolist(), strict=True):
             seq.tokens.append(token)
@@ -287,7 +287,7 @@ class _TokenLog:
 
     def __init__(self, capacity: CacheCapacity, logits: Tensor) -> None:
         self._device, self._vocabulary = logits.device, logits.shape[1]
-        self.head_size = min(capacity.head_size, self._vocabulary)
+        self.top_logprobs = min(capacity.top_logprobs, self._vocabulary)
 
         def table(dtype: torch.dtype, *more: int) -> Tensor:
             size = (capacity.seqs, capacity.turn_tokens or capacity.seq_tokens, *more)
@@ -295,8 +295,8 @@ class _TokenLog:
 
         self._logprobs, self._entropy = table(torch.float32), table(torch.float32)
         self._kept = table(torch.int64)
-        self._head_ids = table(torch.int64, self.head_size)
-        self._head_logprobs = table(torch.float32, self.head_size)
+        self._head_ids = table(torch.int64, self.top_logprobs)
+        self._head_logprobs = table(torch.float32, self.top_logprobs)
         self._seen: Tensor | None = None
 
     def add(
@@ -333,8 +333,8 @@ class _TokenLog:
                 'checkpoint with a lower optimizer.lr; if not, try dtype = "float32".'
             )
         head = None
-        if size := seq.request.head_size:
-            empty = (0, max(0, size - self.head_size))
+        if size := seq.request.top_logprobs:
+            empty = (0, max(0, size - self.top_logprobs))
             head = TopK(
                 functional.pad(read(self._head_ids[..., :size]), empty, value=NO_TOKEN),
                 functional.pad(read(self._head_logprobs[..., :size]), empty, value=-torch.inf),

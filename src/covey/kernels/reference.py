@@ -242,12 +242,12 @@ class Kernels:
         return chosen.masked_fill(targets == NO_TOKEN, -torch.inf)
 
     def sample(
-        self, logits: Tensor, uniforms: Tensor, temperature: float, head_size: int
+        self, logits: Tensor, uniforms: Tensor, temperature: float, top_logprobs: int
     ) -> SampledTokens:
         """Sample from logits [B, vocabulary] by inverting the CDF in id order.
 
         Logits may be -inf. uniforms is [B] float64 in [0, 1). Temperature 0 takes the likeliest
-        token, and reports the probabilities of temperature 1. `head_size` is the top-k's k.
+        token, and reports the probabilities of temperature 1. `top_logprobs` is the top-k's k.
         """
         logprobs = (logits.float() / (temperature or 1.0)).log_softmax(-1)
         probs = logprobs.exp()
@@ -255,7 +255,7 @@ class Kernels:
             tokens = logprobs.argmax(-1, keepdim=True)
         else:
             tokens = _invert_cdf(probs, uniforms)
-        head_logprobs, head_ids = logprobs.topk(head_size)
+        head_logprobs, head_ids = logprobs.topk(top_logprobs)
         return SampledTokens(
             tokens[:, 0],
             logprobs.gather(1, tokens)[:, 0],

@@ -13,7 +13,7 @@ from covey.learning.advantages import is_mixed
 from covey.types import Group, Metrics
 
 _LARGEST_ROUND = 4
-"""In steps' worth of prompts. A pass rate from one lucky group must not stall the run."""
+"""The largest round, as a multiple of `rollout.prompts`, so that no low pass rate stalls a step."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Round:
 
     step: int
     version: int
-    """How many steps the sampler's weights have finished."""
+    """The version of the sampler's weights: the step that produced them."""
     prompts: int
     index: int = 0
     earlier: Sequence[Group] = ()

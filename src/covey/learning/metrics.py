@@ -39,7 +39,7 @@ class UpdateStats:
     grad_norm: float | None
     tokens: int
     token_metrics: Metrics
-    """Those of `token_metric_names`."""
+    """The update's per-token metrics, under the keys that `token_metric_names` gives."""
     token_counts: dict[str, int]
     """How many tokens each of `token_metrics` covers."""
     gap: Metrics

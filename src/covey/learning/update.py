@@ -278,5 +278,5 @@ def _warn_of_lost_signal(
             objective.warn_once(
                 key,
                 f"Step {step}: algorithm.{key} clipped or dropped {fraction:.0%} of the tokens. "
-                "Choose a rule per token, widen its band, or take fewer and smaller updates.",
+                "Choose a rule per token, widen its clip range, or take fewer and smaller updates.",
             )

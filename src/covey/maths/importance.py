@@ -18,7 +18,7 @@ MAX_LOG_RATIO = 20.0
 """Log-ratios are clamped to this size, so that they are safe to exponentiate."""
 
 Rule = ClipRange | SoftGate | Callable[..., Tensor] | None
-"""None is w = 1. A function is called with `ratio` and `advantages`."""
+"""How a ratio becomes a weight. None is w = 1, and a function gets `ratio` and `advantages`."""
 
 
 def log_ratio(numerator: Tensor, denominator: Tensor) -> Tensor:

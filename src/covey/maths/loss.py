@@ -1,4 +1,6 @@
-"""The policy-gradient loss. One expression serves every preset. For each trained token y:
+"""The policy-gradient loss. One expression serves GRPO and every other preset.
+
+For each trained token y:
 
     loss = -A (sg(w) log p_y - c) + kl * k3
 

@@ -59,7 +59,7 @@ class CacheCapacity:
     prompt_tokens: int
     seqs: int
     seq_tokens: int
-    head_size: int = 0
+    top_logprobs: int = 0
     """The largest top-k that a request may ask for."""
     prefill_tokens: int = 1024
     """How many tokens to prefill in one pass."""
@@ -75,7 +75,7 @@ class CacheCapacity:
             len(seq.shared_prefix) <= self.prompt_tokens
             and seq.slot_tokens_needed <= self.seq_tokens
             and seq.request.max_tokens <= (self.turn_tokens or self.seq_tokens)
-            and seq.request.head_size <= self.head_size
+            and seq.request.top_logprobs <= self.top_logprobs
             and (self.routes or not seq.request.routes)
             and (self.turn_tokens > 0 or not seq.multi_turn)
         )

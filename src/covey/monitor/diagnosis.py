@@ -52,9 +52,9 @@ class Diagnosis:
         self, stages: Sequence[StageInfo], evaluations: Sequence[Mapping[str, Any]]
     ) -> None:
         self.evaluations = evaluations
-        """In the order of their steps. They may run ahead of the steps that were added."""
+        """The evaluations, in order. Some may be newer than the last step that was added."""
         self.occurrences: dict[tuple[int, str], Occurrence] = {}
-        """By the first step of the stage, and the finding's key."""
+        """Each finding's occurrence, keyed by its stage's first step and the finding's key."""
         self._stages = stages
         self._stats = StageStats(stages[0])
         self._step = 0

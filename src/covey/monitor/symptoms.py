@@ -40,7 +40,7 @@ class StageInfo:
     first_step: int
     settings: Settings
     algorithm: Mapping[str, Any]
-    """With the preset's parts filled in."""
+    """The algorithm's settings, with the preset's parts filled in."""
     engine: Mapping[str, Any]
     """What the back end reported about itself, such as its dtype."""
 
@@ -76,7 +76,7 @@ class StageStats:
         self.rewards: list[float | None] = []
         """The mean reward of each step."""
         self.constant: dict[str, float | None] = {}
-        """By reward, the one score that it has given. None once it has given two."""
+        """Each reward's constant score so far, or None once its score has varied."""
         self.evaluations: Sequence[Mapping[str, Any]] = ()
         self._early: list[Metrics] = []
         self._latest: deque[Metrics] = deque(maxlen=WINDOW)
@@ -354,7 +354,7 @@ def _weights_are_clipped(stats: StageStats) -> Iterator[Finding]:
         clipped, dropped = (recent.mean(f"{key}/{how}") or 0 for how in ("clipped", "dropped"))
         if clipped + dropped <= _MOST:
             continue
-        fix = f"Widen the band with algorithm.{key}.low and .high, or choose a rule per token"
+        fix = f"Widen algorithm.{key}.low and .high, or choose a rule per token"
         if key == "weight":
             fix += f", or lower optimizer.lr ({stats.stage.settings.optimizer.lr:g})"
             reuse = [name for name in ("epochs", "minibatches") if algorithm.get(name, 1) > 1]

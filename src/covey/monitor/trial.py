@@ -17,7 +17,7 @@ class Trial:
     """One stage's trial step, which may have fewer prompts than a real step."""
 
     stage: StageInfo
-    """With `rollout.prompts` as the trial had it."""
+    """The stage that was tried, with `rollout.prompts` set to the trial's size."""
     references: Sequence[Group]
     """Graded groups whose only episode is the row's reference response."""
     groups: Sequence[Group]

@@ -223,8 +223,9 @@ def _mean_logged(outcomes: Sequence[Result | Failure]) -> dict[str, float]:
     """The mean of each metric that the calls logged."""
     values = defaultdict(list)
     for outcome in outcomes:
-        for name, value in outcome.logged if isinstance(outcome, Result) else []:
-            values[name].append(value)
+        if isinstance(outcome, Result):
+            for name, value in outcome.logged:
+                values[name].append(value)
     return {name: fmean(logged) for name, logged in values.items()}
 
 

@@ -295,7 +295,8 @@ class WorkerPool:
             self._closed = True
             self._thread.loop.call_soon_threadsafe(self._stop_workers)
             # Garbage collection may call this on one of the pool's threads, which cannot wait.
-            self._thread.close(wait=not threading.current_thread().daemon)
+            thread = threading.current_thread()
+            self._thread.close(wait=not (thread.daemon and thread.name.startswith("covey")))
 
     def _start_workers(self) -> None:
         # After an OSError, the first call meets it again and has a caller to tell.

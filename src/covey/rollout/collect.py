@@ -31,7 +31,7 @@ class RolloutSpec:
     """How one stage of a run samples and grades."""
 
     generator: EpisodeGenerator
-    """Its `group_size` leaves room for a reference response that is always added."""
+    """Plays the episodes. Its `group_size` excludes a reference response that is always added."""
     grader: Grader
     references: References
     seed: int

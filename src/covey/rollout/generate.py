@@ -37,7 +37,7 @@ class EpisodeGenerator:
     max_tokens: int
     sampling: Sampling
     stop: tuple[str, ...] = ()
-    head_size: int = 0
+    top_logprobs: int = 0
     routes: bool = False
     environment: Environment | None = None
     max_turns: int = 1
@@ -143,7 +143,7 @@ class EpisodeGenerator:
                 version,
                 self.sampling,
                 self.stop,
-                self.head_size,
+                self.top_logprobs,
                 shared_prefix_len=transcript.first_prompt_len if turn else 0,
                 max_episode_tokens=self._token_budget(transcript) if may_continue else 0,
                 routes=self.routes,

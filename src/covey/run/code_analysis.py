@@ -144,7 +144,9 @@ def _normalised(original: ast.AST) -> str:
     if isinstance(tree, ast.FunctionDef | ast.AsyncFunctionDef):
         tree.decorator_list = []  # What a decorator returns is followed as a value.
     for name, value in _bindings(tree):
-        for text in _string_literals(value) if is_clear_credential(name) else ():
+        if not is_clear_credential(name):
+            continue
+        for text in _string_literals(value):
             # `token = "yes"` is ordinary code, whereas a real token has digits.
             if name != "token" or re.search(r"\d", str(text.value)):
                 text.value = MARK

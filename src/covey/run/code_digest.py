@@ -72,7 +72,7 @@ class DependencyWalker:
         self._files: set[Path] = set()
         self._volatile_names: set[str] = set()
         self._seen: dict[int, Any] = {}
-        """By id. Holding each object keeps its id from being reused."""
+        """The objects visited so far, by `id`. Holding each keeps its id from being reused."""
         self._pending: deque[FunctionType | type] = deque()
         self._ancestors: list[int] = []
         """The ids of the values that contain the one being described."""

@@ -64,7 +64,8 @@ def _intact_lines(
     log does not reach the `needed` step.
     """
     end = damaged = reached = 0
-    for number, text in enumerate(path.read_bytes().split(b"\n") if path.exists() else [], 1):
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    for number, text in enumerate(lines, 1):
         end += len(text) + 1
         if not text.strip():
             continue

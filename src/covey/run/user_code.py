@@ -28,7 +28,7 @@ class _PastRun(NamedTuple):
 
 
 _past_runs: dict[tuple[str, str], _PastRun] = {}
-"""By run folder and setting."""
+"""This process's earlier runs, keyed by run folder and setting."""
 
 
 def code_identity(settings: Settings) -> dict[str, str]:

@@ -14,7 +14,11 @@ _UNICODE = (
 )
 _CODE_PAGES = (
     *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1259))),
-    *("ascii", "big5hkscs", "euc-jp", "gb18030", "mac-roman"),
+    "ascii",
+    "big5hkscs",
+    "euc-jp",
+    "gb18030",
+    "mac-roman",
 )
 """The encodings that editors and spreadsheets save. chardet also knows DOS and mainframe pages,
 which win on short Windows files, and escape codes such as UTF-7, which would rewrite ASCII."""

@@ -42,7 +42,7 @@ _MACHINERY = (Path(__file__).parents[1], Path(importlib.__file__).parent)
 _loaded: dict[Path, ModuleType] = {}
 """The module of each file that a `file.py:name` has named."""
 _contents: dict[Path, bytes] = {}
-"""What those files, and the local files that they import, held when they were last loaded."""
+"""The content of each user file, and of its local imports, when it was last loaded."""
 
 
 def load(spec: str, what: str) -> Any:
@@ -282,7 +282,7 @@ class Parameters(NamedTuple):
     """The parameter names of a function. It holds no default or annotation, so it pickles."""
 
     names: tuple[str, ...]
-    """In order, without `*args` and `**kwargs`."""
+    """The parameters in order, without `*args` and `**kwargs`."""
     required: tuple[str, ...]
     """The names that have no default."""
     takes_all: bool

@@ -19,11 +19,14 @@ from weakref import WeakSet
 
 import psutil
 
-from covey.runtime import signals
 from covey.runtime.plugins import import_path
 
 # A shell costs almost no time or memory. It also kills a child too deep in C to notice anything.
 _SHELL_WATCHDOG = ["/bin/sh", "-c", "trap '' INT TERM USR1 HUP; read _; kill -9 0"]
+# Ignored from the start, so that a job-wide signal cannot kill a watchdog that is still loading.
+_IGNORING_SIGNALS = ["/bin/sh", "-c", "trap '' INT TERM USR1 HUP; exec \"$@\"", "sh"]
+# A server tells the watchdog its pid before it starts, so it is never running unwatched.
+_REPORTING_PID = ["/bin/sh", "-c", 'echo $$ >&0; exec "$@" </dev/null', "sh"]
 _SECONDS_TO_DIE = 10
 
 lifelines: WeakSet[Connection | IO[Any]] = WeakSet()
@@ -62,12 +65,15 @@ class ChildProcess:
                 command, stdin=subprocess.DEVNULL, process_group=self._group, **options
             )
         else:
+            watch = python_command(__name__, "_watch_server", grace, scratch)
+            self._watchdog = _start_watchdog([*_IGNORING_SIGNALS, *watch])
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, start_new_session=True, **options
+                [*_REPORTING_PID, *command],
+                stdin=self._watchdog.stdin,
+                start_new_session=True,
+                **options,
             )
             self._group = self.process.pid
-            watch = python_command(__name__, "_watch_server", self._group, grace, scratch)
-            self._watchdog = _start_watchdog(watch)
 
     def is_running(self) -> bool:
         return self.process.poll() is None
@@ -111,10 +117,11 @@ def _start_watchdog(command: list[str]) -> subprocess.Popen[bytes]:
     return watchdog
 
 
-def _watch_server(pid: int, grace: float, scratch: str) -> None:
+def _watch_server(grace: float, scratch: str) -> None:
     """A server's watchdog: end all the server's processes when the server or the parent ends."""
-    for number in (*signals.STOP_SIGNALS, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
+    if not (reported := sys.stdin.readline()):
+        return  # The server never started.
+    pid = int(reported)
     family: set[psutil.Process] = set()
     with suppress(psutil.Error):
         server = psutil.Process(pid)

@@ -99,7 +99,9 @@ class SocketWorker(Worker):
         self._channel, self.child = channel, child
         lifelines.add(channel)
         self._outbox: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
-        self._threads = [Thread(target=job, daemon=True) for job in (self._write, self._read)]
+        self._threads = [
+            Thread(target=job, name="covey rpc", daemon=True) for job in (self._write, self._read)
+        ]
         for thread in self._threads:
             thread.start()
 

@@ -63,7 +63,7 @@ def expiry(ttl_seconds: int | None) -> float | None:
     return ttl_seconds and time.time() + ttl_seconds
 
 
-class CheckpointStore:
+class SavedWeights:
     """Keeps a folder for each `tinker://CLIENT/KIND/NAME`, which is either complete or absent."""
 
     def __init__(self, root: Path) -> None:
@@ -140,7 +140,7 @@ def _read_info(file: Path) -> CheckpointInfo | None:
         return None
 
 
-def checkpoint_routes(store: CheckpointStore, downloads: str) -> APIRouter:
+def checkpoint_routes(store: SavedWeights, downloads: str) -> APIRouter:
     """The routes of the SDK's `RestClient`. Signed links to files start with `downloads`."""
     routes, secret = APIRouter(), secrets.token_bytes(32)
 

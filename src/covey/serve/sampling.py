@@ -50,7 +50,7 @@ class SampleJob:
     """A validated `sample` request."""
 
     requests: list[Request]
-    """One for each sample."""
+    """One sampler request for each sample that the client asked for."""
     scored_tokens: int
     """How many tokens to score at the prompt's end."""
     prompt_logprobs: bool

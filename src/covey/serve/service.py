@@ -18,7 +18,7 @@ from tinker import types
 
 from covey.config.serve import ServeLimits, ServeSettings
 from covey.errors import InputError
-from covey.serve.checkpoints import CheckpointInfo, CheckpointStore, expiry
+from covey.serve.checkpoints import CheckpointInfo, SavedWeights, expiry
 from covey.serve.limits import RequestLimits, StatusError
 from covey.serve.model import ClientAdapter, ServedModel, read_adapter
 from covey.serve.sampling import Snapshot, SnapshotSampler, parse_sample_request
@@ -36,7 +36,7 @@ class TinkerService:
     """Holds the model, the sessions and the checkpoints. Each coroutine is a route's handler."""
 
     def __init__(self, settings: ServeSettings) -> None:
-        self.store = CheckpointStore(Path(settings.out).expanduser())
+        self.store = SavedWeights(Path(settings.out).expanduser())
         self.model = model = ServedModel(settings)
         self.sessions = Sessions(settings.limits)
         self.futures = Futures(int(settings.limits.queue_mb * 2**20))

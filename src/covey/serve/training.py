@@ -58,7 +58,8 @@ class TrainingClient:
         model, self.spec = adapter.model, adapter.spec
         self.sequencer = Sequencer()
         self._adapter = adapter = adapter.to(model.engine.device)
-        self._parameters = [tensor.requires_grad_() for tensor in adapter.parameters.values()]
+        for tensor in adapter.parameters.values():
+            tensor.requires_grad_()
         self._optimizer = Optimizer(adapter.parameters, OptimizerSettings())
         self.learner: Learner = BuiltinLearner(
             adapter, model.network(self.spec), model.engine.budget, self._optimizer, None
@@ -80,13 +81,7 @@ class TrainingClient:
         if batch.forward_only:
             results = self.learner.logprobs(sequences)
         else:
-            before = [None if p.grad is None else p.grad.clone() for p in self._parameters]
-            try:
-                results = self.learner.backward(sequences, loss)
-            except BaseException:
-                for parameter, gradient in zip(self._parameters, before, strict=True):
-                    parameter.grad = gradient
-                raise
+            results = self.learner.backward(sequences, loss)
         logprobs: list[Tensor] = []
         for datum, start, scores in zip(data, shared, results, strict=True):
             computed = scores.logprobs.reshape(datum.targets[start:].shape)

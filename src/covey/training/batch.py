@@ -88,7 +88,7 @@ class Batch:
     groups: list[Group]
     """Those of `sampled` that are trained on."""
     metrics: Metrics
-    """Of sampling and grading."""
+    """The metrics of sampling and grading."""
     timer: Timer
     feed_before: dict[str, int]
     feed_after: dict[str, int]

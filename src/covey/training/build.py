@@ -160,7 +160,7 @@ def backend_spec(settings: Settings, plan: Plan, memory: int | None = None) -> B
         plan.source,
         max(stage.longest for stage in stages),
         samplings=[stage.settings.rollout.sampling for stage in stages],
-        head_size=max(stage.rollout.generator.head_size for stage in stages),
+        top_logprobs=max(stage.rollout.generator.top_logprobs for stage in stages),
         reference=any(
             stage.algorithm.kl or any(teacher.base for teacher in stage.settings.teachers)
             for stage in stages

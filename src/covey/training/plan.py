@@ -41,7 +41,7 @@ class Stage:
     first_step: int
     last_step: int
     prompts: int
-    """In each step."""
+    """How many prompts a step takes."""
     max_staleness: int
     longest: int
     """The most tokens that an episode can have."""
@@ -165,7 +165,7 @@ def _plan_stage(
     generator = replace(
         generator,
         group_size=group_sizes.get(references, rollout.group_size),
-        head_size=algorithm.head_size(rollout.sampling),
+        top_logprobs=algorithm.top_logprobs(rollout.sampling),
         routes=algorithm.router_replay,
     )
     guard = FailureGuard(grader, first_step=done + 1)

@@ -121,7 +121,7 @@ def close(served, found, expected):
 
 
 def test_ids_and_heads_are_plain_transformers_at_the_temperature(served, sampler):
-    asked = [Request(served.prompt, seed, 8, 0, Sampling(1.5), head_size=3) for seed in range(4)]
+    asked = [Request(served.prompt, seed, 8, 0, Sampling(1.5), top_logprobs=3) for seed in range(4)]
     completions, outside = sample(sampler, asked), 0
     for done in completions:
         own = trace(served.prompt, done.tokens)
@@ -135,7 +135,7 @@ def test_ids_and_heads_are_plain_transformers_at_the_temperature(served, sampler
 
 
 def test_truncation_leaves_empty_slots_in_a_complete_head(served, sampler):
-    [done] = sample(sampler, [Request(served.prompt, 1, 4, 0, Sampling(top_k=2), head_size=8)])
+    [done] = sample(sampler, [Request(served.prompt, 1, 4, 0, Sampling(top_k=2), top_logprobs=8)])
     assert done.head.complete.all()
     assert (done.head.ids[:, -1] == NO_TOKEN).all() and (done.head.ids[:, :2] >= 0).all()
     torch.testing.assert_close(done.head.logprobs.exp().sum(1), torch.ones(len(done.tokens)))

@@ -42,11 +42,18 @@ def serve_driver(address: str, channel: Connection | None = None) -> None:
     """In a rank: answer the driver's calls, and exit when the driver hangs up. Never returns."""
     for number in signals.STOP_SIGNALS:  # The driver needs its ranks to save a last checkpoint.
         signal.signal(number, signal.SIG_IGN)
-    channel = channel or rpc.connect_to_parent()
-    from covey.backends.distributed.host import Host  # It imports torch, which takes seconds.
+    asyncio.run(_answer_calls(address, channel or rpc.connect_to_parent()))
 
+
+async def _answer_calls(address: str, channel: Connection) -> None:
     # `os._exit` works even while the main thread is stuck in a collective call.
-    asyncio.run(rpc.serve(channel, Host(address).answer, on_hang_up=lambda: os._exit(0)))
+    serve = rpc.serve(channel, lambda call: host.answer(call), on_hang_up=lambda: os._exit(0))
+    serving = asyncio.create_task(serve)
+    await asyncio.sleep(0)  # Listen first, to notice a hang-up during the slow import of torch.
+    from covey.backends.distributed.host import Host
+
+    host: Host = Host(address)
+    await serving
 
 
 class WorkerGroup:

@@ -59,7 +59,7 @@ class TinkerSampler:
             top_k=sampling.top_k or -1,
             top_p=sampling.top_p,
         )
-        prompt, size = tinker.ModelInput.from_ints(list(request.prompt)), request.head_size
+        prompt, size = tinker.ModelInput.from_ints(list(request.prompt)), request.top_logprobs
         reply = await self._request(
             lambda: client.sample(prompt, 1, parameters, topk_sample_logprobs=size)
         )
@@ -97,7 +97,7 @@ class TinkerSampler:
         self, client: Any, request: Request, tokens: list[int], logprobs: Tensor
     ) -> TopK:
         """Get the top-k by scoring the completion, from a service that gave none in sampling."""
-        reply = await self._score(client, [*request.prompt, *tokens], request.head_size)
+        reply = await self._score(client, [*request.prompt, *tokens], request.top_logprobs)
         if reply.topk_prompt_logprobs_np is None:
             raise RunError(
                 "This Tinker service gives no top-k log-probabilities, which score centering "
@@ -105,7 +105,7 @@ class TinkerSampler:
             )
         completion = slice(len(request.prompt), None)
         self._head_gaps.append(torch.from_numpy(reply.prompt_logprobs_np[completion]) - logprobs)
-        return _top_k(reply.topk_prompt_logprobs_np, completion, request.head_size)
+        return _top_k(reply.topk_prompt_logprobs_np, completion, request.top_logprobs)
 
     async def _score(self, client: Any, tokens: Sequence[int], top_k: int) -> Any:
         """Ask for the log-probabilities of `tokens`, as a prompt with a one-token completion."""

@@ -183,7 +183,7 @@ def sampling_body(request: Request, source: ModelSource) -> Body:
         "prompt": list(request.prompt),
         "max_tokens": request.max_tokens,
         "seed": request.seed,
-        "logprobs": min(request.head_size, source.vocabulary),
+        "logprobs": min(request.top_logprobs, source.vocabulary),
         # The end tokens are the student's, whichever model the server was started with.
         "ignore_eos": True,
         "stop_token_ids": sorted({*source.end_tokens, *specials}),
@@ -212,7 +212,7 @@ def parse_completion(reply: Any, body: Body, request: Request, source: ModelSour
         logprobs = _logprobs(recorded["token_logprobs"], len(tokens))
         _require(bool(logprobs.isfinite().all()), "a sampled token that has no probability")
         head = None
-        if request.head_size:
+        if request.top_logprobs:
             head = _top_k(recorded["top_logprobs"], tokens, body["logprobs"], request)
             _require(int(head.ids.max()) < source.vocabulary, "unknown ids")
         return Completion(tokens, logprobs, None, head, choice["finish_reason"], request.version)
@@ -272,7 +272,7 @@ def _logprobs(values: Sequence[Any], count: int) -> Tensor:
 def _top_k(
     rows: Sequence[Mapping[str, float]], tokens: Sequence[int], asked: int, request: Request
 ) -> TopK:
-    """Convert rows of `asked` likeliest tokens into a sorted `TopK`, [tokens, head_size]."""
+    """Convert rows of `asked` likeliest tokens into a sorted `TopK`, [tokens, top_logprobs]."""
     ids, values = [], []
     for row, token in zip(rows, tokens, strict=True):
         # A row also holds the sampled token, where that is not among the likeliest.
@@ -284,7 +284,7 @@ def _top_k(
     logprobs, order = _logprobs(values, len(tokens)).sort(dim=1, descending=True, stable=True)
     likeliest = torch.tensor(ids).gather(1, order)
     _require(int(likeliest.min()) >= 0, "unknown ids")
-    padding = (0, request.head_size - asked)
+    padding = (0, request.top_logprobs - asked)
     holds_all = logprobs[:, -1].isinf() | (logprobs.double().exp().sum(1) > 1 - _TOLERANCE)
     return TopK(
         functional.pad(likeliest.masked_fill(logprobs.isinf(), NO_TOKEN), padding, value=NO_TOKEN),

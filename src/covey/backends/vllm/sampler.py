@@ -44,7 +44,7 @@ class VllmSampler:
         teacher_urls = [url for teacher in settings.teachers for url in teacher.urls]
         self._source = source
         self._requirements = launch.ServerRequirements(
-            source, spec.longest, spec.head_size, stop, settings.lora.rank
+            source, spec.longest, spec.top_logprobs, stop, settings.lora.rank
         )
         self._publisher = WeightPublisher(
             source, settings.lora, settings.sampler, folder, dtype=dtype, nf4=nf4

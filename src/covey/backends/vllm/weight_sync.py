@@ -10,6 +10,7 @@ The weights travel through the run folder, which the servers must be able to rea
 3. `ServerPool` runs that sync on every server before it sends requests, and again after a failure.
 
 The other back ends need no files: their `Sampler.load` takes `Learner.weights` directly.
+For every back end, the sync starts at `sync_weights` in training/loop.py.
 """
 
 import asyncio

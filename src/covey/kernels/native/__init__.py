@@ -90,21 +90,21 @@ class NativeKernels(Kernels):
         return LogProbs.apply(self._library, logits.contiguous(), targets.contiguous(), temperature)
 
     def sample(
-        self, logits: Tensor, uniforms: Tensor, temperature: float, head_size: int
+        self, logits: Tensor, uniforms: Tensor, temperature: float, top_logprobs: int
     ) -> SampledTokens:
         if logits.dtype != self._library.dtype:
-            return super().sample(logits, uniforms, temperature, head_size)
+            return super().sample(logits, uniforms, temperature, top_logprobs)
         rows, size = logits.shape
         require_shape(uniforms, rows)
         sampled = SampledTokens(
             tokens=torch.empty(rows, dtype=torch.int64),
             logprobs=torch.empty(rows, dtype=torch.float32),
             entropy=torch.empty(rows, dtype=torch.float32),
-            head_ids=torch.empty(rows, head_size, dtype=torch.int64),
-            head_logprobs=torch.empty(rows, head_size, dtype=torch.float32),
+            head_ids=torch.empty(rows, top_logprobs, dtype=torch.int64),
+            head_logprobs=torch.empty(rows, top_logprobs, dtype=torch.float32),
         )
         inputs = logits.contiguous(), uniforms.contiguous(), temperature
-        self._library.draw(*inputs, rows, size, head_size, *sampled)
+        self._library.sample(*inputs, rows, size, top_logprobs, *sampled)
         return sampled
 
 
@@ -258,7 +258,9 @@ class Rope(Kernel):
         if head_dim % 2 or not 0 <= kv_heads <= heads:
             raise ValueError(f"Cannot rotate {tuple(qkv.shape)} with {kv_heads} key-value heads.")
         rotated = torch.empty_like(qkv)
-        library.rotate(qkv, cos, sin, direction, rows, heads, heads - kv_heads, head_dim, rotated)
+        library.apply_rope(
+            qkv, cos, sin, direction, rows, heads, heads - kv_heads, head_dim, rotated
+        )
         return rotated
 
     @staticmethod

@@ -76,7 +76,7 @@ class TreeAttention(torch.autograd.Function):
 
 
 class _PagePool(Structure):
-    """The memory of the KV cache's prompt slots or sequence slots, as `Shelf` in c/cache.h."""
+    """The memory of the KV cache's prompt slots or sequence slots, as `SlotPool` in c/cache.h."""
 
     _fields_ = (("pages", c_void_p), ("slots", c_int64), ("pages_each", c_int64))
 
@@ -87,7 +87,7 @@ class _PagePool(Structure):
 
 
 class SlotTable(Structure):
-    """`DecodeSlots` for C, as `Places` in c/cache.h."""
+    """`DecodeSlots` for C, as `Slots` in c/cache.h."""
 
     _COLUMNS = ("slots", "lengths", "prompt_slots", "prompt_lengths")
     _fields_ = (("count", c_int64), *((name, c_void_p) for name in _COLUMNS))

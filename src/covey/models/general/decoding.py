@@ -27,7 +27,7 @@ class PastKeyValues:
     """A `transformers` KV cache as bare tensors, which can be split and joined by sequence."""
 
     tensors: list[Tensor]
-    """Each is [sequences, any, width, any], padded on the left, and never written to."""
+    """Read-only cache tensors, left-padded, with sequences on axis 0 and tokens on axis 2."""
     lengths: list[int]
 
     @property

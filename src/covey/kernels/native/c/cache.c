@@ -3,17 +3,17 @@
 
 #include <omp.h>
 
-static word *page_at(const Shelf *shelf, Heads h, i64 layer, i64 place, i64 kv_head, i64 token) {
-    i64 sequence = (layer * shelf->places + place) * h.kv_heads + kv_head;
-    return shelf->pages + (sequence * shelf->pages_each + token / PAGE) * page_words(h.dim);
+static word *page_at(const SlotPool *pool, Heads h, i64 layer, i64 place, i64 kv_head, i64 token) {
+    i64 sequence = (layer * pool->places + place) * h.kv_heads + kv_head;
+    return pool->pages + (sequence * pool->pages_each + token / PAGE) * page_words(h.dim);
 }
 
-static bool fits(const Shelf *shelf, i64 place, i64 tokens) {
-    return 0 <= place && place < shelf->places && 0 <= tokens && tokens <= shelf->pages_each * PAGE;
+static bool fits(const SlotPool *pool, i64 place, i64 tokens) {
+    return 0 <= place && place < pool->places && 0 <= tokens && tokens <= pool->pages_each * PAGE;
 }
 
 // Returns false, having done nothing, if the prompt does not fit.
-EXPORT bool store_prompt(const Shelf *prompts, i64 layer, i64 place, const real *qkv,
+EXPORT bool store_prompt(const SlotPool *prompts, i64 layer, i64 place, const real *qkv,
                          const Heads *heads, i64 tokens) {
     Heads h = *heads;
     if (!fits(prompts, place, tokens)) return false;
@@ -70,13 +70,14 @@ static i64 form_blocks(const i64 *prompt_places, i64 rows, i64 most, i64 *order,
     return blocks;
 }
 
-EXPORT bool decode(const Shelf *prompts, const Shelf *own, i64 layer, const real *qkv,
-                   const Heads *heads, const Places *where, real *outputs) {
+EXPORT bool decode(const SlotPool *prompts, const SlotPool *sequences, i64 layer, const real *qkv,
+                   const Heads *heads, const Slots *where, real *outputs) {
     const i64 *places = where->places, *lengths = where->lengths, rows = where->count;
     const i64 *prompt_places = where->prompt_places, *prompt_lengths = where->prompt_lengths;
     for (i64 row = 0; row < rows; row++) {
         bool fit = fits(prompts, prompt_places[row], prompt_lengths[row]);
-        if (!fit || lengths[row] < 0 || !fits(own, places[row], lengths[row] + 1)) return false;
+        if (!fit || lengths[row] < 0 || !fits(sequences, places[row], lengths[row] + 1))
+            return false;
     }
     Heads h = *heads;
     i64 group = group_size(h), order[rows + 1], starts[rows + 1];
@@ -93,10 +94,10 @@ EXPORT bool decode(const Shelf *prompts, const Shelf *own, i64 layer, const real
             for (i64 i = 0; i < starts[block + 1] - starts[block]; i++) {
                 i64 row = members[i], length = lengths[row];
                 add_queries(&q, qkv, h, row, kv_head);
-                append(page_at(own, h, layer, places[row], kv_head, length), length % PAGE,
+                append(page_at(sequences, h, layer, places[row], kv_head, length), length % PAGE,
                        keys_of(qkv, h, row, kv_head), values_of(qkv, h, row, kv_head), h.dim);
-                absorb_pages(&q, i * group, group, page_at(own, h, layer, places[row], kv_head, 0),
-                             length + 1);
+                absorb_pages(&q, i * group, group,
+                             page_at(sequences, h, layer, places[row], kv_head, 0), length + 1);
             }
             word *prompt = page_at(prompts, h, layer, prompt_places[*members], kv_head, 0);
             absorb_pages(&q, 0, q.count, prompt, prompt_lengths[*members]);
@@ -114,7 +115,7 @@ typedef struct {
 // Each token meets the same pages in the same order as in `decode`, so a history that is computed
 // again has the very keys and values that it had.
 // Returns false, having done nothing, if a run does not fit.
-EXPORT bool extend(const Shelf *prompts, const Shelf *own, i64 layer, const real *qkv,
+EXPORT bool extend(const SlotPool *prompts, const SlotPool *sequences, i64 layer, const real *qkv,
                    const Heads *heads, const i64 *table, i64 count, real *outputs) {
     const Run *runs = (const Run *)table;
     i64 firsts[count + 1], longest = 0;
@@ -122,7 +123,8 @@ EXPORT bool extend(const Shelf *prompts, const Shelf *own, i64 layer, const real
     for (i64 r = 0; r < count; r++) {
         Run run = runs[r];
         bool fit = fits(prompts, run.prompt_place, run.prompt_length) && run.start >= 0;
-        if (!fit || run.tokens < 0 || !fits(own, run.place, run.start + run.tokens)) return false;
+        if (!fit || run.tokens < 0 || !fits(sequences, run.place, run.start + run.tokens))
+            return false;
         firsts[r + 1] = firsts[r] + run.tokens;
         if (run.tokens > longest) longest = run.tokens;
     }
@@ -135,7 +137,7 @@ EXPORT bool extend(const Shelf *prompts, const Shelf *own, i64 layer, const real
         for (i64 r = 0; r < count; r++) {
             for (i64 kv_head = 0; kv_head < h.kv_heads; kv_head++) {
                 for (i64 i = 0, at = runs[r].start; i < runs[r].tokens; i++, at++)
-                    append(page_at(own, h, layer, runs[r].place, kv_head, at), at % PAGE,
+                    append(page_at(sequences, h, layer, runs[r].place, kv_head, at), at % PAGE,
                            keys_of(qkv, h, firsts[r] + i, kv_head),
                            values_of(qkv, h, firsts[r] + i, kv_head), h.dim);
             }
@@ -152,9 +154,9 @@ EXPORT bool extend(const Shelf *prompts, const Shelf *own, i64 layer, const real
                     for (i64 i = 0; i < tokens; i++)
                         add_queries(&q, qkv, h, firsts[r] + first + i, kv_head);
                     i64 seen_by_all = start / PAGE * PAGE;
-                    absorb_pages(&q, 0, q.count, page_at(own, h, layer, run.place, kv_head, 0),
-                                 seen_by_all);
-                    word *rest = page_at(own, h, layer, run.place, kv_head, seen_by_all);
+                    absorb_pages(&q, 0, q.count,
+                                 page_at(sequences, h, layer, run.place, kv_head, 0), seen_by_all);
+                    word *rest = page_at(sequences, h, layer, run.place, kv_head, seen_by_all);
                     for (i64 i = 0; i < tokens; i++)
                         absorb_pages(&q, i * group, group, rest, start + i + 1 - seen_by_all);
                     word *prompt = page_at(prompts, h, layer, run.prompt_place, kv_head, 0);

@@ -7,15 +7,15 @@
 typedef struct {
     word *pages;
     i64 places, pages_each;
-} Shelf;
+} SlotPool;
 
 // Where the rows of a decoding step live, as `DecodeSlots` in kernels/kv_cache.py.
 typedef struct {
     i64 count;
     const i64 *places, *lengths, *prompt_places, *prompt_lengths;
-} Places;
+} Slots;
 
 // Store each row's key and value, and attend. Returns false, having done nothing, if a row does
 // not fit.
-EXPORT bool decode(const Shelf *prompts, const Shelf *own, i64 layer, const real *qkv,
-                   const Heads *heads, const Places *where, real *outputs);
+EXPORT bool decode(const SlotPool *prompts, const SlotPool *sequences, i64 layer, const real *qkv,
+                   const Heads *heads, const Slots *where, real *outputs);

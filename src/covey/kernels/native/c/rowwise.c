@@ -84,8 +84,8 @@ EXPORT void swiglu_backward(const real *gate_up, const real *y_grad, i64 rows, i
     }
 }
 
-EXPORT void rotate(const real *x, const float *cos, const float *sin, i64 direction, i64 rows,
-                   i64 heads, i64 turning, i64 head_dim, real *y) {
+EXPORT void apply_rope(const real *x, const float *cos, const float *sin, i64 direction, i64 rows,
+                       i64 heads, i64 turning, i64 head_dim, real *y) {
     i64 half = head_dim / 2;
 #pragma omp parallel for if (rows * heads * head_dim > PARALLEL_WORK)
     for (i64 r = 0; r < rows; r++) {

@@ -14,5 +14,5 @@ EXPORT void add_norm(const float *stream, const real *update, const float *weigh
 EXPORT void swiglu(const real *gate_up, i64 rows, i64 width, real *y);
 
 // RoPE on the first `turning` of each row's heads. A direction of -1 gives the gradient.
-EXPORT void rotate(const real *x, const float *cos, const float *sin, i64 direction, i64 rows,
-                   i64 heads, i64 turning, i64 head_dim, real *y);
+EXPORT void apply_rope(const real *x, const float *cos, const float *sin, i64 direction, i64 rows,
+                       i64 heads, i64 turning, i64 head_dim, real *y);

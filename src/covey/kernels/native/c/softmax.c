@@ -147,9 +147,9 @@ static i64 invert_cdf(const Row *row, const float *masses, double threshold) {
     return token;
 }
 
-EXPORT void draw(const real *logits, const double *uniforms, double temperature, i64 rows, i64 size,
-                 i64 head_size, i64 *tokens, float *chosen, float *entropy, i64 *head_ids,
-                 float *head_logprobs) {
+EXPORT void sample(const real *logits, const double *uniforms, double temperature, i64 rows,
+                   i64 size, i64 top_logprobs, i64 *tokens, float *chosen, float *entropy,
+                   i64 *head_ids, float *head_logprobs) {
 #pragma omp parallel for if (rows * size > PARALLEL_WORK)
     for (i64 r = 0; r < rows; r++) {
         Row row = {logits + r * size, size, temperature ? 1 / temperature : 1, -INFINITY};
@@ -171,8 +171,9 @@ EXPORT void draw(const real *logits, const double *uniforms, double temperature,
         chosen[r] = logprob(&row, tokens[r], log_mass);
         entropy[r] = log_mass - sum_lanes(moment) / mass;
 
-        Head head = {head_ids + r * head_size, head_logprobs + r * head_size, head_size};
+        Head head = {head_ids + r * top_logprobs, head_logprobs + r * top_logprobs, top_logprobs};
         find_head(&row, peaks, head);
-        for (i64 i = 0; i < head_size; i++) head.logits[i] = logprob(&row, head.ids[i], log_mass);
+        for (i64 i = 0; i < top_logprobs; i++)
+            head.logits[i] = logprob(&row, head.ids[i], log_mass);
     }
 }

@@ -20,7 +20,7 @@ static void norm_heads(real *heads, i64 count, i64 dim, const float *weight, dou
 // Changes `stream` and `update` [rows, width]. The other tensors are scratch: `a`, `b`, `hidden`
 // and `x_int8` for any of the products, and `scales` [rows]. Returns false if a row does not fit.
 EXPORT bool decode_layers(const Block *blocks, i64 count, const Heads *heads, double eps,
-                          const Shelf *prompts, const Shelf *own, const Places *places,
+                          const SlotPool *prompts, const SlotPool *sequences, const Slots *places,
                           const float *cos, const float *sin, float *stream, real *update, real *a,
                           real *b, real *hidden, uint8_t *x_int8, float *scales) {
     Heads h = *heads;
@@ -37,8 +37,8 @@ EXPORT bool decode_layers(const Block *blocks, i64 count, const Heads *heads, do
                 norm_heads(queries + h.heads * h.dim, h.kv_heads, h.dim, block->key_norm, eps);
             }
         }
-        rotate(b, cos, sin, 1, rows, turning + h.kv_heads, turning, h.dim, a);
-        if (!decode(prompts, own, block - blocks, a, heads, places, b)) return false;
+        apply_rope(b, cos, sin, 1, rows, turning + h.kv_heads, turning, h.dim, a);
+        if (!decode(prompts, sequences, block - blocks, a, heads, places, b)) return false;
         linear(block->attention_out, rows, b, hidden, x_int8, scales, update);
 
         add_norm(stream, update, block->mlp_norm, eps, rows, width, stream, a, scales);
