@@ -44,13 +44,13 @@ class Game:
 KILLED_IN_ITS_SECOND_WRITE = """
 import os, sys
 from covey.cli import main
-from covey.run import disk
+from covey.runtime import files
 
 def sync(path):
     if "prompts-000003" in path.name:
         os.kill(os.getpid(), 9)
 
-disk.sync = sync
+files.sync = sync
 main(sys.argv[1:])
 """
 

@@ -7,10 +7,10 @@ from typing import Any
 from rich.text import Text
 
 from covey.cli.stderr import TEACHER_KL, headline, score_name
+from covey.maths import mean
 from covey.monitor.diagnosis import RunHistory
 from covey.monitor.symptoms import Finding
 from covey.monitor.trial import CheckResult, Trial
-from covey.rollout.collect import mean
 from covey.run import RunFolder, logs
 from covey.runtime import terminal
 from covey.runtime.terminal import clipped, duration, figure, labelled, one_line, visible

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from covey.learning.advantages import GroupKind, sampled_kind
+from covey.maths import mean
 from covey.maths.importance import k3
 from covey.maths.loss import (
     LossInputs,
@@ -64,7 +65,7 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     kinds = [kind for group in groups if (kind := sampled_kind(group))]
 
     def fraction(*wanted: GroupKind) -> float | None:
-        return _mean([kind in wanted for kind in kinds])
+        return mean([kind in wanted for kind in kinds])
 
     return {
         "frac_reward_zero_std": fraction("all_right", "all_wrong"),
@@ -80,9 +81,9 @@ def step_metrics(
     """Pool a step's updates. `names` are the token metrics, and `lr` the rate to report."""
     applied = [update for update in updates if update.applied]
     return {
-        "adv_nonzero": _mean([episode.has_gradient for episode in episodes]),
-        "loss": _mean([update.loss for update in applied]),
-        "grad_norm": _mean([update.grad_norm for update in applied]),
+        "adv_nonzero": mean([episode.has_gradient for episode in episodes]),
+        "loss": mean([update.loss for update in applied]),
+        "grad_norm": mean([update.grad_norm for update in applied]),
         "lr": lr,
         "tokens/trained": sum(update.tokens for update in applied),
         "updates/applied": len(applied),
@@ -188,8 +189,3 @@ def _pooled(updates: Sequence[UpdateStats], name: str) -> float | None:
     if name.endswith("_max"):
         return float(max(values))
     return fmean(values, [update.token_counts[name] for update in measured])
-
-
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None

@@ -15,6 +15,7 @@ from covey.errors import InputError
 from covey.learning.advantages import sampled_kind
 from covey.learning.dynamic_sampling import Round
 from covey.learning.metrics import group_metrics
+from covey.maths import mean
 from covey.rewards import Grader
 from covey.rewards.failures import ENV, advice, count_failures
 from covey.rollout.generate import EpisodeGenerator
@@ -218,12 +219,6 @@ def failure_metrics(groups: Sequence[Group], reward_names: Iterable[str]) -> Met
         raised, late = count_failures(episodes, name)
         metrics |= {f"rewards/{name}/failures": raised, f"rewards/{name}/timeouts": late}
     return metrics
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    """The mean of the values that are not None, or None if there are none."""
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
 
 
 def _std(values: Iterable[float | None]) -> float | None:

@@ -9,8 +9,9 @@ from typing import Any
 
 from covey.contracts import Learner, Sampler
 from covey.errors import InputError, suggest
+from covey.maths import mean
 from covey.rewards import Grader
-from covey.rollout.collect import mean, require_replies
+from covey.rollout.collect import require_replies
 from covey.rollout.generate import EpisodeGenerator
 from covey.rollout.teachers import Teachers
 from covey.types import Episode, Evaluation, Example, Group, Sampling
