@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from covey.kernels.linear import LoraWeights
 from covey.kernels.native.linear import PackedLinear
-from covey.kernels.reference import LoraWeights
 from tests.kernels.twins import REFERENCE, assert_near, assert_twins
 
 # Rows, inputs, outputs, and each adapter's start, outputs and rank.

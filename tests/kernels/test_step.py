@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from covey.kernels.kv_cache import KVCacheShape
+from covey.kernels.linear import LoraWeights
 from covey.kernels.native.linear import PackedLinear
-from covey.kernels.reference import LayerWeights, LoraWeights
+from covey.kernels.reference import LayerWeights
 from covey.models.fast.decoder import Architecture, Decoder
 from tests.kernels.test_attention import CPU, rows_of
 from tests.kernels.twins import REFERENCE

@@ -18,7 +18,7 @@ from covey.config.serve import ServeSettings
 from covey.config.settings import LoraSettings
 from covey.engine.assembly import Engine
 from covey.errors import InputError
-from covey.kernels import reference
+from covey.kernels.linear import LoraWeights, scaled
 from covey.models import checkpoint, lora
 from covey.models.fast import FastPolicy
 from covey.models.general import GeneralNetwork
@@ -186,13 +186,13 @@ class _AdaptedNetwork:
         filled = {**self.blank, **tensors}
         for name, tensor in tensors.items():
             if self.scale != 1 and ".lora_B." in name and name != b:
-                filled[name] = reference.scaled(tensor, self.scale)
+                filled[name] = scaled(tensor, self.scale)
         if _OUTPUT_SCALE in self.blank:
             filled[_OUTPUT_SCALE] = self.blank[_OUTPUT_SCALE] + self.scale
         policy = self.shared.bind(filled, **options)
         if not (isinstance(policy, FastPolicy) and b in tensors):
             return policy
-        adapter = reference.LoraWeights(tensors[a], tensors[b], self.scale, 0)
+        adapter = LoraWeights(tensors[a], tensors[b], self.scale, 0)
         output = policy.decoder.output.with_lora([adapter])
         return replace(policy, decoder=replace(policy.decoder, output=output))
 

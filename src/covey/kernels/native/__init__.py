@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from covey.kernels.kv_cache import DecodeSlots, KVCache, KVCacheShape
+from covey.kernels.linear import ROTATION, Linear
 from covey.kernels.native import heap
 from covey.kernels.native.attention import (
     MAX_HEAD_DIM,
@@ -24,14 +25,7 @@ from covey.kernels.native.attention import (
 from covey.kernels.native.library import Library, require_shape
 from covey.kernels.native.linear import PackedLinear
 from covey.kernels.prefix_tree import PrefixTree
-from covey.kernels.reference import (
-    ROTATION,
-    FusedLayers,
-    Kernels,
-    LayerWeights,
-    Linear,
-    SampledTokens,
-)
+from covey.kernels.reference import FusedLayers, Kernels, LayerWeights, SampledTokens
 
 
 class NativeKernels(Kernels):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from covey.kernels.linear import ROTATION, Linear, LoraWeights
 from covey.kernels.native import heap
 from covey.kernels.native.library import Library, require_shape
-from covey.kernels.reference import ROTATION, Linear, LoraWeights
 
 _PANEL = 64
 

@@ -14,8 +14,9 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from covey.kernels import prefix_tree
+from covey.kernels.linear import Linear, LoraWeights, NF4Linear
 from covey.kernels.prefix_tree import Tokens, offsets
-from covey.kernels.reference import Kernels, LayerWeights, Linear, LoraWeights, NF4Linear
+from covey.kernels.reference import Kernels, LayerWeights
 from covey.models.fast.decoder import Architecture, Decoder
 from covey.models.fast.decoding import FastDecoding
 from covey.models.loading import is_nf4

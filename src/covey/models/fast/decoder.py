@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from covey.kernels.reference import Kernels, LayerWeights, Linear
+from covey.kernels.linear import Linear
+from covey.kernels.reference import Kernels, LayerWeights
 
 Attend = Callable[[int, Tensor], Tensor]
 """Attention: from a layer's index and qkv [T, heads + 2 kv_heads, head_dim] to [T, width].

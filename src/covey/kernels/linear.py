@@ -1,0 +1,138 @@
+"""Linear layers with LoRA adapters, in PyTorch: plain, int8 for sampling, and 4-bit."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+ROTATION = 64
+"""Before rounding to int8, each block of this many values is rotated, to spread its outliers."""
+
+
+class LoraWeights(NamedTuple):
+    """A LoRA adapter: adds `scale * x @ down.T @ up.T` to the output columns from `start` on."""
+
+    down: Tensor
+    """[rank, inputs] float32."""
+    up: Tensor
+    """[outputs, rank] float32."""
+    scale: float
+    start: int
+
+
+def scaled(tensor: Tensor, scale: float) -> Tensor:
+    """`tensor * scale`, saving nothing for autograd, so that many backward passes can share it."""
+    return tensor.new_zeros(()).add(tensor, alpha=scale)
+
+
+class Linear:
+    """A linear layer, `x @ weight.T + bias`, with any LoRA adapters.
+
+    Adapters are not merged into the weight, because a small update would round away in bfloat16.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight = weight
+        self.bias = bias
+        self.dtype = weight.dtype
+        self._low_rank: tuple[Tensor, Tensor] | None = None
+
+    def with_lora(self, adapters: Sequence[LoraWeights]) -> Self:
+        """A layer that shares this layer's weight, and has these adapters."""
+        adapted = copy(self)
+        if adapters:
+            down = torch.cat([adapter.down for adapter in adapters])
+            up = torch.cat([self._padded_up(adapter) for adapter in adapters], dim=1)
+            adapted._low_rank = down.to(self.dtype), up.to(self.dtype)
+        return adapted
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Map x [tokens, inputs] to [tokens, outputs]."""
+        y = self._product(x)
+        if self._low_rank is None:
+            return y
+        down, up = self._low_rank
+        return torch.addmm(y, x @ down.T, up.T)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.weight)
+
+    def _product(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+    def _padded_up(self, adapter: LoraWeights) -> Tensor:
+        """The adapter's scaled `up` matrix, padded with zeros to [outputs, rank]."""
+        after = self.outputs - adapter.start - len(adapter.up)
+        return functional.pad(scaled(adapter.up, adapter.scale), (0, 0, adapter.start, after))
+
+
+class Int8Linear(Linear):
+    """A linear layer for sampling, which rounds its weight and inputs, but no adapter, to int8."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self._hadamard = _hadamard(weight.device)
+        self.weight, self._scales = self._quantize(weight.detach())
+
+    def _product(self, x: Tensor) -> Tensor:
+        rounded, scales = self._quantize(x)
+        # Both dtypes hold every int8 exactly. Only the CPU multiplies int8 of any shape.
+        if x.is_cpu:
+            sums = torch._int_mm(rounded, self.weight.T)
+        else:
+            sums = rounded.to(self.dtype) @ self.weight.to(self.dtype).T
+        y = sums * self._scales.T * scales
+        return (y if self.bias is None else y + self.bias).to(self.dtype)
+
+    def _quantize(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The rotated rows as int8, and their scales [rows, 1]."""
+        padded = functional.pad(rows.float(), (0, -rows.shape[1] % ROTATION))
+        rotated = (padded.unflatten(1, (-1, ROTATION)) @ self._hadamard).flatten(1)
+        scales = rotated.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+        return (rotated / scales).round().to(torch.int8), scales
+
+
+def _hadamard(device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < ROTATION:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (matrix / ROTATION**0.5).to(device)
+
+
+class NF4Linear(Linear):
+    """Several 4-bit bitsandbytes layers with one input, each dequantized only for its product."""
+
+    def __init__(self, parts: Sequence[Any], bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(torch.empty(0, dtype=dtype), bias)
+        self._parts = parts
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.out_features for part in self._parts)
+
+    def _product(self, x: Tensor) -> Tensor:
+        y = torch.cat([_NF4Product.apply(x, part.weight) for part in self._parts], dim=1)
+        return y if self.bias is None else y + self.bias
+
+
+class _NF4Product(torch.autograd.Function):
+    """A product that dequantizes its weight again in the backward pass, instead of saving it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any) -> Tensor:
+        ctx.weight = weight
+        return x @ _dequantize(weight, x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ _dequantize(ctx.weight, grad.dtype), None
+
+
+def _dequantize(weight: Any, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.data, weight.quant_state).to(dtype)
