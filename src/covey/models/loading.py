@@ -7,7 +7,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
 
 from covey.config.settings import LoraSettings
 from covey.config.stored import is_placeholder
@@ -100,6 +100,24 @@ def load_result(folder: Path, start: Any, trust_remote_code: bool, *, nf4: bool)
         model = private_copy(module, torch.float32, writable=True)
         safetensors.torch.load_model(model, folder / "model.safetensors")
     return model.eval(), AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def text_decoder(model: Any) -> Any:
+    """The text backbone: the module from `input_ids` and `position_ids` to `last_hidden_state`.
+
+    It is the innermost `transformers` model that holds the token embeddings, whatever a plain or
+    multimodal class calls it. A module that the user wrote has none, and is returned whole.
+    """
+    model = unwrap(model)
+    if not isinstance(model, PreTrainedModel):
+        return model
+    embeddings = model.get_input_embeddings()
+    holders = (
+        module
+        for module in model.modules()
+        if isinstance(module, PreTrainedModel) and embeddings in module.modules()
+    )
+    return min(holders, key=lambda holder: len(list(holder.modules())))
 
 
 def trained_parameters(model: Any) -> dict[str, torch.nn.Parameter]:
