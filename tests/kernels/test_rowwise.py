@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from covey.types import NO_TOKEN
+from covey.types import NO_TOKEN, Sampling
 from tests.kernels.twins import REFERENCE, assert_near, assert_twins
 
 SIZES = [(1, 48), (5, 7), (70, 301)]
@@ -77,8 +77,8 @@ def test_sample(native, dtype, size, top_logprobs, temperature):
     logits[::2, ::3] = -torch.inf
     logits[1, 3:] = -torch.inf
     uniforms = torch.rand(24, dtype=torch.float64)
-    sampled = native.sample(logits, uniforms, temperature, top_logprobs)
-    expected = REFERENCE.sample(logits, uniforms, temperature, top_logprobs)
+    sampled = native.sample(logits, uniforms, Sampling(temperature), top_logprobs)
+    expected = REFERENCE.sample(logits, uniforms, Sampling(temperature), top_logprobs)
     assert torch.equal(sampled.tokens, expected.tokens)
     assert_near(sampled.logprobs, expected.logprobs, torch.float32)
     assert_near(sampled.entropy, expected.entropy, torch.float32)
@@ -96,14 +96,14 @@ def test_extreme_uniforms_never_sample_an_impossible_token(native, dtype):
     logits[:, 600:1100] = torch.randn(500)
     uniforms = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
     for kernels in (native, REFERENCE):
-        assert kernels.sample(logits, uniforms, 1.0, 0).tokens.tolist() == [600, 1099]
+        assert kernels.sample(logits, uniforms, Sampling(), 0).tokens.tolist() == [600, 1099]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_broken_logits_sample_a_real_token_with_no_probability(native, dtype, temperature):
     logits = torch.randn(4, 600).to(dtype)
     logits[0, 5], logits[1, 599], logits[2], logits[3] = torch.nan, torch.inf, -torch.inf, torch.nan
-    sampled = native.sample(logits, torch.rand(4, dtype=torch.float64), temperature, 4)
+    sampled = native.sample(logits, torch.rand(4, dtype=torch.float64), Sampling(temperature), 4)
     assert ((sampled.tokens >= 0) & (sampled.tokens < 600)).all()
     assert ((sampled.head_ids >= NO_TOKEN) & (sampled.head_ids < 600)).all()
     assert sampled.logprobs.isnan().all()

@@ -16,7 +16,6 @@ from covey.engine.scheduler import Scheduler
 from covey.errors import BrokenWeights
 from covey.kernels import hardware
 from covey.kernels.reference import SampledTokens
-from covey.maths.truncation import reshape
 from covey.models.network import CacheCapacity, DecodeSequence, Network, Policy
 from covey.models.source import ModelSource
 from covey.types import (
@@ -264,12 +263,12 @@ class DecodeBatch:
                 # With a generator for each sequence, its tokens do not depend on the batch.
                 self._rngs[seq] = random.Random(seq.request.seed)
         uniforms = torch.tensor([self._rngs[seq].random() for seq in seqs], dtype=torch.float64)
-        if sampling.reshapes:
-            seen = token_log.seen(seqs) if sampling.repetition_penalty != 1 else None
-            logits = reshape(logits, sampling, seen)
+        if logits.device.type != "mps":  # MPS has no float64.
+            uniforms = uniforms.to(logits.device)
+        seen = token_log.seen(seqs) if sampling.repetition_penalty != 1 else None
         kernels = self._network.kernels
-        sampled = kernels.sample(logits, uniforms, sampling.temperature, token_log.top_logprobs)
-        token_log.add(seqs, sampled, (logits > -torch.inf).sum(-1) if sampling.truncates else None)
+        sampled = kernels.sample(logits, uniforms, sampling, token_log.top_logprobs, seen)
+        token_log.add(seqs, sampled)
         for seq, token in zip(seqs, sampled.tokens.tolist(), strict=True):
             seq.tokens.append(token)
 
@@ -299,15 +298,13 @@ class _TokenLog:
         self._head_logprobs = table(torch.float32, self.top_logprobs)
         self._seen: Tensor | None = None
 
-    def add(
-        self, seqs: Sequence[DecodeSequence], sampled: SampledTokens, kept: Tensor | None
-    ) -> None:
-        """Log one step. `kept` [B] is how many tokens truncation left to choose from."""
+    def add(self, seqs: Sequence[DecodeSequence], sampled: SampledTokens) -> None:
+        """Log one step."""
         cells = [(seq.slot, len(seq.tokens)) for seq in seqs]
         at = tuple(torch.tensor(cells, device=self._device).T)
         self._logprobs[at], self._entropy[at] = sampled.logprobs, sampled.entropy
         self._head_ids[at], self._head_logprobs[at] = sampled.head_ids, sampled.head_logprobs
-        self._kept[at] = torch.iinfo(torch.int64).max if kept is None else kept
+        self._kept[at] = sampled.kept
 
     def seen(self, seqs: Sequence[DecodeSequence]) -> Tensor:
         """[B, vocabulary] bool: the tokens so far in each sequence. Call it at every step."""

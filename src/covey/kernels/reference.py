@@ -13,10 +13,14 @@ from torch.utils.checkpoint import checkpoint
 from covey.kernels.kv_cache import DecodeSlots, KVCache, KVCacheShape
 from covey.kernels.linear import Int8Linear, Linear
 from covey.kernels.prefix_tree import PrefixTree
-from covey.types import NO_TOKEN
+from covey.maths.truncation import reshape
+from covey.types import NO_TOKEN, Sampling
 
 FusedLayers = Callable[[Tensor, Tensor, Tensor, Tensor, DecodeSlots], tuple[Tensor, Tensor]]
 """All layers of a decode step: (residual, update, cos, sin, slots) to (residual, update)."""
+
+UNTRUNCATED = 2**31 - 1
+"""`SampledTokens.kept` without top-k and top-p: more than any vocabulary or top-k head holds."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class SampledTokens(NamedTuple):
     head_ids: Tensor
     """[B, k]: the top-k tokens, likeliest first."""
     head_logprobs: Tensor
+    kept: Tensor
+    """How many tokens top-k and top-p left to sample from, or `UNTRUNCATED` without them."""
 
 
 class Kernels:
@@ -81,11 +87,39 @@ class Kernels:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
-    def apply_rope(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> Tensor:
+    def apply_rope(
+        self,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        kv_heads: int,
+        qk_norms: tuple[Tensor, Tensor] | None = None,
+        eps: float = 1e-6,
+    ) -> Tensor:
         """Apply rotary embeddings to the queries and keys of qkv [T, heads + 2 kv_heads, head_dim].
 
-        cos and sin are [T, head_dim / 2] float32. The caller must not use qkv again.
+        cos and sin are [T, head_dim / 2] float32. `qk_norms` are the float32 weights [head_dim] of
+        an RMS norm that each query head and each key head gets first, as in Qwen3.
+        The caller must not use qkv again.
         """
+        if qk_norms:
+            qkv = self._norm_heads(qkv, kv_heads, *qk_norms, eps)
+        return self._rotate(qkv, cos, sin, kv_heads)
+
+    def _norm_heads(
+        self, qkv: Tensor, kv_heads: int, query_norm: Tensor, key_norm: Tensor, eps: float
+    ) -> Tensor:
+        queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+
+        def norm(heads: Tensor, weight: Tensor) -> Tensor:
+            rows = heads.flatten(0, 1)
+            # The residual's norm kernel is reused, so that a fused step gives the same bits.
+            no_residual = rows.new_zeros(1, dtype=torch.float32).expand_as(rows)
+            return self.add_norm(no_residual, rows, weight, eps)[1].view_as(heads)
+
+        return torch.cat([norm(queries, query_norm), norm(keys, key_norm), values], dim=1)
+
+    def _rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> Tensor:
         queries_and_keys, values = qkv.split([qkv.shape[1] - kv_heads, kv_heads], dim=1)
         first, second = queries_and_keys.chunk(2, dim=-1)
         cos, sin = cos[:, None], sin[:, None]
@@ -112,13 +146,34 @@ class Kernels:
         return chosen.masked_fill(targets == NO_TOKEN, -torch.inf)
 
     def sample(
-        self, logits: Tensor, uniforms: Tensor, temperature: float, top_logprobs: int
+        self,
+        logits: Tensor,
+        uniforms: Tensor,
+        sampling: Sampling,
+        top_logprobs: int,
+        seen: Tensor | None = None,
     ) -> SampledTokens:
-        """Sample from logits [B, vocabulary] by inverting the CDF in id order.
+        """Apply the penalty, top-k and top-p, and sample by inverting the CDF in id order.
 
-        Logits may be -inf. uniforms is [B] float64 in [0, 1). Temperature 0 takes the likeliest
-        token, and reports the probabilities of temperature 1. `top_logprobs` is the top-k's k.
+        Temperature 0 takes the likeliest token, and reports the probabilities of temperature 1.
+
+        logits: [B, vocabulary], which may hold -inf.
+        uniforms: [B] float64 in [0, 1), on the logits' device, or on the CPU if that is MPS.
+        top_logprobs: the k of the top-k head, at most the vocabulary's size.
+        seen: [B, vocabulary] bool, the tokens that the repetition penalty applies to.
         """
+        if sampling.reshapes:
+            logits = reshape(logits, sampling, seen)
+        if sampling.truncates:
+            kept = (logits > -torch.inf).sum(-1)
+        else:
+            kept = torch.full((len(logits),), UNTRUNCATED, device=logits.device)
+        return self._draw(logits, uniforms, sampling.temperature, top_logprobs, kept)
+
+    def _draw(
+        self, logits: Tensor, uniforms: Tensor, temperature: float, top_logprobs: int, kept: Tensor
+    ) -> SampledTokens:
+        """`sample`, from logits that are already penalised and truncated."""
         logprobs = (logits.float() / (temperature or 1.0)).log_softmax(-1)
         probs = logprobs.exp()
         if temperature == 0:
@@ -132,6 +187,7 @@ class Kernels:
             -(probs * logprobs.clamp(min=-1e4)).sum(-1),
             head_ids.masked_fill(head_logprobs == -torch.inf, NO_TOKEN),
             head_logprobs,
+            kept,
         )
 
 

@@ -69,7 +69,7 @@ class NativeKernels(Kernels):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         return SwiGLU.run(self._library, gate_up.contiguous())
 
-    def apply_rope(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> Tensor:
+    def _rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> Tensor:
         tensors = qkv.contiguous(), cos.contiguous(), sin.contiguous()
         return Rope.run(self._library, *tensors, kv_heads, 1)
 
@@ -83,11 +83,11 @@ class NativeKernels(Kernels):
             return super().logprobs(logits, targets, temperature)
         return LogProbs.apply(self._library, logits.contiguous(), targets.contiguous(), temperature)
 
-    def sample(
-        self, logits: Tensor, uniforms: Tensor, temperature: float, top_logprobs: int
+    def _draw(
+        self, logits: Tensor, uniforms: Tensor, temperature: float, top_logprobs: int, kept: Tensor
     ) -> SampledTokens:
         if logits.dtype != self._library.dtype:
-            return super().sample(logits, uniforms, temperature, top_logprobs)
+            return super()._draw(logits, uniforms, temperature, top_logprobs, kept)
         rows, size = logits.shape
         require_shape(uniforms, rows)
         sampled = SampledTokens(
@@ -96,9 +96,10 @@ class NativeKernels(Kernels):
             entropy=torch.empty(rows, dtype=torch.float32),
             head_ids=torch.empty(rows, top_logprobs, dtype=torch.int64),
             head_logprobs=torch.empty(rows, top_logprobs, dtype=torch.float32),
+            kept=kept,
         )
         inputs = logits.contiguous(), uniforms.contiguous(), temperature
-        self._library.sample(*inputs, rows, size, top_logprobs, *sampled)
+        self._library.sample(*inputs, rows, size, top_logprobs, *sampled[:-1])
         return sampled
 
 
@@ -240,7 +241,7 @@ class SwiGLU(Kernel):
 
 
 class Rope(Kernel):
-    """`Kernels.apply_rope` in C. Its gradient is the same rotation in the other `direction`."""
+    """RoPE's rotation in C. Its gradient is the same rotation in the other `direction`."""
 
     @staticmethod
     def forward(

@@ -74,24 +74,7 @@ class Decoder:
         layer, arch, kernels = self.layers[index], self.architecture, self.kernels
         residual, x = kernels.add_norm(residual, update, layer.attention_norm, arch.eps)
         qkv = layer.qkv(x).view(len(x), -1, arch.head_dim)
-        if layer.qk_norms:
-            qkv = self._norm_heads(qkv, *layer.qk_norms)
-        update = layer.attention_out(
-            attend(index, kernels.apply_rope(qkv, cos, sin, arch.kv_heads))
-        )
+        qkv = kernels.apply_rope(qkv, cos, sin, arch.kv_heads, layer.qk_norms, arch.eps)
+        update = layer.attention_out(attend(index, qkv))
         residual, x = kernels.add_norm(residual, update, layer.mlp_norm, arch.eps)
         return residual, layer.mlp_out(kernels.swiglu(layer.gate_up(x)))
-
-    def _norm_heads(self, qkv: Tensor, query_norm: Tensor, key_norm: Tensor) -> Tensor:
-        """Apply an RMS norm to each query head and key head, as Qwen3 does."""
-        kv_heads = self.architecture.kv_heads
-        queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-
-        def norm(heads: Tensor, weight: Tensor) -> Tensor:
-            rows = heads.flatten(0, 1)
-            # The residual's norm kernel is reused, so that a fused step gives the same bits.
-            no_residual = rows.new_zeros(1, dtype=torch.float32).expand_as(rows)
-            _, normed = self.kernels.add_norm(no_residual, rows, weight, self.architecture.eps)
-            return normed.view_as(heads)
-
-        return torch.cat([norm(queries, query_norm), norm(keys, key_norm), values], dim=1)
