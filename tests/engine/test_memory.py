@@ -1,11 +1,14 @@
 """However little memory there is, the results are the same."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from covey.engine.memory import Footprint, MemoryBudget
+from covey.engine.memory import MemoryBudget
+from covey.engine.scheduler import Scheduler
 from covey.types import Request, Sampling
 from tests import engines, tiny
 from tests.engines import sample, spy, trace
@@ -65,8 +68,8 @@ def test_a_small_cache_samples_the_same(tiny_model, family):
         Request((0, *range(5, 6 + seed // 5)), seed, 4 + seed % 7 * 3, 0, sampling, top_logprobs=3)
         for seed in range(25)
     ]
-    tight = engines.build(tiny_model(family), memory=40_000 if family == "llama" else 200_000)
-    assert 1 < tight.engine.budget.capacity(asked).seqs < 5
+    tight = engines.build(tiny_model(family), memory=100_000 if family == "llama" else 200_000)
+    assert 1 < tight.engine.budget.capacity.pages < 8
     roomy = sample(engines.build(tiny_model(family)).sampler, asked)
     for completion, expected in zip(sample(tight.sampler, asked), roomy, strict=True):
         assert completion.tokens == expected.tokens
@@ -75,21 +78,57 @@ def test_a_small_cache_samples_the_same(tiny_model, family):
         )
 
 
-def test_the_cache_stays_within_memory_however_many_wait():
-    budget = MemoryBudget(
-        10**6, Footprint(cache=100, activations=1, recomputed=1, logits=10), False
-    )
-    request = Request((1,) * 200, 0, 300, 0)
-    for count in (1, 64, 6400):
-        fit = budget.capacity([replace(request, prompt=(n // 8,) * 200) for n in range(count)])
-        assert (fit.prompts * 200 + fit.seqs * 300) * 100 <= 10**6
-    assert fit.seqs > 16
+def long_replies(count, max_tokens, **fields):
+    sampling = Sampling(temperature=1.5, repetition_penalty=1.1)
+    return [
+        Request((0, 5 + n // 4), n, max_tokens, 0, sampling, top_logprobs=3, **fields)
+        for n in range(count)
+    ]
 
 
-def test_the_general_path_counts_a_copy_of_the_prompt_for_each_row(tiny_model):
-    budget = replace(engines.build(tiny_model("gpt2")).engine.budget, memory=4 * 10**6)
-    fit = budget.capacity([Request((n // 16,) * 200, n, 8, 0) for n in range(128)])
-    assert 0 < fit.seqs * 208 * budget.footprint.cache <= budget.memory
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_preemption_changes_no_token(tiny_model, monkeypatch, kernels):
+    monkeypatch.setenv("COVEY_KERNELS", kernels)
+    asked, built = long_replies(8, 140, end_tokens=frozenset()), engines.build(tiny_model())
+    expected = sample(built.sampler, asked)
+    budget = built.engine.budget
+    built.engine.budget = replace(budget, memory=budget.of_cache(12, 8))
+    preempted = spy(monkeypatch, Scheduler, "_preempt")
+    found = sample(built.engine.exact_sampler(), asked)
+    assert len(preempted) > 2
+    assert [result.tokens for result in found] == [result.tokens for result in expected]
+    exact = built.engine.network.kernels.name == "native"
+    for result, before in zip(found, expected, strict=True):
+        torch.testing.assert_close(
+            result.head.logprobs, before.head.logprobs, atol=0 if exact else 1e-4, rtol=0
+        )
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes that the tensors made under it have held at once, written to or not."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if torch.is_tensor(result) and not function.is_view:
+            self.live.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live))
+        return result
+
+
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_memory_follows_the_tokens_and_not_max_tokens(tiny_model, monkeypatch, kernels):
+    monkeypatch.setenv("COVEY_KERNELS", kernels)
+    built, peaks = engines.build(tiny_model()), []
+    for max_tokens in (128, 8192):
+        sampler = built.engine.exact_sampler()
+        with Allocations() as allocations:
+            sample(sampler, long_replies(16, max_tokens, end_tokens=frozenset(range(10))))
+        peaks.append(allocations.peak)
+    assert 16 * 64 * built.engine.budget.footprint.cache < peaks[0] == peaks[1]
 
 
 @pytest.mark.parametrize(

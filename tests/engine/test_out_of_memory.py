@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.config.settings import OptimizerSettings
-from covey.engine.sampler import DecodeBatch
+from covey.engine.decode_batch import DecodeBatch
 from covey.errors import RunError
 from covey.kernels import hardware
 from covey.models.fast.decoder import Decoder
@@ -136,7 +136,7 @@ def test_the_sampler_goes_on_with_fewer_rows_and_the_same_tokens(
             torch.testing.assert_close(
                 result.head.logprobs, before.head.logprobs, atol=1e-4, rtol=0
             )
-        first, second = (built.engine.budget.of_cache(args[2]) for args, _ in batches)
+        first, second = (capacity.pages for (_, _, capacity, _), _ in batches)
         assert second < 0.6 * first
     assert caplog.text.count("Out of memory while sampling") == 3
 
@@ -171,7 +171,7 @@ def test_when_nothing_fits_it_says_so_and_can_be_used_again(tiny_model, monkeypa
             work()
     batches = spy(monkeypatch, DecodeBatch, "__init__")
     sample(built.sampler, REQUESTS)
-    assert [capacity.seqs for (_, _, capacity, _), _ in batches] == [len(REQUESTS)]
+    assert [capacity for (_, _, capacity, _), _ in batches] == [built.engine.budget.capacity]
 
 
 def test_another_error_is_not_tried_again(tiny_model):

@@ -4,53 +4,65 @@ from collections import deque
 import pytest
 
 from covey.engine.scheduler import GRACE_STEPS, Scheduler
+from covey.kernels.kv_cache import PAGE_TOKENS
 from covey.models.network import CacheCapacity, DecodeSequence
 from covey.types import Request
 
 
-def seqs(prompts, members, max_tokens=5):
+def seqs(prompts, members, max_tokens=5, prompt_tokens=1):
     return deque(
-        DecodeSequence(Request((p,), m, max_tokens, 0))
+        DecodeSequence(Request((p,) * prompt_tokens, m, max_tokens, 0))
         for p in range(prompts)
         for m in range(members)
     )
 
 
 def test_a_finished_rows_slot_goes_to_a_waiting_one_without_a_second_prefill():
-    scheduler, waiting = Scheduler(CacheCapacity(1, 1, seqs=2, seq_tokens=5)), seqs(1, 3)
-    assert scheduler.admit(waiting) == {0: (0,)}
-    first, second = scheduler.running
+    scheduler = Scheduler(CacheCapacity(1, 1, pages=9), seqs(1, 3))
+    step = scheduler.schedule()
+    assert list(step.new_prompts.values()) == [(0,)]
+    [first] = step.seqs
     scheduler.retire(first)
-    assert scheduler.admit(waiting) == {}
-    assert [seq.slot for seq in scheduler.running] == [second.slot, first.slot]
+    step = scheduler.schedule()
+    assert (step.new_prompts, [seq.slot for seq in step.seqs]) == ({}, [first.slot])
 
 
-def test_a_request_that_does_not_fit_waits():
-    scheduler, waiting = Scheduler(CacheCapacity(1, 1, seqs=2, seq_tokens=4)), seqs(1, 2)
-    assert scheduler.admit(waiting) == {} and not scheduler.running and len(waiting) == 2
+def test_max_tokens_reserves_nothing():
+    scheduler = Scheduler(CacheCapacity(512, 512, pages=100), seqs(8, 8, max_tokens=32768))
+    assert len(scheduler.schedule().seqs) == 64
+    assert scheduler.pages_in_use == 8 + 64
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_slots_are_never_shared_wrongly_and_each_prompt_is_prefilled_once(seed):
-    rng = random.Random(seed)
-    capacity = CacheCapacity(rng.randint(1, 3), 1, rng.randint(1, 9), 5)
-    scheduler, waiting = Scheduler(capacity), seqs(6, 4)
-    cache, prefilled = {}, []
+def test_a_cache_that_is_not_paged_reserves_a_prompt_and_max_tokens_for_each_row():
+    capacity = CacheCapacity(512, 512, pages=100, paged=False)
+    scheduler = Scheduler(capacity, seqs(1, 64, max_tokens=440, prompt_tokens=200))
+    assert len(scheduler.schedule().seqs) == 100 * PAGE_TOKENS // 640
+
+
+def test_the_cache_stays_full_while_requests_wait():
+    rng, capacity = random.Random(0), CacheCapacity(512, 512, pages=400)
+    scheduler = Scheduler(capacity, waiting := seqs(32, 8, max_tokens=2048, prompt_tokens=100))
+    shares, computed, sampled = [], 0, 0
     while waiting or scheduler.running:
-        new = scheduler.admit(waiting)
-        cache |= new
-        prefilled += new.values()
-        slots = [seq.slot for seq in scheduler.running]
-        assert len(set(slots)) == len(slots) and set(slots) <= set(range(capacity.seqs))
-        assert set(cache) <= set(range(capacity.prompts))
-        assert all(cache[seq.prompt_slot] == seq.request.prompt for seq in scheduler.running)
-        scheduler.retire(rng.choice(scheduler.running))
-    assert prefilled == [(prompt,) for prompt in range(6)]
+        for seq in scheduler.schedule().seqs:
+            computed, sampled = computed + seq.length - seq.cached, sampled + 1
+            seq.cached = seq.length
+            seq.tokens.append(0)
+            if rng.random() < 1e-3 or not seq.wants_token:
+                scheduler.retire(seq)
+        assert scheduler.pages_in_use <= capacity.pages
+        tokens = sum(seq.length for seq in scheduler.running)
+        tokens += 100 * len({seq.prompt_slot for seq in scheduler.running})
+        if waiting:
+            shares.append(tokens / (capacity.pages * PAGE_TOKENS))
+    assert sum(shares) / len(shares) > 0.85
+    assert computed < 1.7 * sampled
 
 
-def turn(shared_prefix, *history):
+def turn(shared_prefix, *history, max_tokens=5):
+    prompt = (shared_prefix, *history)
     return DecodeSequence(
-        Request((shared_prefix, *history), 0, 5, 0, shared_prefix_len=1, max_episode_tokens=50)
+        Request(prompt, 0, max_tokens, 0, shared_prefix_len=1, max_episode_tokens=5000)
     )
 
 
@@ -60,47 +72,68 @@ def finish(scheduler, seq, *tokens):
 
 
 def test_a_turn_takes_its_episodes_slot_ahead_of_those_who_wait_for_one():
-    scheduler = Scheduler(CacheCapacity(1, 1, seqs=2, seq_tokens=50, turn_tokens=5))
     short, long, third = (waiting := deque(turn(0) for _ in range(3)))
-    scheduler.admit(waiting)
+    scheduler = Scheduler(CacheCapacity(2, 2, pages=9), waiting)
+    scheduler.schedule()
     finish(scheduler, short, 7, 1)
     finish(scheduler, long, 7, 8, 9, 1)
     waiting.append(later := turn(0, 7, 8, 9, 1, 30))
-    assert scheduler.admit(waiting) == {}
+    assert scheduler.schedule().new_prompts == {}
     assert (later.slot, later.cached, list(waiting)) == (long.slot, 3, [third])
 
 
-@pytest.mark.parametrize("could_grow", [False, True])
-def test_a_slow_episode_loses_its_slot_unless_the_cache_could_grow(could_grow):
-    scheduler = Scheduler(CacheCapacity(1, 1, 1, 50, turn_tokens=5, could_grow=could_grow))
+@pytest.mark.parametrize("capacity", [CacheCapacity(1, 1, pages=9), CacheCapacity(9, 9, pages=3)])
+def test_a_slow_episode_loses_its_slot_after_its_grace(capacity):
     slow, other = (waiting := deque([turn(0), turn(1)]))
-    scheduler.admit(waiting)
+    scheduler = Scheduler(capacity, waiting)
+    scheduler.schedule()
     finish(scheduler, slow, 7, 1)
-    admitted = [scheduler.admit(waiting) for _ in range(GRACE_STEPS + 1)]
-    assert admitted == [{}] * GRACE_STEPS + [{} if could_grow else {0: other.shared_prefix}]
-    assert scheduler.outgrown == could_grow
+    admitted = [scheduler.schedule().seqs for _ in range(GRACE_STEPS + 1)]
+    assert admitted == [[]] * GRACE_STEPS + [[other]]
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_a_slot_always_holds_what_its_row_is_told(seed):
+@pytest.mark.parametrize("seed", range(40))
+def test_pages_always_hold_what_their_sequences_are_told(seed):
+    """A stand-in cache stores tokens in place of their keys. Odd seeds read tokens a step late."""
     rng = random.Random(seed)
-    scheduler = Scheduler(CacheCapacity(rng.randint(1, 3), 1, rng.randint(1, 9), 50, turn_tokens=5))
-    waiting, thinking = deque(turn(p) for p in range(4) for _ in range(4)), []
-    prompts, slots, reused = {}, {}, 0
+    running = rng.randint(1, 9)
+    capacity = CacheCapacity(running, running + rng.randint(0, 4), pages=rng.randint(1, 25))
+    waiting = deque(turn(p, max_tokens=90) for p in range(3) for _ in range(3))
+    scheduler, thinking, unread = Scheduler(capacity, waiting), [], []
+    table, cache, finished = {}, {}, set()
+
+    def places(slot, start, end):
+        return [(table[slot, at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(start, end)]
+
     while waiting or thinking or scheduler.running:
-        prompts |= scheduler.admit(waiting)
-        held = [seq.slot for seq in (*scheduler.running, *scheduler.kept)]
-        assert len(set(held)) == len(held)
-        for seq in list(scheduler.running):
-            assert prompts[seq.prompt_slot] == seq.shared_prefix
-            if not seq.tokens:
-                assert slots.get(seq.slot, ())[: seq.cached] == seq.history[: seq.cached]
-                reused += seq.cached
-            slots[seq.slot] = (*seq.history, *seq.tokens)
-            seq.tokens.append(rng.randrange(2))
-            if len(seq.tokens) == 5 or rng.random() < 0.4:
+        step = scheduler.schedule()
+        table |= {(slot, number): page for slot, number, page in step.new_pages}
+        assert all(0 < slot < capacity.slots for slot, _ in table)
+        assert len(scheduler.running) <= capacity.running
+        alone = len(scheduler.running) + len(scheduler.kept) == 1
+        assert scheduler.pages_in_use <= capacity.pages or alone or not step.seqs
+        for slot, prompt in step.new_prompts.items():
+            cache.update(zip(places(slot, 0, len(prompt)), prompt, strict=True))
+        on_device, launched = dict(unread), []
+        for seq in step.seqs:
+            tokens = [*seq.history, *seq.tokens, *[on_device.get(seq)][: seq.pending]]
+            new = places(seq.slot, seq.cached, seq.length)
+            cache.update(zip(new, tokens[seq.cached :], strict=True))
+            read = places(seq.prompt_slot, 0, 1) + places(seq.slot, 0, seq.length)
+            assert [cache[place] for place in read] == [*seq.shared_prefix, *tokens]
+            seq.cached, seq.pending = seq.length, seq.pending + 1
+            launched.append((seq, rng.randrange(1000)))
+        to_read, unread = (unread, launched) if seed % 2 else (launched, [])
+        for seq, token in to_read:
+            if seq in finished:
+                continue
+            seq.tokens.append(token)
+            seq.pending -= 1
+            if len(seq.tokens) == 90 or rng.random() < 0.02:
+                finished.add(seq)
                 scheduler.retire(seq, keep=True)
-                thinking += [turn(*seq.request.prompt, *seq.tokens)] * (len(seq.history) < 8)
-        if thinking and rng.random() < 0.5:
+                if len(seq.history) < 60:
+                    thinking.append(turn(*seq.request.prompt, *seq.tokens, 5, 6, max_tokens=90))
+        if thinking and rng.random() < 0.3:
             waiting.append(thinking.pop(rng.randrange(len(thinking))))
-    assert reused
+    assert len(finished) > 9

@@ -9,9 +9,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from covey.engine.decode_batch import DecodeBatch
 from covey.engine.memory import MemoryBudget
-from covey.engine.sampler import DecodeBatch
-from covey.models.fast import decoding
 from covey.models.fast.decoder import Decoder
 from covey.models.general.decoding import ContinuousDecoding
 from covey.types import Request, Sampling
@@ -99,19 +98,15 @@ def computed(monkeypatch):
     return lambda: sum(len(tokens) for (tokens, *_), _ in passes)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "plain", "graphs"])
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_five_turns_compute_each_token_once(tiny_model, monkeypatch, computed, family, kernels):
-    monkeypatch.setenv("COVEY_KERNELS", "auto" if kernels == "auto" else "plain")
-    if kernels == "graphs":
-        monkeypatch.setattr(decoding.CudaGraphRunner, "suits", staticmethod(lambda device: True))
-        monkeypatch.setattr(decoding, "_GraphCapturer", lambda: lambda step: step)
+    monkeypatch.setenv("COVEY_KERNELS", kernels)
     built = engines.build(tiny_model(family))
     episodes = play(built.sampler, first_turns(max_episode_tokens=150))
     assert_plain(tiny_model(family), built, episodes)
-    if kernels != "graphs":  # Those also compute filler rows.
-        # The two openings share their first token.
-        assert computed() == distinct_tokens(episodes) - 1 < sum_of_prefixes(episodes) / 4
+    # The two openings share their first token.
+    assert computed() == distinct_tokens(episodes) - 1 < sum_of_prefixes(episodes) / 4
 
 
 @pytest.mark.parametrize(
@@ -170,8 +165,7 @@ async def dawdle(request):
 def cramped(built, rows):
     """A sampler whose memory holds about this many of these episodes."""
     budget = built.engine.budget
-    one = replace(budget.capacity(first_turns()), prompts=1, seqs=1, seq_tokens=120)
-    built.engine.budget = replace(budget, memory=rows * budget.of_cache(one))
+    built.engine.budget = replace(budget, memory=max(1, budget.of_cache(3 * rows, rows)))
     sampler = built.engine.sampler()
     sampler.load(built.learner.weights(0))
     return sampler
@@ -190,16 +184,14 @@ def test_episodes_that_are_pushed_out_are_computed_again(tiny_model, monkeypatch
 
 def test_a_crowd_does_not_push_out_episodes_that_answer_at_once(tiny_model, monkeypatch, computed):
     built = engines.build(tiny_model())
-    sampler, batches = cramped(built, 1), spy(monkeypatch, DecodeBatch, "__init__")
+    sampler = cramped(built, 4)
     episodes = play(sampler, first_turns(10), longest=0, turns=4)
-    [((_, _, capacity, _), _)] = batches
-    assert capacity.seqs < 10
+    assert built.engine.budget.capacity.pages < 20
     assert computed() == distinct_tokens(episodes)
 
 
-def test_a_cache_that_is_outgrown_is_replaced_only_a_few_times(tiny_model, monkeypatch, computed):
-    """Episodes open one by one, with ever longer prompts."""
-    built, batches = engines.build(tiny_model()), spy(monkeypatch, DecodeBatch, "__init__")
+def test_episodes_that_open_one_by_one_with_ever_longer_prompts(tiny_model, computed):
+    built = engines.build(tiny_model())
     firsts = [
         Request((0, *[5 + n // 4] * (1 + n // 4)), n, 3, 0, max_episode_tokens=2**20)
         for n in range(160)
@@ -211,8 +203,7 @@ def test_a_cache_that_is_outgrown_is_replaced_only_a_few_times(tiny_model, monke
 
     episodes = play(built.sampler, firsts, think, longest=4)
     assert_plain(tiny_model(), built, episodes[::10])
-    assert 1 < len(batches) < 6
-    assert computed() < 1.5 * distinct_tokens(episodes)
+    assert computed() == distinct_tokens(episodes)
 
 
 def test_a_long_history_is_computed_in_parts(tiny_model, monkeypatch):
@@ -250,7 +241,7 @@ def test_new_weights_or_the_learners_turn_free_the_cache(tiny_model, monkeypatch
         weakref.WeakSet(),
     )
     step = DecodeBatch.step
-    monkeypatch.setattr(DecodeBatch, "step", lambda b, waiting: batches.add(b) or step(b, waiting))
+    monkeypatch.setattr(DecodeBatch, "step", lambda b, stops: batches.add(b) or step(b, stops))
     gc.disable()
     try:
         play(built.sampler, first_turns(1), turns=2)

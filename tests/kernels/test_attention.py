@@ -1,10 +1,11 @@
+import itertools
 import random
 
-import psutil
 import pytest
 import torch
 
-from covey.kernels.kv_cache import DecodeSlots, KVCacheShape, PrefillChunk
+from covey.kernels.attention import AttentionSpec
+from covey.kernels.kv_cache import DecodeRow, NewPage, PrefillChunk, pages_for
 from covey.kernels.prefix_tree import pack
 from tests.kernels.twins import REFERENCE, assert_near, assert_twins
 
@@ -18,6 +19,10 @@ def poisoned_memory():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+def spec_of(heads, kv_heads, head_dim, **options):
+    return AttentionSpec(heads, kv_heads, head_dim, **{"scale": head_dim**-0.5} | options)
 
 
 def forest(count, longest):
@@ -35,114 +40,172 @@ def forest(count, longest):
 def test_tree_attention(native, dtype, heads, kv_heads, head_dim, count, longest):
     tree = forest(count, longest)
     qkv = torch.randn(len(tree.tokens), heads + 2 * kv_heads, head_dim).to(dtype)
-    assert_twins(native, lambda kernels, x: kernels.attend(x, tree, kv_heads), [qkv], dtype)
+    spec = spec_of(heads, kv_heads, head_dim)
+    assert_twins(native, lambda kernels, x: kernels.attend(x, tree, spec), [qkv], dtype)
 
 
 def test_large_scores_do_not_overflow(native, dtype):
     tree = forest(5, 90)
     qkv = torch.randn(len(tree.tokens), 4, 16)
     qkv[:, :3] = (qkv[:, :3] * 8).round()
-    qkv = qkv.to(dtype)
-    assert_near(native.attend(qkv, tree, 1), REFERENCE.attend(qkv.float(), tree, 1), dtype)
+    qkv, spec = qkv.to(dtype), spec_of(2, 1, 16)
+    assert_near(native.attend(qkv, tree, spec), REFERENCE.attend(qkv.float(), tree, spec), dtype)
+
+
+def plain_attention(qkv, spec, sinks):
+    """One sequence's attention, a head and a token at a time, in float64."""
+    queries, keys, values = qkv.double().split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+    outputs = torch.empty_like(queries)
+    for token, head in itertools.product(range(len(qkv)), range(spec.heads)):
+        seen = slice(max(0, token + 1 - (spec.window or len(qkv))), token + 1)
+        shared = head * spec.kv_heads // spec.heads
+        scores = keys[seen, shared] @ queries[token, head] * spec.scale
+        weights = (spec.softcap * (scores / spec.softcap).tanh() if spec.softcap else scores).exp()
+        mass = weights.sum() + (0 if sinks is None else sinks[head].exp())
+        outputs[token, head] = weights @ values[seen, shared] / mass
+    return outputs.flatten(1).float()
+
+
+OPTIONS = [{}, {"scale": 0.2}, {"window": 5}, {"window": 70, "softcap": 2.0}]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_the_reference_gives_plain_attention_every_way(monkeypatch, options, has_sinks):
+    monkeypatch.setattr("covey.kernels.attention._QUERIES_AT_ONCE", 16)
+    monkeypatch.setattr("covey.kernels.kv_cache._GATHERED_TOKENS", 100)
+    spec, sinks = spec_of(4, 2, 8, **options), torch.randn(4) if has_sinks else None
+    tree = pack([(*range(66), *range(100, 114)), (*range(66), 200, 201, 202)], CPU)
+    qkv = torch.randn(len(tree.tokens), 8, 8)
+    long, short = (plain_attention(qkv[nodes], spec, sinks) for nodes in tree.nodes)
+    found = REFERENCE.attend(qkv, tree, spec, sinks)
+    torch.testing.assert_close([found[nodes] for nodes in tree.nodes], [long, short])
+
+    cache = cache_of(REFERENCE, [spec], torch.float32, [66, 14, 3])
+    store(cache, 0, 1, qkv[:66])
+    found = cache.extend([PrefillChunk(2, 0, 13, 1, 66), PrefillChunk(3, 0, 2, 1, 66)])(
+        0, qkv[[*range(66, 79), 80, 81]], sinks
+    )
+    torch.testing.assert_close(found, torch.cat([long[66:79], short[66:68]]))
+    found = cache.decode(rows_of([2, 3], [13, 2], [1, 1], [66, 66]))(0, qkv[[79, 82]], sinks)
+    torch.testing.assert_close(found, torch.stack([long[-1], short[-1]]))
+
+
+def cache_of(kernels, specs, dtype, tokens, device=CPU):
+    """A cache whose slots, from 1 on, have shuffled pages for these numbers of tokens."""
+    places = [(slot, n) for slot, size in enumerate(tokens, 1) for n in range(pages_for(size))]
+    pages = random.Random(0).sample(range(1, len(places) + 1), len(places))
+    cache = kernels.kv_cache(specs, len(tokens) + 1, len(pages), dtype, device)
+    cache.assign([NewPage(*place, page) for place, page in zip(places, pages, strict=True)])
+    return cache
+
+
+def store(cache, layer, slot, qkv):
+    cache.store_prompts([slot], pack([tuple(range(len(qkv)))], qkv.device))(layer, qkv)
 
 
 def rows_of(slots, lengths, prompt_slots, prompt_lengths):
-    group_indices = [prompt_slots[:at].count(slot) for at, slot in enumerate(prompt_slots)]
-    columns = map(torch.tensor, (slots, lengths, prompt_slots, prompt_lengths, group_indices))
-    return DecodeSlots(*columns, width=max(group_indices) + 1, span=max(lengths) + 1)
+    rows = []
+    for row in zip(slots, lengths, prompt_slots, prompt_lengths, strict=True):
+        follows = rows and rows[-1].prompt_slot == row[2]
+        rows.append(DecodeRow(0, *row, rows[-1].group_index + 1 if follows else 0))
+    return torch.tensor(rows)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
 def test_decoding(native, dtype, heads, kv_heads, head_dim):
-    shape = KVCacheShape(
-        2, kv_heads, head_dim, prompts=3, prompt_tokens=131, seqs=21, seq_tokens=67
-    )
-    fast, reference = (
-        native.kv_cache(shape, dtype, CPU),
-        REFERENCE.kv_cache(shape, torch.float32, CPU),
-    )
-    prompt_lengths = [131, 1, 64]
+    specs, sizes = [spec_of(heads, kv_heads, head_dim)] * 2, [131, 1, 64, *[67] * 21]
+    fast = cache_of(native, specs, dtype, sizes)
+    reference = cache_of(REFERENCE, specs, torch.float32, sizes)
     qkv = torch.randn(140, heads + 2 * kv_heads, head_dim).to(dtype)
-    for slot, length in enumerate(prompt_lengths):
-        nodes = torch.randperm(140)[:length]
-        fast.store_prompt(1, slot, qkv, nodes)
-        reference.store_prompt(1, slot, qkv.float(), nodes)
+    for slot in (1, 2, 3):
+        prompt = qkv[torch.randperm(140)[: sizes[slot - 1]]]
+        store(fast, 1, slot, prompt)
+        store(reference, 1, slot, prompt.float())
 
-    rng, lengths = random.Random(0), [0] * 21
+    rng, lengths = random.Random(0), [0] * 25
     for step in range(67):
         if step == 40:
             lengths[5:9] = [0] * 4  # New rows take over these places.
-        slots = [0, *rng.sample(range(1, 21), rng.choice([0, 3, 20]))]
-        prompts = [min(slot % 10, 2) for slot in slots]
+        slots = [4, *rng.sample(range(5, 25), rng.choice([0, 3, 20]))]
+        prompts = [min(1 + slot % 10, 3) for slot in slots]
         part = [lengths[slot] for slot in slots]
-        rows = rows_of(slots, part, prompts, [prompt_lengths[prompt] for prompt in prompts])
+        rows = rows_of(slots, part, prompts, [sizes[prompt - 1] for prompt in prompts])
         new = qkv[torch.randperm(140)[: len(slots)]]
-        assert_near(fast.attend(1, new, rows), reference.attend(1, new.float(), rows), dtype)
+        assert_near(fast.decode(rows)(1, new), reference.decode(rows)(1, new.float()), dtype)
         for slot in slots:
             lengths[slot] += 1
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
 def test_a_run_of_tokens_is_one_step_after_another(native, dtype, heads, kv_heads, head_dim):
-    shape = KVCacheShape(1, kv_heads, head_dim, prompts=2, prompt_tokens=70, seqs=3, seq_tokens=150)
-    fast, stepped = native.kv_cache(shape, dtype, CPU), native.kv_cache(shape, dtype, CPU)
-    reference = REFERENCE.kv_cache(shape, torch.float32, CPU)
+    specs, sizes = [spec_of(heads, kv_heads, head_dim)], [150, 150, 150, 70, 3]
+    fast, stepped = (cache_of(native, specs, dtype, sizes) for _ in range(2))
+    reference = cache_of(REFERENCE, specs, torch.float32, sizes)
     qkv = torch.randn(200, heads + 2 * kv_heads, head_dim).to(dtype)
     for cache, part in ((fast, qkv), (stepped, qkv), (reference, qkv.float())):
-        cache.store_prompt(0, 0, part, torch.arange(70))
-        cache.store_prompt(0, 1, part, torch.arange(3))
+        store(cache, 0, 4, part[:70])
+        store(cache, 0, 5, part[:3])
     for runs in (
-        [PrefillChunk(2, 0, 61, 0, 70), PrefillChunk(0, 0, 1, 1, 3)],
+        [PrefillChunk(2, 0, 61, 4, 70), PrefillChunk(3, 0, 1, 5, 3)],
         [
-            PrefillChunk(0, 1, 140, 1, 3),
-            PrefillChunk(1, 0, 2, 0, 70),
-            PrefillChunk(2, 61, 7, 0, 70),
+            PrefillChunk(3, 1, 140, 5, 3),
+            PrefillChunk(1, 0, 2, 4, 70),
+            PrefillChunk(2, 61, 7, 4, 70),
         ],
     ):
         new = qkv[torch.randperm(200)[: sum(run.tokens for run in runs)]]
-        found = fast.extend(0, new, runs)
-        assert_near(found, reference.extend(0, new.float(), runs), dtype)
+        found = fast.extend(runs)(0, new)
+        assert_near(found, reference.extend(runs)(0, new.float()), dtype)
         steps = [
             rows_of([run.slot], [at], [run.prompt_slot], [run.prompt_length])
             for run in runs
             for at in range(run.start, run.end)
         ]
-        one_by_one = [stepped.attend(0, new[at, None], rows) for at, rows in enumerate(steps)]
+        one_by_one = [stepped.decode(rows)(0, new[at, None]) for at, rows in enumerate(steps)]
         assert torch.equal(found, torch.cat(one_by_one))
 
 
-@pytest.mark.parametrize("run", [(2, 0, 1, 0, 1), (0, 64, 1, 0, 1), (0, -1, 1, 0, 1)])
-def test_a_run_outside_the_cache_is_refused(native, dtype, run):
-    cache = native.kv_cache(KVCacheShape(1, 1, 8, 1, 4, 2, 64), dtype, CPU)
+@pytest.mark.parametrize("row", [(3, 0, 1, 1), (2, 64, 1, 1), (2, -1, 1, 1), (2, 0, 0, 1)])
+def test_a_token_outside_the_slots_pages_is_refused(native, dtype, row):
+    cache, qkv = cache_of(native, [spec_of(2, 1, 8)], dtype, [130, 64]), torch.zeros(1, 4, 8)
     with pytest.raises(IndexError, match="does not fit"):
-        cache.extend(0, torch.zeros(1, 4, 8, dtype=dtype), [PrefillChunk(*run)])
+        cache.decode(rows_of(*([value] for value in row)))(0, qkv.to(dtype))
+    with pytest.raises(IndexError, match="does not fit"):
+        cache.extend([PrefillChunk(*row[:2], 1, *row[2:])])(0, qkv.to(dtype))
 
 
-def test_a_slot_forgets_the_broken_row_that_held_it(native, dtype):
-    cache = native.kv_cache(KVCacheShape(1, 1, 8, 1, 4, 1, 4), dtype, CPU)
+def test_a_released_cache_is_refused(native, dtype):
+    cache = cache_of(native, [spec_of(2, 1, 8)], dtype, [1])
+    cache.release()
+    with pytest.raises(IndexError, match="does not fit"):
+        store(cache, 0, 1, torch.zeros(1, 4, 8, dtype=dtype))
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_page_forgets_the_broken_row_that_held_it(native, dtype, is_native):
+    cache = cache_of(native if is_native else REFERENCE, [spec_of(2, 1, 8)], dtype, [4, 4])
     qkv = torch.randn(3, 4, 8).to(dtype)
 
     def decode(qkv, steps):
-        cache.store_prompt(0, 0, qkv, torch.arange(steps))
-        return [cache.attend(0, qkv[:1], rows_of([0], [at], [0], [steps])) for at in range(steps)]
+        store(cache, 0, 1, qkv[:steps])
+        return [cache.decode(rows_of([2], [at], [1], [steps]))(0, qkv[:1]) for at in range(steps)]
 
     (before,) = decode(qkv, 1)
     assert decode(qkv * torch.nan, 3)[-1].isnan().all()
     assert torch.equal(*decode(qkv, 1), before)
 
 
-@pytest.mark.parametrize("row", [(2, 0, 0, 1), (0, 64, 0, 1), (0, -1, 0, 1), (0, 0, 1, 1)])
-def test_a_row_outside_the_cache_is_refused(native, dtype, row):
-    cache = native.kv_cache(KVCacheShape(1, 1, 8, 1, 4, 2, 64), dtype, CPU)
-    with pytest.raises(IndexError, match="does not fit"):
-        cache.attend(0, torch.zeros(1, 4, 8, dtype=dtype), rows_of(*([value] for value in row)))
-
-
-def test_a_large_cache_takes_memory_only_as_it_fills(native, dtype):
-    process = psutil.Process()
-    before = process.memory_info().rss
-    cache = native.kv_cache(KVCacheShape(1, 1, 64, 1, 4, seqs=4, seq_tokens=2**20), dtype, CPU)
-    qkv = torch.randn(1, 3, 64).to(dtype)
-    cache.store_prompt(0, 0, qkv, torch.arange(1))
-    assert_near(cache.attend(0, qkv, rows_of([3], [0], [0], [1])), qkv[:, 2].float(), dtype)
-    assert process.memory_info().rss - before < 64 * 2**20
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_cache_grows_with_its_pages_and_keeps_what_they_hold(native, dtype, is_native):
+    kernels, spec = native if is_native else REFERENCE, spec_of(2, 1, 8)
+    cache, qkv = kernels.kv_cache([spec], 3, 10**9, dtype, CPU), torch.randn(400, 4, 8).to(dtype)
+    cache.assign([NewPage(1, 0, 1)])
+    store(cache, 0, 1, qkv[:16])
+    found = []
+    for number, part in enumerate(qkv[16:].split(64)):
+        cache.assign([NewPage(2, number, number + 2)])
+        assert len(cache.pools[0]) <= 1.5 * (number + 3)
+        found.append(cache.extend([PrefillChunk(2, 64 * number, 64, 1, 16)])(0, part))
+    expected = REFERENCE.attend(qkv.float(), pack([tuple(range(400))], CPU), spec)
+    assert_near(torch.cat(found), expected[16:], dtype)

@@ -14,7 +14,8 @@ START = """
 import mmap
 import torch
 from covey.kernels import choose
-from covey.kernels.kv_cache import KVCacheShape
+from covey.kernels.attention import AttentionSpec
+from covey.kernels.kv_cache import NewPage
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE // 2**20
@@ -41,8 +42,8 @@ def test_freed_memory_is_kept_until_a_large_cache_needs_it():
 start = resident()
 torch.ones(300 * 2**20, dtype=torch.uint8)
 kept = resident() - start
-shape = KVCacheShape(32, 4, 64, prompts=1, prompt_tokens=1, seqs=16, seq_tokens=1024)
-cache = kernels.kv_cache(shape, torch.float32, cpu)
+cache = kernels.kv_cache([AttentionSpec(4, 4, 64, 0.125)] * 32, 2, 256, torch.float32, cpu)
+cache.assign([NewPage(1, 0, 256)])
 print(kept, resident() - start)
 """)
     assert kept > 250

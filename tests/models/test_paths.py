@@ -10,7 +10,6 @@ from covey.errors import InputError
 from covey.kernels import hardware
 from covey.kernels.native import FusedStep
 from covey.kernels.reference import Kernels
-from covey.models.fast import decoding
 from covey.models.fast.decoder import Decoder
 from covey.types import Request
 from tests import engines, tiny
@@ -98,7 +97,7 @@ def test_with_hardly_any_memory(tiny_model, monkeypatch, caplog):
     monkeypatch.setattr(hardware, "free_memory", lambda device: 0)
     monkeypatch.setattr(assembly, "_LEAST_MEMORY", 1)
     built = engines.build(tiny_model())
-    assert built.engine.budget.capacity(REQUESTS).seqs == built.engine.budget.logit_rows == 1
+    assert built.engine.budget.capacity.running == built.engine.budget.logit_rows == 1
     assert_matches_plain(tiny_model(), built)
     assert "no memory to work in" in caplog.text
 
@@ -110,18 +109,6 @@ def test_a_general_model_whose_cache_and_logits_are_not_understood(tiny_model):
     assert_matches_plain(tiny_model("gemma2"), built)
 
 
-def test_the_fixed_shapes_of_cuda_graphs_change_nothing(tiny_model, monkeypatch):
-    """All of graphed decoding but the capture itself, which needs a GPU."""
-    monkeypatch.setenv("COVEY_KERNELS", "plain")
-    monkeypatch.setattr(decoding.CudaGraphRunner, "suits", staticmethod(lambda device: True))
-    captured = []
-    monkeypatch.setattr(
-        decoding, "_GraphCapturer", lambda: lambda step: captured.append(step) or step
-    )
-    assert_matches_plain(tiny_model(), engines.build(tiny_model()))
-    assert 1 < len(captured) < 6
-
-
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
 @pytest.mark.parametrize("device", ["cuda", "mps"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.06)])
@@ -130,7 +117,6 @@ def test_on_a_gpu(tiny_model, device, family, dtype, tolerance):
         pytest.skip(f"needs a {device} device")
     built = engines.build(tiny_model(family), device=device, dtype=dtype)
     assert_matches_plain(tiny_model(family), built, logprobs=tolerance, gradient=tolerance)
-    assert not decoding._GraphCapturer._failed
 
 
 def test_each_distinct_token_is_computed_once(tiny_model, monkeypatch):

@@ -1,30 +1,22 @@
 """The built-in sampler: continuous batching of completion requests, and scoring of given tokens."""
 
 import asyncio
-import random
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from covey.engine.decode_batch import DecodeBatch
 from covey.engine.memory import MemoryBudget
 from covey.engine.microbatches import MicroBatchRunner
-from covey.engine.scheduler import Scheduler
-from covey.errors import BrokenWeights
 from covey.kernels import hardware
-from covey.kernels.reference import SampledTokens
-from covey.models.network import CacheCapacity, DecodeSequence, Network, Policy
+from covey.models.network import DecodeSequence, Network, Policy
 from covey.models.source import ModelSource
 from covey.types import (
-    NO_TOKEN,
     Completion,
-    Finish,
     Request,
     Sampling,
-    TopK,
     TrainSequence,
     Weights,
 )
@@ -52,20 +44,32 @@ class BuiltinSampler:
         self._waiting: deque[DecodeSequence] = deque()
         self._futures: dict[DecodeSequence, asyncio.Future[Completion]] = {}
         self._worker: asyncio.Task[None] | None = None
-        self._idle: DecodeBatch | None = None
-        """The batch whose KV cache is kept while all its episodes wait for their environments."""
+        self._batch: DecodeBatch | None = None
 
+    @torch.no_grad()
+    @hardware.needed_for("giving the sampler its weights")
     def load(self, weights: Weights) -> None:
         if self._futures or self._scorer.pending:
             raise RuntimeError("The sampler cannot change its weights while it is sampling.")
-        self._policy = self._version = self._idle = None  # Free the old weights first.
-        with torch.no_grad(), hardware.needed_for("giving the sampler its weights"):
-            self._policy = self._network.bind(weights.tensors, int8=self._int8)
+        self._empty_batch()
+        self._version, tensors = None, weights.tensors
+        if self._batch and self._policy and not weights.merged:
+            # The batch's CUDA graphs read the policy's tensors, so those are written over.
+            new = self._network.bind(tensors, int8=self._int8)
+            for old_tensor, new_tensor in zip(self._policy.weights(), new.weights(), strict=True):
+                if old_tensor is not new_tensor:
+                    old_tensor.copy_(new_tensor)
+        else:
+            self._policy = self._batch = None  # Free the old weights first.
+            if self._network.kernels.capturable:  # A policy may hold the snapshot's own tensors.
+                tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+            self._policy = self._network.bind(tensors, int8=self._int8)
         self._version = weights.version
 
     def release(self) -> None:
         """Free the KV cache that is kept between turns. Later turns then prefill their history."""
-        self._idle = None
+        if self._batch and not self._batch.scheduler.running:
+            self._empty_batch()
 
     async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
         if self._policy is None:
@@ -112,72 +116,72 @@ class BuiltinSampler:
 
     async def _work(self) -> None:
         """Decode until no request is waiting. An error fails every pending request."""
-        kept: list[Request] = []
         budget = self._budget
         try:
             while self._waiting:
-                kept = await self._run_batch(kept)
+                await self._decode_or_shrink()
         except Exception as error:
             self._budget = budget  # Shrinking did not help, so it should not slow later requests.
+            self._batch = None
             self._waiting.clear()
             for future in self._futures.values():
                 if not future.done():
                     future.set_exception(error)
 
-    async def _run_batch(self, kept: Sequence[Request]) -> list[Request]:
-        """Decode with one KV cache, until the requests need another one or memory runs out.
-
-        `kept` and the result are the last turns of episodes that lost their cache, and that the
-        next cache should have room for.
-        """
+    async def _decode_or_shrink(self) -> None:
+        """Decode until no request is left, or until memory runs out."""
         assert self._policy is not None
-        batch, self._idle = self._idle, None
-        if batch:
-            capacity = batch.capacity
-        else:
+        if not (self._batch and self._batch.scheduler.kept):
             hardware.reclaim()
-            capacity = self._budget.capacity([*(seq.request for seq in self._waiting), *kept])
         try:
-            batch = batch or DecodeBatch(self._network, self._policy, capacity, self._stops)
-            await self._decode(batch)
-            return [seq.request for seq in batch.scheduler.kept]
+            self._batch = self._batch or DecodeBatch(
+                self._network.kernels, self._policy, self._budget.capacity, self._waiting
+            )
+            return await self._decode(self._batch)
         except Exception as error:
             if not hardware.is_out_of_memory(error):
                 raise
-        del batch
-        self._shrink(capacity)
-        return []
+        self._shrink()
 
-    async def _decode(self, batch: "DecodeBatch") -> None:
-        """Step the batch until it is idle or outgrown, or the weights change."""
-        policy, scheduler = self._policy, batch.scheduler
-        while policy is self._policy:
+    async def _decode(self, batch: DecodeBatch) -> None:
+        """Step the batch until it is idle, or new weights have replaced it."""
+        while batch is self._batch:
             with torch.no_grad():
-                finished = batch.step(self._waiting)
+                finished = batch.step(self._stops)
             for seq, completion in (finished or {}).items():
                 if not self._abandoned(seq):
                     self._futures[seq].set_result(completion)
-            if not (scheduler.running or self._waiting):
-                self._idle = batch if scheduler.kept else None
-                return
-            if finished is None and scheduler.outgrown:
+            if not (batch.scheduler.running or self._waiting):
+                if not batch.scheduler.kept:
+                    self._empty_batch()
                 return
             await asyncio.sleep(_IDLE_STEP if finished is None else 0)
 
-    def _shrink(self, capacity: CacheCapacity) -> None:
+    def _empty_batch(self) -> None:
+        """Free the KV cache. Only a batch that has CUDA graphs is worth keeping."""
+        if self._batch and self._batch.has_graphs:
+            self._batch.clear()
+        else:
+            self._batch = None
+
+    def _shrink(self) -> None:
         """After running out of memory, restart the unfinished requests with half the budget.
 
         Their seeds give the same tokens again.
         """
+        budget, scheduler = self._budget, self._batch.scheduler if self._batch else None
+        self._batch = None
         seqs = [seq for seq in self._futures if not self._abandoned(seq)]
         if not seqs:
             return
-        smaller = self._budget.halved(self._budget.of_cache(capacity))
-        after = smaller.capacity([seq.request for seq in seqs])
-        count = f"{capacity.seqs} completions" if capacity.seqs > 1 else "one completion"
-        longest = capacity.prompt_tokens + capacity.seq_tokens
+        running = len(scheduler.running) if scheduler else 0
+        used = budget.of_cache(scheduler.pages_in_use, running) if scheduler else budget.memory
+        smaller = budget.halved(used or budget.memory)
+        alone = running == 1 and not (scheduler and scheduler.kept)
+        count = f"{running} completions" if running > 1 else "one completion"
+        longest = max(len(seq.request.prompt) + len(seq.tokens) for seq in seqs)
         failed = f"sampling {count} of up to {longest:,} tokens"
-        if (capacity.seqs == 1 and after.seq_tokens >= capacity.seq_tokens) or not smaller.memory:
+        if alone or not smaller.memory:
             raise hardware.exhausted(failed)
         self._budget, self._waiting = smaller, deque(seqs)
         for seq in seqs:
@@ -201,143 +205,6 @@ class BuiltinSampler:
 
     def _abandoned(self, seq: DecodeSequence) -> bool:
         return seq not in self._futures or self._futures[seq].done()
-
-
-class DecodeBatch:
-    """The sequences that decode together, and their KV cache, which is freed with the batch."""
-
-    def __init__(
-        self,
-        network: Network,
-        policy: Policy,
-        capacity: CacheCapacity,
-        stops: Callable[[DecodeSequence], bool],
-    ) -> None:
-        self._network = network
-        self.capacity = capacity
-        self.scheduler = Scheduler(capacity)
-        self._stops = stops
-        self._decoding = policy.decoding(capacity)
-        self._rngs: dict[DecodeSequence, random.Random] = {}
-        self._token_log: _TokenLog | None = None
-
-    def step(self, waiting: deque[DecodeSequence]) -> dict[DecodeSequence, Completion] | None:
-        """Admit the waiting sequences that fit, and sample one token for each running sequence.
-
-        Returns the completions that finished, or None if no sequence could run.
-        """
-        scheduler, decoding = self.scheduler, self._decoding
-        admits = decoding.continuous_batching or not scheduler.running
-        new_prompts = scheduler.admit(waiting) if admits else {}
-        seqs = list(scheduler.running)
-        if not seqs:
-            return None
-        logits = decoding.advance(new_prompts, seqs)
-        token_log = self._token_log = self._token_log or _TokenLog(self.capacity, logits)
-        alike: dict[Sampling, list[int]] = defaultdict(list)
-        for index, seq in enumerate(seqs):
-            alike[seq.request.sampling].append(index)
-        for sampling, indices in alike.items():
-            alike_logits = logits if len(alike) == 1 else logits[indices]
-            self._sample_tokens(
-                [seqs[index] for index in indices], alike_logits, sampling, token_log
-            )
-        finished = {
-            seq: token_log.completion(seq, why) for seq in seqs if (why := self._finish(seq))
-        }
-        for seq, completion in finished.items():
-            if seq.request.routes:
-                finished[seq] = replace(completion, routes=decoding.routes(seq))
-            has_next_turn = len(seq.history) + len(seq.tokens) < seq.request.max_episode_tokens
-            if keep := has_next_turn and decoding.continuous_batching:
-                decoding.keep(seq)
-            scheduler.retire(seq, keep=keep)
-            del self._rngs[seq]
-        return finished
-
-    def _sample_tokens(
-        self, seqs: list[DecodeSequence], logits: Tensor, sampling: Sampling, token_log: "_TokenLog"
-    ) -> None:
-        for seq in seqs:
-            if not seq.tokens:
-                # With a generator for each sequence, its tokens do not depend on the batch.
-                self._rngs[seq] = random.Random(seq.request.seed)
-        uniforms = torch.tensor([self._rngs[seq].random() for seq in seqs], dtype=torch.float64)
-        if logits.device.type != "mps":  # MPS has no float64.
-            uniforms = uniforms.to(logits.device)
-        seen = token_log.seen(seqs) if sampling.repetition_penalty != 1 else None
-        kernels = self._network.kernels
-        sampled = kernels.sample(logits, uniforms, sampling, token_log.top_logprobs, seen)
-        token_log.add(seqs, sampled)
-        for seq, token in zip(seqs, sampled.tokens.tolist(), strict=True):
-            seq.tokens.append(token)
-
-    def _finish(self, seq: DecodeSequence) -> Finish | None:
-        if self._stops(seq):
-            return "stop"
-        return "length" if len(seq.tokens) >= seq.request.max_tokens else None
-
-
-class _TokenLog:
-    """The log-probability, entropy and top-k of each sampled token, as [slots, tokens] tables.
-
-    The tables stay on the device until a sequence finishes.
-    """
-
-    def __init__(self, capacity: CacheCapacity, logits: Tensor) -> None:
-        self._device, self._vocabulary = logits.device, logits.shape[1]
-        self.top_logprobs = min(capacity.top_logprobs, self._vocabulary)
-
-        def table(dtype: torch.dtype, *more: int) -> Tensor:
-            size = (capacity.seqs, capacity.turn_tokens or capacity.seq_tokens, *more)
-            return torch.empty(size, dtype=dtype, device=self._device)
-
-        self._logprobs, self._entropy = table(torch.float32), table(torch.float32)
-        self._kept = table(torch.int64)
-        self._head_ids = table(torch.int64, self.top_logprobs)
-        self._head_logprobs = table(torch.float32, self.top_logprobs)
-        self._seen: Tensor | None = None
-
-    def add(self, seqs: Sequence[DecodeSequence], sampled: SampledTokens) -> None:
-        """Log one step."""
-        cells = [(seq.slot, len(seq.tokens)) for seq in seqs]
-        at = tuple(torch.tensor(cells, device=self._device).T)
-        self._logprobs[at], self._entropy[at] = sampled.logprobs, sampled.entropy
-        self._head_ids[at], self._head_logprobs[at] = sampled.head_ids, sampled.head_logprobs
-        self._kept[at] = sampled.kept
-
-    def seen(self, seqs: Sequence[DecodeSequence]) -> Tensor:
-        """[B, vocabulary] bool: the tokens so far in each sequence. Call it at every step."""
-        if self._seen is None:
-            self._seen = self._kept.new_zeros(len(self._kept), self._vocabulary, dtype=torch.bool)
-        for seq in seqs:
-            if not seq.tokens:
-                self._seen[seq.slot] = False
-            self._seen[seq.slot, seq.tokens[-1:] or list(seq.request.prompt)] = True
-        return self._seen[[seq.slot for seq in seqs]]
-
-    def completion(self, seq: DecodeSequence, finish: Finish) -> Completion:
-        """Copy a finished sequence's results to the CPU."""
-
-        def read(table: Tensor) -> Tensor:
-            return table[seq.slot, : len(seq.tokens)].to("cpu", copy=True)
-
-        logprobs, entropy = read(self._logprobs), read(self._entropy)
-        if not (logprobs.isfinite().all() and entropy.isfinite().all()):
-            # Every sequence would repeat one token, and flat groups would hide the fault for good.
-            raise BrokenWeights(
-                "The model's logits are not finite. If it has been training, go back to an earlier "
-                'checkpoint with a lower optimizer.lr; if not, try dtype = "float32".'
-            )
-        head = None
-        if size := seq.request.top_logprobs:
-            empty = (0, max(0, size - self.top_logprobs))
-            head = TopK(
-                functional.pad(read(self._head_ids[..., :size]), empty, value=NO_TOKEN),
-                functional.pad(read(self._head_logprobs[..., :size]), empty, value=-torch.inf),
-                read(self._kept) <= size,
-            )
-        return Completion(list(seq.tokens), logprobs, entropy, head, finish, seq.request.version)
 
 
 class BatchScorer:

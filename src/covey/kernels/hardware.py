@@ -22,8 +22,18 @@ def choose_device(name: str) -> torch.device:
         name = next(kind for kind, found in present.items() if found)
     if not present[name]:
         raise InputError(f'device: PyTorch finds no {name} device here. Set device = "auto".')
+    if name != "cuda":
+        return torch.device(name)
+    # cuDNN's attention builds a plan for each new shape, and no two batches have the same.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     # With an index, because each thread has a current device of its own.
-    return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
+    return torch.device(name, torch.cuda.current_device())
+
+
+def make_current(device: torch.device) -> None:
+    """Make this the calling thread's GPU, on which Triton launches and CUDA graphs are captured."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -1,65 +1,70 @@
-"""The KV cache, and attention over it while sampling: the reference implementation in PyTorch.
+"""The paged KV cache, and attention over it while sampling: the reference in PyTorch.
 
-The cache keeps every layer's keys and values, so that a decode step computes only its new token. It
-is allocated once, as two pools of fixed-size slots:
+The cache keeps every layer's keys and values, so that a decode step computes only its new token.
+They are stored in pages of `PAGE_TOKENS` tokens. A *slot* is a row of the block table: the list of
+pages that hold one run of tokens. Each sequence reads two slots, under one softmax:
 
-- A prompt slot holds a shared prefix: the prompt of a whole group, prefilled and stored once.
-- A sequence slot holds all that follows the prefix in one episode: earlier turns, then this one.
+- Its prompt slot holds a shared prefix: the prompt of a whole group, prefilled and stored once.
+- Its own slot holds all that follows the prefix in one episode: earlier turns, then this one.
 
-A token attends to its prompt slot and to its sequence slot, under one softmax. `store_prompt` fills
-a prompt slot, `attend` is a decode step, and `extend` appends many tokens, such as an environment's
-reply.
+No page is in two slots, so none is ever copied for a fork. `store_prompts` fills prompt slots,
+`decode` appends one token to each sequence, and `extend` appends many.
 
-The cache does no bookkeeping: callers pass slots and lengths, and a slot is reused by overwriting
-it. `engine/memory.py` sizes the pools, and `engine/scheduler.py` assigns and evicts slots. New
-weights get a new cache. `native/attention.py` is the same cache in C. Models on the general path
-use `transformers`' cache instead.
+The cache does no bookkeeping: `engine/scheduler.py` chooses the slots and pages. Memory follows the
+highest page in use. Slot 0 and page 0 belong to no sequence, so a row of zeros can pad a batch.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention.bias import causal_lower_right
 
-_Matmul = Callable[[Tensor, Tensor], Tensor]
+from covey.kernels.attention import (
+    Attend,
+    AttentionSpec,
+    attend_branches,
+    masked_attention,
+    visible,
+)
+from covey.kernels.prefix_tree import Branches, PrefixTree
+from covey.kernels.transfers import upload
+
+PAGE_TOKENS = 64
+
+_GROWTH = 1.5
+_GATHERED_TOKENS = 2**16
+"""How many tokens' keys and values a decode step copies out of their pages at once."""
 
 
-@dataclass(frozen=True)
-class KVCacheShape:
-    """The size of a KV cache: how many slots each pool has, and how many tokens a slot holds."""
-
-    layers: int
-    kv_heads: int
-    head_dim: int
-    prompts: int
-    prompt_tokens: int
-    seqs: int
-    seq_tokens: int
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
 
 
-@dataclass(frozen=True)
-class DecodeSlots:
-    """Where the B sequences of one decode step are in the KV cache. Each tensor is [B] int64."""
+class NewPage(NamedTuple):
+    """An entry of the block table: `page` becomes the slot's page number `number`."""
 
-    slots: Tensor
-    lengths: Tensor
-    """The tokens already in each sequence slot, which is where this step's token goes."""
-    prompt_slots: Tensor
-    prompt_lengths: Tensor
-    group_indices: Tensor
-    """Each sequence's index among those that share its prompt."""
-    width: int
-    """An upper bound, exclusive, on `group_indices`."""
-    span: int
-    """An upper bound, exclusive, on `lengths`."""
+    slot: int
+    number: int
+    page: int
+
+
+class DecodeRow(NamedTuple):
+    """One sequence of a decode step. Kernels take B of them as a [B, 6] int64 tensor."""
+
+    token: int
+    slot: int
+    length: int
+    """The tokens already in the slot, which is where this step's token goes."""
+    prompt_slot: int
+    prompt_length: int
+    group_index: int
+    """How many rows directly before this one have the same prompt slot."""
 
 
 class PrefillChunk(NamedTuple):
-    """A number of `tokens` to append to a sequence slot, which already holds `start` tokens."""
+    """A number of `tokens` to append to a sequence's slot, which already holds `start` tokens."""
 
     slot: int
     start: int
@@ -73,85 +78,125 @@ class PrefillChunk(NamedTuple):
 
 
 class KVCache:
-    """The two pools, each [layers, 2 (keys, values), slots, kv_heads, tokens, head_dim]."""
+    """The block table, and for each layer a pool [pages, PAGE_TOKENS, 2 kv_heads, head_dim]."""
 
-    def __init__(self, shape: KVCacheShape, dtype: torch.dtype, device: torch.device) -> None:
-        def zeros(slots: int, tokens: int) -> Tensor:
-            size = (shape.layers, 2, slots, shape.kv_heads, tokens, shape.head_dim)
-            return torch.zeros(size, dtype=dtype, device=device)
+    def __init__(
+        self,
+        layers: Sequence[AttentionSpec],
+        slots: int,
+        max_pages: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        """The pools grow past `max_pages` only as far as a page that is assigned."""
+        self.layers = layers
+        self.dtype = dtype
+        self.device = device
+        self.block_table = torch.zeros(slots, 1, dtype=torch.int32, device=device)
+        self.pools: list[Tensor] = []
+        self._max_pages = max_pages
+        self._pages = 0
 
-        self.shape = shape
-        self._prompts = zeros(shape.prompts, shape.prompt_tokens)
-        self._seqs = zeros(shape.seqs, shape.seq_tokens)
+    def assign(self, new_pages: Sequence[NewPage]) -> None:
+        """Add pages to slots, and grow the block table and the pools to hold them."""
+        _, numbers, pages = zip(*new_pages, strict=True)
+        if (missing := max(numbers) + 1 - self.block_table.shape[1]) > 0:
+            self.block_table = functional.pad(self.block_table, (0, max(numbers) + missing))
+        if max(pages) >= self._pages:
+            self._pages = max(max(pages) + 1, min(int(self._pages * _GROWTH), self._max_pages + 1))
+        if not self.pools or len(self.pools[0]) < self._pages:
+            self._grow(self._pages)
+        places = [slot * self.block_table.shape[1] + number for slot, number, _ in new_pages]
+        entries = upload(torch.tensor([places, pages], dtype=torch.int32), self.device)
+        self.block_table.view(-1)[entries[0]] = entries[1]
 
-    def store_prompt(self, layer: int, slot: int, qkv: Tensor, nodes: Tensor) -> None:
-        """Fill a prompt slot from the rows `nodes` of qkv [T, heads + 2 kv_heads, head_dim]."""
-        kv = self._keys_and_values(qkv)[nodes]
-        self._prompts[layer, :, slot, :, : len(nodes)] = kv.permute(1, 2, 0, 3)
+    def release(self) -> None:
+        """Free the pools. They come back at the same size, so that later steps need not grow."""
+        self.pools = []
 
-    def attend(self, layer: int, qkv: Tensor, seqs: DecodeSlots) -> Tensor:
-        """Store one new token for each sequence, and attend from it to all the tokens so far.
+    def store_prompts(
+        self, slots: Sequence[int], tree: PrefixTree
+    ) -> Callable[[int, Tensor], None]:
+        """Return a function of a layer and the tree's qkv, which stores a sequence in each slot."""
+        nodes = torch.cat(tree.nodes)
+        places = self._places([(s, 0, len(n)) for s, n in zip(slots, tree.nodes, strict=True)])
 
-        qkv is [B, heads + 2 kv_heads, head_dim], and the result is [B, heads * head_dim].
-        """
-        kv_heads, head_dim = self.shape.kv_heads, self.shape.head_dim
-        self._seqs[layer][:, seqs.slots, :, seqs.lengths] = self._keys_and_values(qkv)
-        queries = qkv[:, : -2 * kv_heads].unflatten(1, (kv_heads, -1))
-        prompt_keys, prompt_values = self._prompts[layer]
-        seq_keys, seq_values = self._seqs[layer, :, :, :, : seqs.span]
+        def store(layer: int, qkv: Tensor) -> None:
+            self._tokens(layer)[places] = self.layers[layer].split(qkv)[1][nodes]
 
-        def with_prompts(x: Tensor, cached: Tensor, matmul: _Matmul = torch.matmul) -> Tensor:
-            """Multiply by the prompt pool, with one product for all sequences of a prompt."""
-            block = x.new_zeros(len(cached), kv_heads, seqs.width, *x.shape[2:])
-            block[seqs.prompt_slots, :, seqs.group_indices] = x
-            product = matmul(block.flatten(2, 3), cached).unflatten(2, (seqs.width, -1))
-            return product[seqs.prompt_slots, :, seqs.group_indices]
+        return store
 
-        def with_seqs(x: Tensor, cached: Tensor, matmul: _Matmul = torch.matmul) -> Tensor:
-            # Moving the small operand to the cache's slots spares a copy of the cache.
-            spread = x.new_zeros(len(cached), *x.shape[1:]).index_copy_(0, seqs.slots, x)
-            return matmul(spread, cached)[seqs.slots]
+    def decode(self, rows: Tensor) -> Attend:
+        """Attention that stores one new token for each `DecodeRow`, and attends from it."""
+        seqs = [DecodeRow(*row) for row in rows.tolist()]
+        new = self._places([(seq.slot, seq.length, seq.length + 1) for seq in seqs])
+        paths = self._branches([PrefillChunk(s.slot, s.length, 1, *s[3:5]) for s in seqs])
+        sizes = paths.path_sizes
+        # Padding repeats each path's first token, so nothing is read that was not written.
+        places = torch.nn.utils.rnn.pad_sequence(list(paths.paths.split(sizes)), True, -1)
+        places = torch.where(places < 0, places[:, :1], places)
+        positions = upload(torch.tensor(sizes) - 1, self.device)
+        at_once = max(1, _GATHERED_TOKENS // max(sizes))
 
-        def masked(scores: Tensor, lengths: Tensor) -> Tensor:
-            unused = torch.arange(scores.shape[-1], device=scores.device) >= lengths[:, None]
-            return scores.masked_fill_(unused[:, None, None], -torch.inf)
+        def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+            spec, tokens, outputs = self.layers[layer], self._tokens(layer), []
+            queries, tokens[new] = spec.split(qkv)
+            for start in range(0, len(seqs), at_once):
+                part = slice(start, start + at_once)
+                span = max(sizes[part])
+                mask = visible(positions[part], torch.arange(span, device=self.device), spec)
+                kv = tokens[places[part, :span]]
+                outputs.append(
+                    masked_attention(queries[part, None], kv, mask[:, None], spec, sinks)
+                )
+            return torch.cat(outputs)[:, 0]
 
-        scores = [
-            masked(with_prompts(queries, prompt_keys.mT, _scores), seqs.prompt_lengths),
-            masked(with_seqs(queries, seq_keys.mT, _scores), seqs.lengths + 1),
-        ]
-        weights = (torch.cat(scores, dim=-1) * head_dim**-0.5).softmax(-1).to(qkv.dtype)
-        on_prompt, on_seq = weights.split([self.shape.prompt_tokens, seqs.span], dim=-1)
-        return (with_prompts(on_prompt, prompt_values) + with_seqs(on_seq, seq_values)).flatten(1)
+        return attend
 
-    def extend(self, layer: int, qkv: Tensor, chunks: Sequence[PrefillChunk]) -> Tensor:
-        """Like `attend`, for a chunk of tokens in each sequence. qkv holds the chunks in order."""
-        outputs = []
-        sizes = [chunk.tokens for chunk in chunks]
-        for chunk, chunk_qkv in zip(chunks, qkv.split(sizes), strict=True):
-            seq = self._seqs[layer, :, chunk.slot, :, : chunk.end]
-            seq[:, :, chunk.start :] = self._keys_and_values(chunk_qkv).permute(1, 2, 0, 3)
-            prompt = self._prompts[layer, :, chunk.prompt_slot, :, : chunk.prompt_length]
-            keys, values = torch.cat([prompt, seq], dim=2).chunk(2)
-            queries = chunk_qkv[:, : -2 * self.shape.kv_heads].transpose(0, 1)[None]
-            causal = causal_lower_right(chunk.tokens, chunk.prompt_length + chunk.end)
-            output = functional.scaled_dot_product_attention(
-                queries, keys, values, causal, enable_gqa=True
-            )
-            outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs).flatten(1)
+    def extend(self, chunks: Sequence[PrefillChunk]) -> Attend:
+        """Like `decode`, for a chunk of tokens in each sequence. qkv holds the chunks in order."""
+        new = self._places([(chunk.slot, chunk.start, chunk.end) for chunk in chunks])
+        branches = self._branches(chunks)
 
-    def _keys_and_values(self, qkv: Tensor) -> Tensor:
-        """The keys and values of qkv, as [T, 2, kv_heads, head_dim]."""
-        return qkv[:, -2 * self.shape.kv_heads :].unflatten(1, (2, -1))
+        def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+            spec, tokens = self.layers[layer], self._tokens(layer)
+            queries, tokens[new] = spec.split(qkv)
+            return self._attend_branches(queries, tokens, branches, spec, sinks)
 
+        return attend
 
-def _scores(queries: Tensor, keys: Tensor) -> Tensor:
-    """Attention scores, in float32.
+    _attend_branches = staticmethod(attend_branches)
 
-    A key bias can put scores in the thousands, where bfloat16 steps by 8 or more.
-    """
-    if not queries.is_cuda or queries.dtype == torch.float32:
-        return queries.float() @ keys.float()
-    scores = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1), out_dtype=torch.float32)
-    return scores.unflatten(0, queries.shape[:2])
+    def _grow(self, pages: int) -> None:
+        """Replace the pools a layer at a time, so that only one exists twice."""
+        for layer, spec in enumerate(self.layers):
+            pool = self._empty_pool(spec, pages)
+            if layer < len(self.pools):
+                pool[: len(self.pools[layer])] = self.pools[layer]
+            self.pools[layer : layer + 1] = [pool]
+
+    def _empty_pool(self, spec: AttentionSpec, pages: int) -> Tensor:
+        size = (pages, PAGE_TOKENS, 2 * spec.kv_heads, spec.head_dim)
+        return torch.empty(size, dtype=self.dtype, device=self.device)
+
+    def _tokens(self, layer: int) -> Tensor:
+        """A layer's pool as one row for each token."""
+        return self.pools[layer].flatten(0, 1)
+
+    def _places(self, runs: Sequence[tuple[int, int, int]]) -> Tensor:
+        """The rows of `_tokens` that hold these runs, each a (slot, start, end), in order."""
+        slots, starts, ends = torch.tensor(runs).T
+        sizes = ends - starts
+        shifts = (starts - (sizes.cumsum(0) - sizes)).repeat_interleave(sizes)
+        wanted = torch.stack([slots.repeat_interleave(sizes), torch.arange(len(shifts)) + shifts])
+        slots, tokens = upload(wanted, self.device)
+        pages = self.block_table[slots, tokens // PAGE_TOKENS].long()
+        return pages * PAGE_TOKENS + tokens % PAGE_TOKENS
+
+    def _branches(self, chunks: Sequence[PrefillChunk]) -> Branches:
+        """Each chunk as a branch, whose path is its prompt and its slot, in rows of `_tokens`."""
+        runs = []
+        for chunk in chunks:
+            runs += [(chunk.prompt_slot, 0, chunk.prompt_length), (chunk.slot, 0, chunk.end)]
+        path_sizes = [chunk.prompt_length + chunk.end for chunk in chunks]
+        return Branches([chunk.tokens for chunk in chunks], path_sizes, self._places(runs))

@@ -61,6 +61,11 @@ class Linear:
     def outputs(self) -> int:
         return len(self.weight)
 
+    def weights(self) -> list[Tensor]:
+        """Every tensor that the layer holds."""
+        biases = [] if self.bias is None else [self.bias]
+        return [self.weight, *biases, *(self._low_rank or ())]
+
     def _product(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
 
@@ -77,6 +82,9 @@ class Int8Linear(Linear):
         super().__init__(weight, bias)
         self._hadamard = _hadamard(weight.device)
         self.weight, self._scales = self._quantize(weight.detach())
+
+    def weights(self) -> list[Tensor]:
+        return [*super().weights(), self._scales]
 
     def _product(self, x: Tensor) -> Tensor:
         rounded, scales = self._quantize(x)

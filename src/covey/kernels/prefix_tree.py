@@ -2,31 +2,47 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from covey.kernels.transfers import upload
+
 Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class PrefixTree:
+class Branches:
+    """Runs of queries, each with a *path*: the keys that it attends to causally, its own last."""
+
+    branch_sizes: list[int]
+    path_sizes: list[int]
+    paths: Tensor
+    """[sum(path_sizes)] rows of the keys, one branch's path after another."""
+
+    @cached_property
+    def starts(self) -> tuple[Tensor, Tensor]:
+        """The `offsets` of the branches and of the paths, as int32 on the device."""
+        both = [offsets(self.branch_sizes), offsets(self.path_sizes)]
+        branches, paths = (upload(torch.tensor(each).int(), self.paths.device) for each in both)
+        return branches, paths
+
+
+@dataclass(frozen=True)
+class PrefixTree(Branches):
     """Sequences as a prefix tree of T nodes, with no padding.
 
-    In sorted order, each sequence adds one *branch*: its tokens past those that it shares with
-    the sequence before it. A branch's nodes are consecutive. They attend causally to its *path*,
-    the nodes of the whole sequence, of which they are the last.
+    In sorted order, each sequence adds one branch: its tokens past those that it shares with the
+    sequence before it. A branch's nodes are consecutive. Its path is the nodes of the whole
+    sequence.
     """
 
     tokens: Tensor
     """[T]."""
     positions: Tensor
     """[T] each node's depth."""
-    branch_sizes: list[int]
-    path_sizes: list[int]
-    paths: Tensor
-    """[sum(path_sizes)] node indices, one branch's path after another."""
     nodes: list[Tensor]
     """For each sequence, in the order given, the node of each of its tokens."""
 
@@ -34,28 +50,25 @@ class PrefixTree:
 def pack(sequences: Sequence[Tokens], device: torch.device) -> PrefixTree:
     """Build the prefix tree of the sequences."""
     tokens: list[int] = []
-    positions: list[int] = []
-    paths: list[int] = []
-    branch_sizes, path_sizes = [], []
-    path: list[int] = []
-    spans = {}
+    positions, paths, branch_sizes, spans = [], [], [], {}
+    path, end = torch.arange(0), 0
     for index, shared in sorted_with_overlap(sequences):
         sequence = sequences[index]
         if new := len(sequence) - shared:
-            path = path[:shared] + list(range(len(tokens), len(tokens) + new))
+            path = torch.cat([path[:shared], torch.arange(len(tokens), len(tokens) + new)])
             tokens += sequence[shared:]
-            positions += range(shared, len(sequence))
-            paths += path
+            positions.append(torch.arange(shared, len(sequence)))
+            paths.append(path)
             branch_sizes.append(new)
-            path_sizes.append(len(path))
-        spans[index] = slice(len(paths) - len(sequence), len(paths))
-    all_paths = torch.tensor(paths, device=device)
+            end += len(path)
+        spans[index] = slice(end - len(sequence), end)
+    all_paths = upload(torch.cat(paths), device)
     return PrefixTree(
-        torch.tensor(tokens, device=device),
-        torch.tensor(positions, device=device),
         branch_sizes,
-        path_sizes,
+        list(map(len, paths)),
         all_paths,
+        upload(torch.tensor(tokens), device),
+        upload(torch.cat(positions), device),
         [all_paths[spans[index]] for index in range(len(sequences))],
     )
 

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
-from covey.kernels.kv_cache import DecodeSlots, KVCache, KVCacheShape
+from covey.kernels.attention import AttentionSpec, attend_branches
+from covey.kernels.kv_cache import KVCache
 from covey.kernels.linear import Int8Linear, Linear
 from covey.kernels.prefix_tree import PrefixTree
 from covey.maths.truncation import reshape
 from covey.types import NO_TOKEN, Sampling
 
-FusedLayers = Callable[[Tensor, Tensor, Tensor, Tensor, DecodeSlots], tuple[Tensor, Tensor]]
-"""All layers of a decode step: (residual, update, cos, sin, slots) to (residual, update)."""
+FusedLayers = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""All layers of a decode step: (residual, update, cos, sin, rows) to (residual, update)."""
 
 UNTRUNCATED = 2**31 - 1
 """`SampledTokens.kept` without top-k and top-p: more than any vocabulary or top-k head holds."""
@@ -58,13 +58,22 @@ class Kernels:
     name = "PyTorch"
     fast_int8 = False
     """Whether int8 products are faster than the compute dtype's."""
+    capturable = False
+    """Whether a decode step can be a CUDA graph, which outlasts its KV cache's memory."""
 
     def linear(self, weight: Tensor, bias: Tensor | None, *, int8: bool = False) -> Linear:
         """A layer for a weight [outputs, inputs] in the compute dtype, prepared for many calls."""
         return (Int8Linear if int8 else Linear)(weight, bias)
 
-    def kv_cache(self, shape: KVCacheShape, dtype: torch.dtype, device: torch.device) -> KVCache:
-        return KVCache(shape, dtype, device)
+    def kv_cache(
+        self,
+        layers: Sequence[AttentionSpec],
+        slots: int,
+        max_pages: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> KVCache:
+        return KVCache(layers, slots, max_pages, dtype, device)
 
     def fuse(
         self, layers: Sequence[LayerWeights], eps: float, cache: KVCache
@@ -126,15 +135,17 @@ class Kernels:
         rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
         return torch.cat([rotated.to(qkv.dtype), values], dim=1)
 
-    def attend(self, qkv: Tensor, tree: PrefixTree, kv_heads: int) -> Tensor:
+    def attend(
+        self, qkv: Tensor, tree: PrefixTree, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
         """Attention from each node of a prefix tree to itself and its ancestors.
 
         qkv is [T, heads + 2 kv_heads, head_dim], and the result is [T, heads * head_dim].
         """
         if not qkv.requires_grad:
-            return _attend(qkv, tree, kv_heads)
+            return attend_branches(*spec.split(qkv), tree, spec, sinks)
         # Autograd would keep a copy of the prompt's keys and values for every branch.
-        return checkpoint(_attend, qkv, tree, kv_heads, use_reentrant=False)
+        return checkpoint(attend_branches, *spec.split(qkv), tree, spec, sinks, use_reentrant=False)
 
     def logprobs(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """Float32 log-probabilities of targets [n, k] under logits [n, vocabulary].
@@ -189,22 +200,6 @@ class Kernels:
             head_logprobs,
             kept,
         )
-
-
-def _attend(qkv: Tensor, tree: PrefixTree, kv_heads: int) -> Tensor:
-    queries, kv = qkv.split([qkv.shape[1] - 2 * kv_heads, 2 * kv_heads], dim=1)
-    branches = queries.split(tree.branch_sizes)
-    paths = kv.index_select(0, tree.paths).split(tree.path_sizes)
-    outputs = []
-    for branch, path in zip(branches, paths, strict=True):
-        keys, values = path.transpose(0, 1)[None].chunk(2, dim=1)
-        # On CUDA this mask is never built: it selects a fused kernel.
-        causal = causal_lower_right(len(branch), len(path))
-        output = functional.scaled_dot_product_attention(
-            branch.transpose(0, 1)[None], keys, values, causal, enable_gqa=True
-        )
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs).flatten(1)
 
 
 def _invert_cdf(probs: Tensor, uniforms: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from covey.kernels.cuda_graphs import CudaGraphs
+from covey.kernels.kv_cache import NewPage
 from covey.kernels.prefix_tree import Tokens
 from covey.kernels.reference import Kernels
 from covey.types import Request
@@ -19,7 +21,7 @@ Routes = Sequence[Tensor | None]
 """For each sequence, the experts that its tokens must go to, as in `TrainSequence.routes`."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class DecodeSequence:
     """A request being sampled: its tokens so far, and its KV cache slots (-1 until admitted)."""
 
@@ -28,7 +30,9 @@ class DecodeSequence:
     slot: int = -1
     prompt_slot: int = -1
     cached: int = 0
-    """How many tokens of `history` an earlier turn left in the slot."""
+    """How many tokens of the history and the reply have their keys and values in the slot."""
+    pending: int = 0
+    """How many tokens the device has been asked to sample, and the host has not yet read."""
     shared_prefix: tuple[int, ...] = field(init=False)
     """The first turn's prompt, which the whole group shares."""
     history: tuple[int, ...] = field(init=False)
@@ -39,46 +43,36 @@ class DecodeSequence:
         self.shared_prefix, self.history = self.request.prompt[:cut], self.request.prompt[cut:]
 
     @property
-    def multi_turn(self) -> bool:
-        return bool(self.request.max_episode_tokens or self.history)
+    def length(self) -> int:
+        """How many tokens follow the shared prefix, the pending ones included."""
+        return len(self.history) + len(self.tokens) + self.pending
 
     @property
-    def slot_tokens_needed(self) -> int:
-        """The most tokens that the sequence's slot has to hold in this turn."""
-        return len(self.history) + self.request.max_tokens
+    def wants_token(self) -> bool:
+        return len(self.tokens) + self.pending < self.request.max_tokens
 
     def restart(self) -> None:
-        self.tokens, self.slot, self.prompt_slot, self.cached = [], -1, -1, 0
+        self.tokens, self.slot, self.prompt_slot, self.cached, self.pending = [], -1, -1, 0, 0
 
 
 @dataclass(frozen=True)
 class CacheCapacity:
-    """What a KV cache has room for: slots for prompts and sequences, and the tokens in each."""
+    """The most that decoding may hold at once. Memory is taken only as it is used."""
 
-    prompts: int
-    prompt_tokens: int
+    running: int
+    """Sequences in one decode step."""
     seqs: int
-    seq_tokens: int
-    top_logprobs: int = 0
-    """The largest top-k that a request may ask for."""
+    """Sequences with a slot: the running ones, and the episodes that are between two turns."""
+    pages: int
     prefill_tokens: int = 1024
     """How many tokens to prefill in one pass."""
-    routes: bool = False
-    turn_tokens: int = 0
-    """The most tokens that one turn samples, or 0 if no episode has several turns."""
-    could_grow: bool = False
-    """Whether memory allows more slots, in which case growing is better than evicting."""
+    paged: bool = True
+    """False for `transformers`' cache, which cannot preempt, and so reserves `max_tokens`."""
 
-    def holds(self, seq: DecodeSequence) -> bool:
-        """Whether a cache of this capacity can run the sequence."""
-        return (
-            len(seq.shared_prefix) <= self.prompt_tokens
-            and seq.slot_tokens_needed <= self.seq_tokens
-            and seq.request.max_tokens <= (self.turn_tokens or self.seq_tokens)
-            and seq.request.top_logprobs <= self.top_logprobs
-            and (self.routes or not seq.request.routes)
-            and (self.turn_tokens > 0 or not seq.multi_turn)
-        )
+    @property
+    def slots(self) -> int:
+        """Slot 0, a slot and a prompt slot for each sequence, and the prompt of the next."""
+        return 2 * self.seqs + 2
 
 
 class Decoding(Protocol):
@@ -86,12 +80,31 @@ class Decoding(Protocol):
 
     continuous_batching: bool
     """Whether a sequence can join a running batch, or continue from a kept turn."""
+    graphs: CudaGraphs | None = None
+    """With these, a step is launched before the tokens of the step before it have been read."""
+
+    def assign(self, new_pages: Sequence[NewPage]) -> None:
+        """Add pages to the KV cache's slots."""
+        return None
 
     def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
-        """Prefill the new prompts into their slots, and return the next logits [B, vocabulary].
+        """Prefill the new prompts, and run each sequence's tokens from `cached` on.
 
-        Sequences keep their order from call to call, and new ones come last.
+        Returns a row for each sequence, which `logits` takes. Sequences keep their order from call
+        to call, and new ones come last.
         """
+
+    def logits(self, rows: Tensor) -> Tensor:
+        """The next logits [B, vocabulary], from what `advance` returned."""
+        return rows
+
+    def feed(self, slots: Tensor, tokens: Tensor) -> None:
+        """Keep newly sampled tokens on the device, for a step in which they are still pending."""
+        return None
+
+    def release(self) -> None:
+        """Free the KV cache's memory. What the slots held is lost."""
+        return None
 
     def keep(self, seq: DecodeSequence) -> None:
         """Keep the cache of a sequence that finished in this step, for its episode's next turn."""
@@ -118,6 +131,9 @@ class Policy(Protocol):
 
     def decoding(self, capacity: CacheCapacity) -> Decoding:
         """Start decoding, with an empty KV cache of this capacity."""
+
+    def weights(self) -> list[Tensor]:
+        """Every tensor that can differ between two policies of one network, in a fixed order."""
 
 
 class Network(Protocol):

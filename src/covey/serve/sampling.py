@@ -15,10 +15,8 @@ from tinker.types.topk_logprobs import MASK_LOGPROB
 from torch import Tensor
 from torch.nn import functional
 
-from covey.engine.memory import MemoryBudget
 from covey.engine.sampler import BuiltinSampler
 from covey.errors import InputError
-from covey.models.network import CacheCapacity
 from covey.seeds import derive
 from covey.serve.limits import RequestLimits
 from covey.serve.model import ClientAdapter, ServedModel
@@ -85,27 +83,11 @@ class SnapshotSampler:
         if int8 in self._samplers:
             return self._samplers[int8]
         model, engine, adapter = self._model, self._model.engine, self._adapter
-        # Only the plain kernels on a CPU are much slower for cache slots that stay empty.
-        costly = engine.device.type == "cpu" and engine.network.kernels.name == "PyTorch"
-        budget = _BudgetWithSpareSlots(**vars(engine.budget), min_slots=8 if costly else 64)
         network = model.network(adapter.spec if adapter else None)
-        sampler = BuiltinSampler(network, model.source, budget, int8)
+        sampler = BuiltinSampler(network, model.source, engine.budget, int8)
         sampler.load(Weights(0, adapter.to(engine.device).parameters if adapter else {}))
         self._samplers[int8] = sampler
         return sampler
-
-
-@dataclass(frozen=True, kw_only=True)
-class _BudgetWithSpareSlots(MemoryBudget):
-    """Sizes the KV cache for requests that have yet to arrive, which would else run one by one."""
-
-    min_slots: int
-
-    def capacity(self, requests: Sequence[Request]) -> CacheCapacity:
-        width = 1 << max(len(request.prompt) for request in requests).bit_length()
-        spare = range(max(1, self.min_slots - len(requests)))
-        placeholders = [replace(requests[0], prompt=(index,) * width) for index in spare]
-        return super().capacity([*requests, *placeholders])
 
 
 def parse_sample_request(

@@ -12,16 +12,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from covey.kernels.kv_cache import DecodeSlots, KVCache, KVCacheShape
+from covey.kernels.attention import AttentionSpec
+from covey.kernels.kv_cache import DecodeRow, KVCache
 from covey.kernels.linear import ROTATION, Linear
 from covey.kernels.native import heap
-from covey.kernels.native.attention import (
-    MAX_HEAD_DIM,
-    Heads,
-    NativeKVCache,
-    SlotTable,
-    TreeAttention,
-)
+from covey.kernels.native.attention import Heads, NativeKVCache, TreeAttention, supports
 from covey.kernels.native.library import Library, require_shape
 from covey.kernels.native.linear import PackedLinear
 from covey.kernels.prefix_tree import PrefixTree
@@ -48,10 +43,17 @@ class NativeKernels(Kernels):
             return PackedLinear(self._library, weight, bias, int8=int8)
         return super().linear(weight, bias, int8=int8)
 
-    def kv_cache(self, shape: KVCacheShape, dtype: torch.dtype, device: torch.device) -> KVCache:
-        if shape.head_dim > MAX_HEAD_DIM:
-            return super().kv_cache(shape, dtype, device)
-        return NativeKVCache(self._library, shape)
+    def kv_cache(
+        self,
+        layers: Sequence[AttentionSpec],
+        slots: int,
+        max_pages: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> KVCache:
+        if not all(map(supports, layers)):
+            return super().kv_cache(layers, slots, max_pages, dtype, device)
+        return NativeKVCache(self._library, layers, slots, max_pages)
 
     def fuse(
         self, layers: Sequence[LayerWeights], eps: float, cache: KVCache
@@ -73,10 +75,12 @@ class NativeKernels(Kernels):
         tensors = qkv.contiguous(), cos.contiguous(), sin.contiguous()
         return Rope.run(self._library, *tensors, kv_heads, 1)
 
-    def attend(self, qkv: Tensor, tree: PrefixTree, kv_heads: int) -> Tensor:
-        if qkv.shape[2] > MAX_HEAD_DIM:
-            return super().attend(qkv, tree, kv_heads)
-        return TreeAttention.apply(self._library, qkv.contiguous(), tree.positions, kv_heads)
+    def attend(
+        self, qkv: Tensor, tree: PrefixTree, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
+        if not supports(spec):
+            return super().attend(qkv, tree, spec, sinks)
+        return TreeAttention.apply(self._library, qkv.contiguous(), tree.positions, spec.kv_heads)
 
     def logprobs(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
         if logits.dtype != self._library.dtype:
@@ -143,12 +147,12 @@ class FusedStep:
     def __init__(
         self, library: Library, layers: Sequence[LayerWeights], eps: float, cache: NativeKVCache
     ) -> None:
-        shape = cache.shape
-        if len(layers) > shape.layers:
-            raise IndexError(f"{len(layers)} layers do not fit in {shape}.")
+        spec = cache.layers[0]
+        if list(cache.layers) != [spec] * len(layers):
+            raise ValueError(f"The KV cache is not for {len(layers)} layers of one kind.")
         self._library, self._eps, self._cache = library, eps, cache
         self._width = len(layers[0].attention_norm)
-        self._heads = Heads(layers[0].qkv.outputs // shape.head_dim, shape.kv_heads, shape.head_dim)
+        self._heads = Heads(spec.heads + 2 * spec.kv_heads, spec.kv_heads, spec.head_dim)
         self._blocks = [_Block(layer, self._heads, self._width) for layer in layers]
         self._array = (_Block * len(layers))(*self._blocks)
         products = [product for block in self._blocks for product in block.products]
@@ -156,22 +160,23 @@ class FusedStep:
         self._widest = max(max(p.inputs + ROTATION, p.outputs, p.total_rank) for p in products)
 
     def __call__(
-        self, residual: Tensor, update: Tensor, cos: Tensor, sin: Tensor, seqs: DecodeSlots
+        self, residual: Tensor, update: Tensor, cos: Tensor, sin: Tensor, rows: Tensor
     ) -> tuple[Tensor, Tensor]:
-        slots, cache = SlotTable(seqs), self._cache
+        count, pools = len(rows), self._cache.pool_array
+        require_shape(rows, count, len(DecodeRow._fields))
         for tensor in residual, update:
-            require_shape(tensor, slots.count, self._width)
+            require_shape(tensor, count, self._width)
         for tensor in cos, sin:
-            require_shape(tensor, slots.count, self._heads.dim // 2)
+            require_shape(tensor, count, self._heads.dim // 2)
         residual, update = residual.clone(), update.clone()
-        a, b, hidden = update.new_empty(3, slots.count, self._widest)
-        x_int8, scales = torch.empty_like(a, dtype=torch.uint8), residual.new_empty(slots.count)
+        a, b, hidden = update.new_empty(3, count, self._widest)
+        x_int8, scales = torch.empty_like(a, dtype=torch.uint8), residual.new_empty(count)
         scratch = a, b, hidden, x_int8, scales
         model = self._array, len(self._array), self._heads, self._eps
         if not self._library.decode_layers(
-            *model, *cache.pools, slots, cos, sin, residual, update, *scratch
+            *model, pools, rows, count, cos, sin, residual, update, *scratch
         ):
-            raise IndexError(f"A row does not fit in {cache.shape}.")
+            raise IndexError("A sequence does not fit in its slot's pages.")
         return residual, update
 
 

@@ -1,21 +1,22 @@
 """Attention in C, over a prefix tree and over the KV cache. Keys and values are packed in pages."""
 
-from collections.abc import Sequence
-from ctypes import Structure, c_int64, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import Structure, c_int64, c_void_p, memset, sizeof
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from covey.kernels.kv_cache import DecodeSlots, KVCache, KVCacheShape, PrefillChunk
+from covey.kernels.attention import Attend, AttentionSpec
+from covey.kernels.kv_cache import PAGE_TOKENS, DecodeRow, KVCache, NewPage, PrefillChunk, pages_for
 from covey.kernels.native import heap
 from covey.kernels.native.library import Library, require_shape
+from covey.kernels.prefix_tree import PrefixTree
 
 # As in c/attention.h.
-_PAGE = 64
 _MAX_QUERIES = 48
-MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 256
 
 
 class Heads(Structure):
@@ -30,13 +31,15 @@ class Heads(Structure):
         super().__init__(heads, kv_heads, dim)
 
 
-def _page_count(tokens: int) -> int:
-    return -(-tokens // _PAGE)
+def supports(spec: AttentionSpec) -> bool:
+    """Whether the C kernels take a layer of this kind."""
+    usual = spec.scale == spec.head_dim**-0.5 and not (spec.window or spec.softcap)
+    return usual and spec.head_dim <= _MAX_HEAD_DIM and spec.heads <= _MAX_QUERIES * spec.kv_heads
 
 
 def _page_words(library: Library, dim: int) -> int:
     """The size of one page of keys and values, in 32-bit words."""
-    return 2 * _PAGE * (dim + -dim % 16) * library.dtype.itemsize // 4
+    return 2 * PAGE_TOKENS * (dim + -dim % 16) * library.dtype.itemsize // 4
 
 
 def _empty_pages(library: Library, count: int, dim: int) -> Tensor:
@@ -50,9 +53,9 @@ class TreeAttention(torch.autograd.Function):
     def forward(ctx: Any, library: Library, qkv: Tensor, depths: Tensor, kv_heads: int) -> Tensor:
         nodes, heads = len(qkv), Heads(qkv.shape[1], kv_heads, qkv.shape[2])
         require_shape(depths, nodes)
-        ends = torch.empty(_page_count(nodes) * _PAGE, dtype=torch.int32)
+        ends = torch.empty(pages_for(nodes) * PAGE_TOKENS, dtype=torch.int32)
         library.find_ends(depths, nodes, ends)
-        pages = _empty_pages(library, kv_heads * _page_count(nodes), heads.dim)
+        pages = _empty_pages(library, kv_heads * pages_for(nodes), heads.dim)
         outputs = qkv.new_empty(nodes, heads.heads * heads.dim)
         log_masses = torch.empty(nodes, heads.heads, dtype=torch.float32)
         library.attend(qkv, heads, ends, nodes, pages, outputs, log_masses)
@@ -65,74 +68,85 @@ class TreeAttention(torch.autograd.Function):
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
         qkv, ends, outputs, log_masses = ctx.saved_tensors
         nodes, heads = len(qkv), ctx.heads
-        page_count = heads.kv_heads * _page_count(nodes)
+        page_count = heads.kv_heads * pages_for(nodes)
         parts = -(-2 * torch.get_num_threads() // heads.kv_heads)
         pages = _empty_pages(ctx.library, 2 * page_count, heads.dim)
-        kv_grads = torch.empty(parts * page_count, 2, heads.dim, _PAGE, dtype=torch.float32)
+        kv_grads = torch.empty(parts * page_count, 2, heads.dim, PAGE_TOKENS, dtype=torch.float32)
         qkv_grad = torch.empty_like(qkv)
         forward = qkv, heads, ends, nodes, pages, outputs, log_masses
         ctx.library.attend_backward(*forward, output_grads.contiguous(), parts, kv_grads, qkv_grad)
         return None, qkv_grad, None, None
 
 
-class _PagePool(Structure):
-    """The memory of the KV cache's prompt slots or sequence slots, as `SlotPool` in c/cache.h."""
+class _Pool(Structure):
+    """One layer's pages and the block table, as `Pool` in c/cache.h."""
 
-    _fields_ = (("pages", c_void_p), ("slots", c_int64), ("pages_each", c_int64))
-
-    def __init__(self, library: Library, shape: KVCacheShape, slots: int, tokens: int) -> None:
-        count = shape.layers * slots * shape.kv_heads * _page_count(tokens)
-        self.memory = heap.empty_kv_pages(library, count * _page_words(library, shape.head_dim))
-        super().__init__(self.memory.data_ptr(), slots, _page_count(tokens))
-
-
-class SlotTable(Structure):
-    """`DecodeSlots` for C, as `Slots` in c/cache.h."""
-
-    _COLUMNS = ("slots", "lengths", "prompt_slots", "prompt_lengths")
-    _fields_ = (("count", c_int64), *((name, c_void_p) for name in _COLUMNS))
-
-    def __init__(self, seqs: DecodeSlots) -> None:
-        self.table = torch.stack([getattr(seqs, name) for name in self._COLUMNS]).cpu().long()
-        super().__init__(len(seqs.slots), *map(Tensor.data_ptr, self.table))
+    _fields_ = (
+        *((name, c_void_p) for name in ("pages", "table")),
+        *((name, c_int64) for name in ("count", "slots", "width")),
+    )
 
 
 class NativeKVCache(KVCache):
-    """`KVCache` in C. A page is untouched until it is written, so unused slots take no memory."""
+    """`KVCache` in C. A pool is [pages, kv_heads, words], with each page packed for products."""
 
-    def __init__(self, library: Library, shape: KVCacheShape) -> None:
-        self.shape = shape
+    def __init__(
+        self, library: Library, layers: Sequence[AttentionSpec], slots: int, max_pages: int
+    ) -> None:
+        super().__init__(layers, slots, max_pages, library.dtype, torch.device("cpu"))
         self._library = library
-        self.pools = (
-            _PagePool(library, shape, shape.prompts, shape.prompt_tokens),
-            _PagePool(library, shape, shape.seqs, shape.seq_tokens),
-        )
+        self.pool_array = (_Pool * len(layers))()
 
-    def store_prompt(self, layer: int, slot: int, qkv: Tensor, nodes: Tensor) -> None:
-        heads = self._heads(layer, qkv)
-        prompt = qkv.index_select(0, nodes)
-        if not self._library.store_prompt(self.pools[0], layer, slot, prompt, heads, len(nodes)):
-            raise IndexError(f"A prompt does not fit in {self.shape}.")
+    def assign(self, new_pages: Sequence[NewPage]) -> None:
+        self._forget_pools()  # In case growing fails halfway.
+        super().assign(new_pages)
+        table = self.block_table
+        for layer, pool in enumerate(self.pools):
+            self.pool_array[layer] = pool.data_ptr(), table.data_ptr(), len(pool), *table.shape
 
-    def attend(self, layer: int, qkv: Tensor, seqs: DecodeSlots) -> Tensor:
-        slots, heads = SlotTable(seqs), self._heads(layer, qkv)
-        require_shape(qkv, slots.count, *qkv.shape[1:])
-        outputs = qkv.new_empty(slots.count, heads.heads * heads.dim)
-        if not self._library.decode(*self.pools, layer, qkv.contiguous(), heads, slots, outputs):
-            raise IndexError(f"A row does not fit in {self.shape}.")
-        return outputs
+    def release(self) -> None:
+        self._forget_pools()
+        super().release()
 
-    def extend(self, layer: int, qkv: Tensor, chunks: Sequence[PrefillChunk]) -> Tensor:
-        count, heads = sum(chunk.tokens for chunk in chunks), self._heads(layer, qkv)
-        require_shape(qkv, count, *qkv.shape[1:])
-        outputs = qkv.new_empty(count, heads.heads * heads.dim)
-        if not self._library.extend(
-            *self.pools, layer, qkv.contiguous(), heads, torch.tensor(chunks), len(chunks), outputs
-        ):
-            raise IndexError(f"A run does not fit in {self.shape}.")
-        return outputs
+    def store_prompts(
+        self, slots: Sequence[int], tree: PrefixTree
+    ) -> Callable[[int, Tensor], None]:
+        def store(layer: int, qkv: Tensor) -> None:
+            pool, heads = self.pool_array[layer], self._heads(layer, qkv, len(qkv))
+            for slot, nodes in zip(slots, tree.nodes, strict=True):
+                prompt = qkv.index_select(0, nodes)
+                if not self._library.store_prompt(pool, slot, prompt, heads, len(nodes)):
+                    raise IndexError("A prompt does not fit in its slot's pages.")
 
-    def _heads(self, layer: int, qkv: Tensor) -> Heads:
-        if not 0 <= layer < self.shape.layers or qkv.shape[2] != self.shape.head_dim:
-            raise IndexError(f"Layer {layer} of {tuple(qkv.shape)} does not fit in {self.shape}.")
-        return Heads(qkv.shape[1], self.shape.kv_heads, self.shape.head_dim)
+        return store
+
+    def decode(self, rows: Tensor) -> Attend:
+        require_shape(rows, len(rows), len(DecodeRow._fields))
+        return self._attend(self._library.decode, rows, len(rows))
+
+    def extend(self, chunks: Sequence[PrefillChunk]) -> Attend:
+        tokens = sum(chunk.tokens for chunk in chunks)
+        return self._attend(self._library.extend, torch.tensor(chunks), tokens)
+
+    def _attend(self, kernel: Callable[..., bool], table: Tensor, tokens: int) -> Attend:
+        def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+            pool, heads = self.pool_array[layer], self._heads(layer, qkv, tokens)
+            outputs = qkv.new_empty(tokens, heads.heads * heads.dim)
+            if not kernel(pool, qkv.contiguous(), heads, table, len(table), outputs):
+                raise IndexError("A sequence does not fit in its slot's pages.")
+            return outputs
+
+        return attend
+
+    def _heads(self, layer: int, qkv: Tensor, tokens: int) -> Heads:
+        spec = self.layers[layer]
+        require_shape(qkv, tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim)
+        return Heads(qkv.shape[1], spec.kv_heads, spec.head_dim)
+
+    def _empty_pool(self, spec: AttentionSpec, pages: int) -> Tensor:
+        size = (pages, spec.kv_heads, _page_words(self._library, spec.head_dim))
+        return heap.empty_kv_pool(self._library, size, len(self.layers))
+
+    def _forget_pools(self) -> None:
+        """Make C refuse every slot, so that it cannot follow a pointer to freed memory."""
+        memset(self.pool_array, 0, sizeof(self.pool_array))

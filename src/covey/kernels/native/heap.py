@@ -4,6 +4,7 @@
 mapped outside that heap.
 """
 
+import math
 import mmap
 import weakref
 from collections import deque
@@ -60,15 +61,16 @@ def tune(library: Library, *, trim: bool = False) -> None:
     library.tune_heap(_HUGE_PAGED_BYTES, trim)
 
 
-def empty_kv_pages(library: Library, count: int) -> Tensor:
-    """An uninitialised [count] int32 tensor for a KV cache, much of which may never be written."""
-    if 4 * count < _LARGE_CACHE_BYTES:
-        return torch.empty(count, dtype=torch.int32)
+def empty_kv_pool(library: Library, size: tuple[int, ...], layers: int) -> Tensor:
+    """An uninitialised int32 tensor for one of a KV cache's layers. Some may never be written."""
+    nbytes = 4 * math.prod(size)
+    if layers * nbytes < _LARGE_CACHE_BYTES:
+        return torch.empty(size, dtype=torch.int32)
     # The heap's huge pages would make all of it resident. Outside the heap it cannot reuse what
     # the learner has freed, so that is given back first.
     _mappings.release()
     tune(library, trim=True)
-    return torch.frombuffer(mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE), dtype=torch.int32)
+    return torch.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), dtype=torch.int32).view(size)
 
 
 def empty_matrix(like: Tensor, rows: int, columns: int) -> Tensor:

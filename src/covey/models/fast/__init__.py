@@ -13,7 +13,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from covey.kernels import prefix_tree
+from covey.kernels import hardware, prefix_tree
+from covey.kernels.attention import AttentionSpec
 from covey.kernels.linear import Linear, LoraWeights, NF4Linear
 from covey.kernels.prefix_tree import Tokens, offsets
 from covey.kernels.reference import Kernels, LayerWeights
@@ -72,9 +73,9 @@ class FastNetwork:
                 # One view into the mapped weights file would keep all of it resident.
                 parameter.data = parameter.data.clone()
         rotary, head_dim = model.model.rotary_emb, model.model.layers[0].self_attn.head_dim
+        heads = model.config.num_attention_heads, model.config.num_key_value_heads
         self._architecture = Architecture(
-            kv_heads=model.config.num_key_value_heads,
-            head_dim=head_dim,
+            attention=AttentionSpec(*heads, head_dim, scale=head_dim**-0.5),
             eps=model.config.rms_norm_eps,
             frequencies=rotary.inv_freq.float(),
             rope_scale=rotary.attention_scaling,
@@ -137,10 +138,11 @@ class FastPolicy:
         if routes:
             raise ValueError("This model has no routes to replay.")
         decoder = self.decoder
+        hardware.make_current(decoder.embedding.device)
         packed = prefix_tree.pack(sequences, decoder.embedding.device)
 
-        def attend(_layer: int, qkv: Tensor) -> Tensor:
-            return decoder.kernels.attend(qkv, packed, decoder.architecture.kv_heads)
+        def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+            return decoder.kernels.attend(qkv, packed, decoder.attention[layer], sinks)
 
         return decoder(packed.tokens, packed.positions, attend, recompute=recompute), packed.nodes
 
@@ -149,6 +151,9 @@ class FastPolicy:
 
     def decoding(self, capacity: CacheCapacity) -> FastDecoding:
         return FastDecoding(self.decoder, capacity)
+
+    def weights(self) -> list[Tensor]:
+        return self.decoder.weights()
 
 
 class Projection:

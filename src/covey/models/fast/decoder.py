@@ -1,6 +1,6 @@
 """The forward pass of a Llama-like model, in terms of kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,22 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from covey.kernels.attention import Attend, AttentionSpec
 from covey.kernels.linear import Linear
 from covey.kernels.reference import Kernels, LayerWeights
-
-Attend = Callable[[int, Tensor], Tensor]
-"""Attention: from a layer's index and qkv [T, heads + 2 kv_heads, head_dim] to [T, width].
-
-It is all that differs between training, prefill and decode.
-"""
 
 
 @dataclass(frozen=True)
 class Architecture:
     """The values from a model's config that the forward pass needs."""
 
-    kv_heads: int
-    head_dim: int
+    attention: AttentionSpec
     eps: float
     frequencies: Tensor
     """[head_dim / 2]: the inverse frequencies of the rotary embeddings."""
@@ -43,6 +37,19 @@ class Decoder:
     final_norm: Tensor
     output: Linear
     kernels: Kernels
+
+    @property
+    def attention(self) -> list[AttentionSpec]:
+        """Each layer's attention."""
+        return [self.architecture.attention] * len(self.layers)
+
+    def weights(self) -> list[Tensor]:
+        tensors = [self.embedding, self.final_norm, *self.output.weights()]
+        for layer in self.layers:
+            tensors += layer.attention_norm, layer.mlp_norm, *(layer.qk_norms or ())
+            for linear in (layer.qkv, layer.attention_out, layer.gate_up, layer.mlp_out):
+                tensors += linear.weights()
+        return tensors
 
     def __call__(
         self, tokens: Tensor, positions: Tensor, attend: Attend, *, recompute: bool = False
@@ -73,8 +80,8 @@ class Decoder:
         """Run one layer. kernels/native/c/step.c mirrors this, and must change with it."""
         layer, arch, kernels = self.layers[index], self.architecture, self.kernels
         residual, x = kernels.add_norm(residual, update, layer.attention_norm, arch.eps)
-        qkv = layer.qkv(x).view(len(x), -1, arch.head_dim)
-        qkv = kernels.apply_rope(qkv, cos, sin, arch.kv_heads, layer.qk_norms, arch.eps)
+        qkv = layer.qkv(x).view(len(x), -1, arch.attention.head_dim)
+        qkv = kernels.apply_rope(qkv, cos, sin, arch.attention.kv_heads, layer.qk_norms, arch.eps)
         update = layer.attention_out(attend(index, qkv))
         residual, x = kernels.add_norm(residual, update, layer.mlp_norm, arch.eps)
         return residual, layer.mlp_out(kernels.swiglu(layer.gate_up(x)))

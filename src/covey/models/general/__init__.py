@@ -162,12 +162,12 @@ class GeneralPolicy:
         if not network.caches:
             return UncachedDecoding(network, self, capacity.prefill_tokens)
         forward = partial(cached_forward, partial(self._call, self._model), network.arguments)
-        if not (
-            (capacity.turn_tokens or capacity.routes) and self._call(network.continuous_batching)
-        ):
+        if not self._call(network.continuous_batching):
             return CachedDecoding(forward, device)
-        routers = network.routers if capacity.routes else None
-        return ContinuousDecoding(forward, device, capacity.prefill_tokens, routers)
+        return ContinuousDecoding(forward, device, capacity.prefill_tokens, network.routers)
+
+    def weights(self) -> list[Tensor]:
+        return list(self._tensors.values())
 
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a function with this policy's tensors swapped in for the trained parameters."""

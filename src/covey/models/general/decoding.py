@@ -163,7 +163,7 @@ def cache_is_exact(model: Any, forward: Forward) -> bool:
     return True
 
 
-class ContinuousDecoding:
+class ContinuousDecoding(Decoding):
     """Continuous batching, for a model whose cache holds only keys and values.
 
     Recorded routes are stored as one more tensor of the cache.

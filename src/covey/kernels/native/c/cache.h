@@ -1,21 +1,22 @@
-// The KV cache. A "place" here is a slot, and a row is a sequence, of kernels/kv_cache.py.
+// The paged KV cache of kernels/kv_cache.py.
 #pragma once
 
 #include "attention.h"
 
-// Pages [layers, places, kv_heads, pages_each, page_words], read only as far as they are written.
+// One layer's pages [count, kv_heads, page_words], read only as far as they are written, and the
+// block table [slots, width] that all layers share.
 typedef struct {
     word *pages;
-    i64 places, pages_each;
-} SlotPool;
+    const int32_t *table;
+    i64 count, slots, width;
+} Pool;
 
-// Where the rows of a decoding step live, as `DecodeSlots` in kernels/kv_cache.py.
+// As `DecodeRow` in kernels/kv_cache.py.
 typedef struct {
-    i64 count;
-    const i64 *places, *lengths, *prompt_places, *prompt_lengths;
-} Slots;
+    i64 token, slot, length, prompt_slot, prompt_length, group_index;
+} DecodeRow;
 
 // Store each row's key and value, and attend. Returns false, having done nothing, if a row does
 // not fit.
-EXPORT bool decode(const SlotPool *prompts, const SlotPool *sequences, i64 layer, const real *qkv,
-                   const Heads *heads, const Slots *where, real *outputs);
+EXPORT bool decode(const Pool *pool, const real *qkv, const Heads *heads, const i64 *table,
+                   i64 count, real *outputs);

@@ -20,11 +20,11 @@ static void norm_heads(real *heads, i64 count, i64 dim, const float *weight, dou
 // Changes `stream` and `update` [rows, width]. The other tensors are scratch: `a`, `b`, `hidden`
 // and `x_int8` for any of the products, and `scales` [rows]. Returns false if a row does not fit.
 EXPORT bool decode_layers(const Block *blocks, i64 count, const Heads *heads, double eps,
-                          const SlotPool *prompts, const SlotPool *sequences, const Slots *places,
-                          const float *cos, const float *sin, float *stream, real *update, real *a,
-                          real *b, real *hidden, uint8_t *x_int8, float *scales) {
+                          const Pool *pools, const i64 *table, i64 rows, const float *cos,
+                          const float *sin, float *stream, real *update, real *a, real *b,
+                          real *hidden, uint8_t *x_int8, float *scales) {
     Heads h = *heads;
-    i64 rows = places->count, turning = h.heads + h.kv_heads;
+    i64 turning = h.heads + h.kv_heads;
     for (const Block *block = blocks; block < blocks + count; block++) {
         i64 width = block->qkv->inputs;
         add_norm(stream, update, block->attention_norm, eps, rows, width, stream, a, scales);
@@ -38,7 +38,7 @@ EXPORT bool decode_layers(const Block *blocks, i64 count, const Heads *heads, do
             }
         }
         apply_rope(b, cos, sin, 1, rows, turning + h.kv_heads, turning, h.dim, a);
-        if (!decode(prompts, sequences, block - blocks, a, heads, places, b)) return false;
+        if (!decode(pools + (block - blocks), a, heads, table, rows, b)) return false;
         linear(block->attention_out, rows, b, hidden, x_int8, scales, update);
 
         add_norm(stream, update, block->mlp_norm, eps, rows, width, stream, a, scales);
