@@ -13,7 +13,7 @@ CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2
 	echo "covey needs Python 3.11 or later, but $(PYTHON) is: $$($(PYTHON) --version 2>&1)"; \
 	echo "Name another one: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; } >&2
 
-.PHONY: help quickstart test test-backends test-vllm test-trl soak lint docs bench
+.PHONY: help quickstart test test-backends test-vllm test-trl soak lint docs bench bench-gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -45,6 +45,9 @@ docs: $(READY) ## Write docs/settings.md from the settings' descriptions
 
 bench: $(READY) $(TRL_READY) ## Measure speed and memory beside TRL
 	$(BIN)/python -m benchmarks.speed --trl-python $(TRL_PYTHON) $(ARGS)
+
+bench-gpu: $(READY) $(TRL_READY) ## Check the GPU kernels, and measure W4 beside TRL
+	$(BIN)/python -m benchmarks.gpu --trl-python $(TRL_PYTHON) $(ARGS)
 
 test-trl: $(READY) $(TRL_READY) ## Compare advantages and gradients with TRL's
 	COVEY_TRL_PYTHON=$(TRL_PYTHON) $(BIN)/python -m pytest tests/peers $(ARGS)

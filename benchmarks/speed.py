@@ -5,7 +5,6 @@ whole steps after the first. Overrides of the model, the rollout's size or the d
 """
 
 import argparse
-import json
 import shutil
 import statistics
 import time
@@ -16,7 +15,7 @@ from tempfile import TemporaryDirectory
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from benchmarks import floor, results, stand_ins, workloads
+from benchmarks import floor, random_models, results, stand_ins, workloads
 from benchmarks.results import Record
 from benchmarks.sides import launch
 from benchmarks.workloads import WORKLOADS, Workload
@@ -38,25 +37,29 @@ def prepare(
     try:
         model = launch.fetch(name)
     except Exception as error:  # The hub's client fails in many ways.
-        if name not in stand_ins.SIZES:
-            raise InputError(f"Cannot fetch {name}: {error}") from error
-        print(f"Cannot fetch {name}, so a random model of its size stands in.")
-        texts = (f"{example.messages[-1]['content']} {example.answer}" for example in examples)
-        device = hardware.choose_device(settings.device)
-        model = stand_ins.save(stand_ins.SIZES[name], texts, folder / "random", device)
+        raise InputError(f"Cannot fetch {name}: {error}") from error
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    if workload.shape:
+        shape = random_models.SHAPES[workload.shape]
+        built = random_models.build(shape, tokenizer, torch.device("cpu"))
+        model = random_models.save(built, tokenizer, folder / "random")
     if args.general:
         model = stand_ins.on_general_path(model, folder / "general")
-    encode = AutoTokenizer.from_pretrained(model).encode
+    encode = tokenizer.encode
     count = int(settings.rollout.prompts) * max(args.steps, args.trl_steps)
     prompts = workloads.prompts(examples, count, workload.prompt_tokens, lambda t: len(encode(t)))
-    file = folder / "prompts.jsonl"
-    file.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in prompts))
-    own = {"model": model, "steps": args.steps, "data": {"train": str(file)}}
+    file = workloads.write_prompts(prompts, folder)
+    own = {"model": model, "steps": args.steps, "data": {"train": file}}
     return load(workload.config(), args.overrides, own)
 
 
+def timed_steps(run: Record) -> list[Record]:
+    return run["events"][1:] or run["events"]
+
+
 def summarise(run: Record) -> Record:
-    first, *later = run["events"]
+    """The figures of a run's steps after the first, or of its only step."""
+    first, later = run["events"][0], timed_steps(run)
     seconds = sum(event["seconds"] for event in later)
     sampled = sum(event["sampled"] for event in later)
     return {
@@ -71,7 +74,7 @@ def summarise(run: Record) -> Record:
 
 def breakdown(run: Record, settings: Settings) -> Record:
     """covey's mean step after the first: its phases, and its floor at the best rate measured."""
-    later = run["events"][1:]
+    later = timed_steps(run)
     config = AutoConfig.from_pretrained(settings.model)
     device = hardware.choose_device(settings.device)
     dtype = hardware.choose_dtype(settings.dtype, device)
@@ -119,12 +122,25 @@ def explanation(covey: Record) -> str:
     )
 
 
+def require_same_adapter(covey: Record, trl: Record) -> None:
+    """Refuse a comparison in which the two sides read `lora.targets` differently."""
+    ours, theirs = (run["events"][0]["trained_weights"] for run in (covey, trl))
+    if ours != theirs:
+        raise InputError(
+            f"covey trains {ours:,} weights and TRL {theirs:,}. Name the modules in lora.targets."
+        )
+
+
 def measure(
     name: str, workload: Workload, examples: Sequence[Example], args: argparse.Namespace
 ) -> dict[str, Record]:
     with TemporaryDirectory() as folder:
         settings = prepare(workload, examples, args, Path(folder))
-        about = {"workload": name, "model": workload.model, "overrides": args.overrides}
+        about = {
+            "workload": name,
+            "model": workload.shape or workload.model,
+            "overrides": args.overrides,
+        }
         about |= {"general": args.general, "hardware": _hardware(settings)}
         print(f"\n{name}: covey", flush=True)
         run = launch.run_covey(settings)
@@ -133,9 +149,10 @@ def measure(
         if args.trl_python:
             print(f"{name}: TRL", flush=True)
             matched = settings.model_copy(update={"steps": args.trl_steps})
-            run = launch.run_trl(args.trl_python, matched, micro_batch=args.trl_micro_batch)
-            sides["TRL"] = summarise(run)
-            results.append(args.file, about | {"side": "TRL"} | sides["TRL"] | {"run": run})
+            peer = launch.run_trl(args.trl_python, matched, micro_batch=args.trl_micro_batch)
+            require_same_adapter(run, peer)
+            sides["TRL"] = summarise(peer)
+            results.append(args.file, about | {"side": "TRL"} | sides["TRL"] | {"run": peer})
     rollout = settings.rollout
     size = f"{rollout.prompts} prompts × {rollout.group_size} × {rollout.max_tokens} tokens"
     print(f"\n{name}, {size}, on {about['hardware']}\n")
@@ -154,7 +171,7 @@ def _arguments() -> argparse.Namespace:
     add("overrides", nargs="*", metavar="key=value", help="covey's settings; put them first")
     add("--trl-python", help="an interpreter with benchmarks/requirements.txt installed")
     add("--no-peer", action="store_true", help="run only covey")
-    add("--workloads", nargs="+", choices=[*WORKLOADS, "W4"], default=["W1", "W2", "W3"])
+    add("--workloads", nargs="+", choices=[*WORKLOADS, "W5"], default=["W1", "W2", "W3"])
     add("--general", action="store_true", help="keep the model off covey's fast path")
     add("--scale", type=int, help="covey only: W1 with this many times the prompts, against W1")
     add("--data", help="GSM8K's training file; by default $COVEY_GSM8K/train.jsonl, or the hub's")
@@ -169,8 +186,6 @@ def _arguments() -> argparse.Namespace:
         parser.error("name an interpreter that has TRL with --trl-python, or pass --no-peer")
     if min(args.steps, args.trl_steps) < 2:
         parser.error("each side needs at least 2 steps, since the first is not counted")
-    if any(name.startswith("W4") for name in args.workloads) and not torch.cuda.is_available():
-        parser.error("W4 needs a GPU")
     args.file = args.out / f"speed-{time.strftime('%Y%m%d-%H%M%S')}.jsonl"
     return args
 

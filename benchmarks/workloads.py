@@ -1,5 +1,6 @@
 """The work that the speed benchmark gives to each side."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ class Workload:
     prompts: int
     max_tokens: int
     prompt_tokens: int = 0
-    """Pad each question with worked examples to about this length."""
+    """About how long a prompt is. A question is padded to this with worked examples."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    shape: str | None = None
+    """A key of `random_models.SHAPES`: use a random model of it, with `model`'s tokenizer."""
 
     def config(self) -> dict[str, Any]:
         return {
@@ -33,9 +36,12 @@ WORKLOADS = {
     "W1": Workload(prompts=8, max_tokens=128),
     "W2": Workload(prompts=2, max_tokens=32, prompt_tokens=1000),
     "W3": Workload(prompts=2, max_tokens=512),
-    "W4-1.5B": Workload(prompts=8, max_tokens=4096, model="Qwen/Qwen2.5-1.5B-Instruct"),
-    "W4-8B": Workload(prompts=8, max_tokens=4096, model="Qwen/Qwen3-8B"),
+    "W5-gemma3": Workload(prompts=2, max_tokens=128, shape="gemma3"),
+    "W5-qwen3_moe": Workload(prompts=2, max_tokens=128, shape="qwen3_moe"),
+    "W5-qwen3_5": Workload(prompts=2, max_tokens=128, shape="qwen3_5"),
 }
+W4 = Workload(prompts=32, max_tokens=2048, prompt_tokens=100)
+"""The workload of `benchmarks.gpu`, which makes its own models and prompts."""
 
 
 def gsm8k(file: str | None) -> list[Example]:
@@ -54,6 +60,13 @@ def prompts(
         raise SystemExit(f"The data has {len(examples)} questions, and {count} are needed.")
     worked = (f"{_question(e)}\n{e.answer}\n\n" for e in reversed(examples[count:]))
     return [_padded(_question(example), worked, length, measure) for example in examples[:count]]
+
+
+def write_prompts(texts: Sequence[str], folder: Path) -> str:
+    """Write a data file of these prompts, and return its name."""
+    file = folder / "prompts.jsonl"
+    file.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
+    return str(file)
 
 
 def _padded(text: str, worked: Iterator[str], length: int, measure: Callable[[str], int]) -> str:

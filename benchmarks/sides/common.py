@@ -37,7 +37,10 @@ class Recorder:
         """Returns whether to stop."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-            figures = figures | {"gpu_memory": torch.cuda.max_memory_allocated()}
+            figures = figures | {
+                "gpu_memory": torch.cuda.max_memory_allocated(),
+                "gpu_reserved": torch.cuda.max_memory_reserved(),
+            }
         seconds = time.perf_counter() - self._since
         event = {"step": step, "seconds": seconds, "clock": time.time(), "memory": _peak_memory()}
         if self._evaluation_due(step):

@@ -3,10 +3,11 @@
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,6 +25,8 @@ from covey.types import Example
 MICRO_BATCH = 8
 """Episodes in one of TRL's forward passes. It was fastest with this many."""
 
+COVEY = [sys.executable, "-m", "benchmarks.sides.covey_side"]
+
 _ROOT = Path(__file__).resolve().parents[2]
 _POLL_SECONDS = 0.25
 
@@ -35,20 +38,34 @@ def fetch(model: str) -> str:
     return snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
 
 
+class SideFailed(SystemExit):
+    """A side ended with an error, or was stopped. `run` holds the steps that it had finished."""
+
+    def __init__(self, message: str, run: Record) -> None:
+        super().__init__(message)
+        self.run = run
+
+
 def run_covey(settings: Settings, goal: Record | None = None) -> Record:
     """With a `goal`, evaluate `every` so many steps until the `mark`, and there maybe `stop`."""
-    own = settings.model_dump(mode="json", exclude_unset=True) | {
-        "model": fetch(str(settings.model))
-    }
-    job = {"settings": own, "steps": settings.steps, "goal": goal}
-    return watch([sys.executable, "-m", "benchmarks.sides.covey_side"], job)
+    return watch(COVEY, covey_job(settings) | {"goal": goal})
 
 
 def run_trl(
     python: str, settings: Settings, goal: Record | None = None, micro_batch: int = MICRO_BATCH
 ) -> Record:
     job = trl_job(settings, micro_batch) | {"model": fetch(str(settings.model)), "goal": goal}
-    return watch([python, "-m", "benchmarks.sides.trl_side"], job)
+    return watch(trl_command(python), job)
+
+
+def trl_command(python: str) -> list[str]:
+    return [python, "-m", "benchmarks.sides.trl_side"]
+
+
+def covey_job(settings: Settings) -> Record:
+    own = settings.model_dump(mode="json", exclude_unset=True)
+    own["model"] = fetch(str(settings.model))
+    return {"settings": own, "steps": settings.steps, "goal": None}
 
 
 def trl_job(settings: Settings, micro_batch: int) -> Record:
@@ -92,43 +109,73 @@ def _rows(examples: Sequence[Example]) -> list[Record]:
     return [{"prompt": example.messages, "answer": example.answer} for example in examples]
 
 
-def watch(command: list[str], job: Record) -> Record:
-    """Its `events`, its peak resident `memory` with its children's, and when it was `launched`."""
+def watch(
+    command: list[str],
+    job: Record,
+    *,
+    deadline: float = math.inf,
+    environment: Mapping[str, str] | None = None,
+) -> Record:
+    """Run a job, and print its steps as they end. It is stopped when `time.time()` is `deadline`.
+
+    Returns its `events`, its `output`, its peak resident `memory` with its children's, and when it
+    was `launched`. Its compile caches start empty, unless `environment` is given in their place.
+    """
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         job_file, events_file, log = folder / "job.json", folder / "events.jsonl", folder / "log"
         job_file.write_text(json.dumps(job | {"events": str(events_file), "out": f"{folder}/run"}))
         events_file.touch()
-        launched, memory = time.time(), 0
+        launched, memory, late = time.time(), 0, False
         events: list[Record] = []
+        variables = _environment(_empty_caches(folder) if environment is None else environment)
         with log.open("w") as output:
             process = psutil.Popen(
-                [*command, job_file], env=_environment(folder), stdout=output, stderr=output
+                [*command, job_file], env=variables, stdout=output, stderr=output
             )
         try:
-            while process.returncode is None:
+            while process.returncode is None and not late:
                 memory = max(memory, _resident(process))
                 with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                     process.wait(_POLL_SECONDS)
                 for line in events_file.read_text().split("\n")[len(events) : -1]:
                     events.append(json.loads(line))
                     print(f"  {_describe(events[-1])}", flush=True)
+                late = process.returncode is None and time.time() > deadline
+            if late:
+                _show_stacks(process)
         finally:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        if process.returncode:
-            tail = log.read_text(errors="replace")[-3000:]
-            raise SystemExit(f"{tail}\n{command[-1]} ended with status {process.returncode}.")
+                process.wait()  # The next side needs the device's memory.
+        text = log.read_text(errors="replace")
     # Polling can miss a short peak, which the side's own high-water mark holds.
     memory = max([memory, *(event.get("memory", 0) for event in events)])
-    return {"launched": launched, "memory": memory, "events": events}
+    run = {"launched": launched, "memory": memory, "events": events, "output": text}
+    if late or process.returncode:
+        fate = "was stopped at the deadline" if late else f"ended with status {process.returncode}"
+        raise SideFailed(f"{text[-3000:]}\n{command[-1]} {fate}.", run)
+    return run
 
 
-def _environment(folder: Path) -> dict[str, str]:
-    """Empty compile caches, and no network."""
+def _show_stacks(process: Any) -> None:
+    """Abort a process, so that Python's fault handler logs where each of its threads was."""
+    with suppress(psutil.Error, AttributeError):  # Only some systems have `rlimit`.
+        process.rlimit(psutil.RLIMIT_CORE, (0, 0))
+        process.send_signal(signal.SIGABRT)
+        process.wait(2)
+
+
+def _empty_caches(folder: Path) -> dict[str, str]:
     caches = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    own = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(_ROOT)}
-    return os.environ | own | {name: str(folder / name.lower()) for name in caches}
+    return {name: str(folder / name.lower()) for name in caches}
+
+
+def _environment(more: Mapping[str, str]) -> dict[str, str]:
+    """This process's variables, with no network, and with `benchmarks` importable."""
+    path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+    own = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path, "PYTHONFAULTHANDLER": "1"}
+    return {**os.environ, **own, **more}
 
 
 def _resident(process: Any) -> int:
@@ -141,5 +188,6 @@ def _resident(process: Any) -> int:
 
 def _describe(event: Record) -> str:
     parts = [f"{event['sampled']:,} tokens in {event['seconds']:.1f} s"] if event["step"] else []
+    parts += [f"{part} {event[part]:.1f} s" for part in ("sampling", "learning") if part in event]
     parts += [f"held out {event['held_out']:.3f}"] if "held_out" in event else []
     return f"step {event['step']}: {', '.join(parts)}"

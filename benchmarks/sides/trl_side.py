@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,17 +20,24 @@ Grade = Callable[[str, str], float]
 
 _ANSWERS = Path(__file__).resolve().parents[2] / "src/covey/rewards/answers.py"
 _EVALUATION_BATCH = 100
+_SHORT_SECONDS = 4.0
+_SHORT_TOKENS = 64
 
 
 class Watcher(TrainerCallback):
-    """Its reward function sees every sampled token, so it counts them too."""
+    """Its reward function sees every sampled token, so it counts them too.
+
+    Sampling is timed from the end of whatever came before it to the call of the reward function.
+    """
 
     def __init__(self, recorder: Recorder, grade: Grade) -> None:
         self._recorder = recorder
         self._grade = grade
         self._lengths: list[int] = []
+        self._sampling = self._began = self._since = 0.0
 
     def reward(self, completions: list, completion_ids: list, answer: list, **_: Any) -> list:
+        self._sampling += time.perf_counter() - self._since
         self._lengths += map(len, completion_ids)  # TRL has cut each after its end token.
         texts = [completion[0]["content"] for completion in completions]
         return list(map(self._grade, texts, answer))
@@ -37,10 +45,42 @@ class Watcher(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._recorder.begin()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        counts = {"sampled": sum(self._lengths), "episodes": len(self._lengths)}
-        self._lengths = []
-        control.should_training_stop |= self._recorder.step(state.global_step, counts)
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._lengths, self._sampling = [], 0.0
+        self._began = self._since = time.perf_counter()
+
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self._since = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        figures = {
+            "sampled": sum(self._lengths),
+            "episodes": len(self._lengths),
+            "longest": max(self._lengths),
+            "sampling": self._sampling,
+            "learning": time.perf_counter() - self._began - self._sampling,
+            "trained_weights": sum(p.numel() for p in model.parameters() if p.requires_grad),
+        }
+        control.should_training_stop |= self._recorder.step(state.global_step, figures)
+
+
+class ShortSteps(TrainerCallback):
+    """Cuts sampling short in the first steps, as a cheap warm-up or a probe of its speed.
+
+    `generate` is stopped by the clock, so a static cache still has its full size.
+    """
+
+    def __init__(self, trainer: GRPOTrainer, steps: int) -> None:
+        self._generation = trainer.generation_config
+        self._steps = steps
+
+    def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        short = state.global_step < self._steps
+        if args.use_transformers_continuous_batching:  # It ignores `max_time`.
+            whole = args.max_completion_length
+            self._generation.max_new_tokens = min(whole, _SHORT_TOKENS) if short else whole
+        else:
+            self._generation.max_time = _SHORT_SECONDS if short else None
 
 
 def config(job: dict[str, Any]) -> GRPOConfig:
@@ -111,6 +151,9 @@ def main(job: dict[str, Any]) -> None:
         peft_config=LoraConfig(task_type="CAUSAL_LM", **job["lora"]) if job["lora"]["r"] else None,
         callbacks=[watcher],
     )
+    if job.get("short_steps"):
+        trainer.add_callback(ShortSteps(trainer, job["short_steps"]))
+    torch.backends.cuda.enable_cudnn_sdp(job.get("cudnn_attention", True))
     trainer.train()
 
 
