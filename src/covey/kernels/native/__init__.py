@@ -78,7 +78,7 @@ class NativeKernels(Kernels):
     def attend(
         self, qkv: Tensor, tree: PrefixTree, spec: AttentionSpec, sinks: Tensor | None = None
     ) -> Tensor:
-        if not supports(spec):
+        if sinks is not None or not supports(spec):
             return super().attend(qkv, tree, spec, sinks)
         return TreeAttention.apply(self._library, qkv.contiguous(), tree.positions, spec.kv_heads)
 

@@ -130,6 +130,8 @@ class NativeKVCache(KVCache):
 
     def _attend(self, kernel: Callable[..., bool], table: Tensor, tokens: int) -> Attend:
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+            if sinks is not None:
+                raise NotImplementedError("The native KV cache takes no attention sinks.")
             pool, heads = self.pool_array[layer], self._heads(layer, qkv, tokens)
             outputs = qkv.new_empty(tokens, heads.heads * heads.dim)
             if not kernel(pool, qkv.contiguous(), heads, table, len(table), outputs):
