@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -165,6 +165,12 @@ def sample(
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or RUN@STEP.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        typer.Option(
+            help="auto is the starting model's type, or float32 if rounding would undo training."
+        ),
+    ] = "auto",
 ) -> None:
     """Write a run's model, with its adapter merged in, as a Hugging Face folder."""
     from covey.cli import inputs, stderr
@@ -176,10 +182,11 @@ def export(
             progress.working("merging")
             from covey import training
 
-            training.export(settings, checkpoint, folder)
+            written = training.export(settings, checkpoint, folder, dtype)
         console.print(
             terminal.labelled(f"The model of step {checkpoint.step} is in ", str(folder), "")
         )
+        console.print(f"It is in {written}.")
 
 
 @app.command(context_settings=_TAKES_SETTINGS)

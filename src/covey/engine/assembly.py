@@ -24,6 +24,7 @@ from covey.models.general import GeneralNetwork
 from covey.models.loading import load_model
 from covey.models.lora import unwrap
 from covey.models.network import Network
+from covey.models.quantization import is_quantized
 from covey.models.source import ModelSource, PlainModel
 from covey.types import Weights
 
@@ -87,6 +88,10 @@ class Engine:
         self.trained_weights = sum(p.numel() for p in self._parameters.values())
         self.all_weights = int(unwrap(self.model).num_parameters())
         self._unsupported_reason = unsupported_reason(unwrap(self.model), longest)
+        if precision != "same" and is_quantized(unwrap(self.model)):
+            if precision == "int8":
+                raise InputError('sampler.precision: the weights are in 4 bits. Use "same".')
+            precision = "same"
         self.int8 = precision == "int8" or (precision == "auto" and self._can_int8(chosen.result()))
         if self.int8 and self._unsupported_reason:
             raise InputError(

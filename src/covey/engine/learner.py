@@ -95,7 +95,8 @@ class BuiltinLearner:
         self._model.restore(folder)
         if self._model.merged:
             self._network.refresh()
-        self._optimizer.restore(checkpoint.read(folder / OPTIMIZER_FILE))
+        state = checkpoint.read(folder / OPTIMIZER_FILE)
+        self._optimizer.restore(checkpoint.optimizer_state_for(state, self._parameters))
 
     def export(self, folder: Path) -> None:
         with self._network.lock:

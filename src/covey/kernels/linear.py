@@ -123,8 +123,16 @@ class NF4Linear(Linear):
         return sum(part.out_features for part in self._parts)
 
     def _product(self, x: Tensor) -> Tensor:
-        y = torch.cat([_NF4Product.apply(x, part.weight) for part in self._parts], dim=1)
+        y = torch.cat([_nf4_product(x, part) for part in self._parts], dim=1)
         return y if self.bias is None else y + self.bias
+
+
+def _nf4_product(x: Tensor, layer: Any) -> Tensor:
+    y = _NF4Product.apply(x, layer.weight)
+    if not hasattr(layer, "frozen_down"):
+        return y
+    # An `AdaptedLinear4bit` has the run's starting adapters beside its weight.
+    return torch.addmm(y, x @ layer.frozen_down.T, layer.frozen_up.T)
 
 
 class _NF4Product(torch.autograd.Function):

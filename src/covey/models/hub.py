@@ -2,15 +2,22 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b
 from pathlib import Path
 
-from transformers.utils import find_adapter_config_file
+from torch import Tensor
+from transformers.utils import cached_file, find_adapter_config_file
 
 from covey.errors import InputError
 from covey.runtime import hub_commits
+
+_EMBEDDING_KEY = re.compile(
+    r"\.(embed_tokens|embed_in|embed_out|embeddings|lm_head|word_embeddings|wte)"
+    r"(\.base_layer)?\.weight$"
+)
 
 
 def resolve(
@@ -65,6 +72,31 @@ def locate(name: str, key: str) -> str:
     if _is_path(name):
         raise InputError(f"{key}: {name!r} is no folder. Name a folder or a hub id.")
     return name
+
+
+def optional_file(name: str, commit: str | None, file: str) -> Path | None:
+    """One file of a folder or a hub model. None if it has none, or offline if none is cached."""
+    found = cached_file(
+        name,
+        file,
+        revision=commit,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return Path(found) if found else None
+
+
+def adapter_vocabulary(adapter: str, commit: str | None) -> int | None:
+    """How many tokens an adapter's own embeddings have, or None if it holds none."""
+    from peft import load_peft_weights
+
+    with explained(adapter, "adapters"):
+        return embedding_rows(load_peft_weights(adapter, device="cpu", revision=commit))
+
+
+def embedding_rows(tensors: Mapping[str, Tensor]) -> int | None:
+    """The length of the token embeddings among an adapter's tensors, if it has any."""
+    return next((len(t) for key, t in tensors.items() if _EMBEDDING_KEY.search(key)), None)
 
 
 def weight_files(folder: str) -> list[Path]:

@@ -1,20 +1,33 @@
 """Load a model's weights, and decide which of them are trained."""
 
-from importlib.util import find_spec
+import re
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from peft import PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
+from peft import PeftModel
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
 
 from covey.config.settings import LoraSettings
 from covey.config.stored import is_placeholder
 from covey.errors import InputError
+from covey.models import quantization
+from covey.models.adapters import merge_saved, with_saved_adapter
 from covey.models.hub import explained
-from covey.models.lora import PEFT_CONFIG_FILE, merged, unwrap, with_new_adapter, with_saved_adapter
-from covey.models.source import ModelSource, build, private_copy, warn_if_partly_frozen
+from covey.models.lora import PEFT_CONFIG_FILE, unwrap, with_new_adapter
+from covey.models.multimodal import find_towers, remove_towers
+from covey.models.multimodal import text_decoder as text_decoder
+from covey.models.quantization import is_nf4 as is_nf4
+from covey.models.source import (
+    ModelSource,
+    auto_classes,
+    build,
+    inspect_model,
+    private_copy,
+    warn_if_partly_frozen,
+)
 
 CPU = torch.device("cpu")
 
@@ -27,51 +40,105 @@ def load_model(
     *,
     seed: int = 0,
     nf4: bool = False,
+    keep_towers: bool = False,
 ) -> Any:
-    """Load the model, with its trained parameters in float32. With `lora` None, none is trained."""
+    """Load the model, with its trained parameters in float32. With `lora` None, none is trained.
+
+    A multimodal model comes in its own class, and without its towers unless `keep_towers` is set.
+    """
     trains_all = lora is not None and lora.rank == 0
+    if lora is not None or source.adapters or nf4:
+        quantization.refuse_untrainable(source.name, source.config)
     # Where nothing is trained, the last adapter stays unmerged: merging could round it away.
     unmerged = source.adapters[-1] if source.adapters and lora is None else None
-    adapters = source.adapters[:-1] if unmerged else source.adapters
-    dtype = torch.float32 if trains_all else dtype
-    if adapters or source.module is not None:
-        if nf4:
-            raise InputError(
-                "quantize works on a saved model with no `adapters`. Merge and save it first."
-            )
-        model = _assembled(source, adapters, dtype, writable=trains_all).to(device)
-    else:
-        model = load_saved(source, device, dtype, nf4=nf4)
+    model = load_start(
+        source,
+        device,
+        torch.float32 if trains_all else dtype,
+        adapters=source.adapters[:-1] if unmerged else source.adapters,
+        nf4=nf4,
+        writable=trains_all or bool(lora and lora.merge),
+    )
     if trains_all and source.module is not None:
         warn_if_partly_frozen(source.module)
+    towers = find_towers(model)
     model.requires_grad_(trains_all)
     if unmerged:
         model = with_saved_adapter(model, unmerged, source.commits.get(unmerged))
     elif lora and lora.rank:
-        model = with_new_adapter(model, lora, seed, source.commit)
-    return model.eval()
+        model = with_new_adapter(model, lora, seed, source.commit, towers)
+    if not keep_towers:
+        remove_towers(model, towers)
+    return model.to(device).eval()
 
 
-def load_saved(source: ModelSource, device: torch.device, dtype: torch.dtype, *, nf4: bool) -> Any:
-    """Load a model from a folder or the hub, and refuse one that lacks some of its weights."""
-    with explained(source.name):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source.name,
-            revision=source.commit,
-            dtype=dtype,
-            device_map={"": device},
-            trust_remote_code=source.trust_remote_code,
-            output_loading_info=True,
-            **({"quantization_config": nf4_config(dtype)} if nf4 else {}),
-        )
-    if missing := sorted(report["missing_keys"]):
-        # transformers would fill these with noise, and the run would train a broken model.
-        raise InputError(
-            f"model: {source.name!r} lacks {len(missing)} of its weights, such as {missing[0]}. "
-            "Save it again from its causal language model class."
-        )
-    keep_trainable(model)
+def load_start(
+    source: ModelSource,
+    device: torch.device = CPU,
+    dtype: torch.dtype = torch.float32,
+    *,
+    adapters: tuple[str, ...] | None = None,
+    nf4: bool = False,
+    writable: bool = True,
+) -> Any:
+    """Load the model that training starts from, with its towers and its saved adapters.
+
+    Adapters act on the weights as `nf4` or the checkpoint has rounded them, as in QLoRA. They are
+    summed in float32 and rounded once. A `writable` model has no 4-bit layers, and shares no
+    weights with a user's module. Parts of the result may still be on the CPU.
+    """
+    adapters = source.adapters if adapters is None else adapters
+    merges = bool(adapters) or isinstance(source.module, PeftModel)
+    rounds = nf4 and not quantization.comes_in_4_bits(source.config)
+    stored = quantization.stored_dtype(source.config)
+    first_dtype = torch.float32 if merges or (rounds and dtype != stored) else dtype
+    if source.module is None:
+        model = load_saved(source, CPU if merges or rounds else device, first_dtype)
+    else:
+        copies = writable or merges or bool(source.adapters)
+        model = private_copy(source.module, first_dtype, writable=copies).eval()
+    if isinstance(model, PeftModel):
+        model = merge_saved(model, source.name, {})
+    if rounds:
+        quantization.quantize(model, find_towers(model), stored, CPU if merges else device)
+    packed = quantization.dequantize(model) if adapters or writable else {}
+    updates: dict[str, tuple[Tensor, Tensor]] = {}
+    for adapter in adapters:
+        adapted = with_saved_adapter(model, adapter, source.commits.get(adapter))
+        model = merge_saved(adapted, adapter, updates)
+    if packed and not writable:
+        quantization.requantize(model, packed, updates)
+    if first_dtype != dtype:
+        cast_parameters(model, dtype)
+    quantization.keep_trainable(model, dtype)
     return model
+
+
+def load_saved(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
+    """Load a model from a folder or the hub, and refuse one that lacks some of its weights."""
+    options = {"revision": source.commit, "trust_remote_code": source.trust_remote_code}
+    # A multimodal checkpoint that was saved without its towers still fits the text-only class.
+    for auto_class in auto_classes(source.config):
+        with explained(source.name):
+            config = AutoConfig.from_pretrained(source.name, **options)
+            quantization.prepare_config(config)
+            model, report = auto_class.from_pretrained(
+                source.name,
+                config=config,
+                dtype=dtype,
+                device_map={"": device},
+                output_loading_info=True,
+                **options,
+            )
+        if not (missing := sorted(report["missing_keys"])):
+            quantization.adopt_bitsandbytes(model)
+            return model
+        del model
+    # transformers would fill these with noise, and the run would train a broken model.
+    raise InputError(
+        f"model: {source.name!r} lacks {len(missing)} of its weights, such as {missing[0]}. "
+        "Save it again from its causal language model class."
+    )
 
 
 def load_result(folder: Path, start: Any, trust_remote_code: bool, *, nf4: bool) -> tuple[Any, Any]:
@@ -79,17 +146,14 @@ def load_result(folder: Path, start: Any, trust_remote_code: bool, *, nf4: bool)
 
     `start` is the run's starting model. It is needed only to rebuild a plain module's class.
     """
-    options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
-    if (folder / PEFT_CONFIG_FILE).exists():
-        options |= {"quantization_config": nf4_config(torch.float32)} if nf4 else {}
-        config = PeftConfig.from_pretrained(folder)
-        base = AutoModelForCausalLM.from_pretrained(
-            config.base_model_name_or_path, revision=config.revision, **options
+    is_adapter = (folder / PEFT_CONFIG_FILE).exists()
+    if is_adapter or (folder / "config.json").exists():
+        source = inspect_model(str(folder), trust_remote_code=trust_remote_code)
+        model = load_model(
+            source, None, CPU, torch.float32, nf4=nf4 and is_adapter, keep_towers=True
         )
-        model = PeftModel.from_pretrained(base, folder)
-        keep_trainable(model)
-    elif (folder / "config.json").exists():
-        model = AutoModelForCausalLM.from_pretrained(folder, **options)
+        if not is_adapter:
+            model.requires_grad_(True)  # As `from_pretrained` leaves it.
     elif is_placeholder(start):
         raise InputError(
             f"{folder} holds the state dict of {start}, which only you can build. "
@@ -102,65 +166,17 @@ def load_result(folder: Path, start: Any, trust_remote_code: bool, *, nf4: bool)
     return model.eval(), AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def text_decoder(model: Any) -> Any:
-    """The text backbone: the module from `input_ids` and `position_ids` to `last_hidden_state`.
-
-    It is the innermost `transformers` model that holds the token embeddings, whatever a plain or
-    multimodal class calls it. A module that the user wrote has none, and is returned whole.
-    """
-    model = unwrap(model)
-    if not isinstance(model, PreTrainedModel):
-        return model
-    embeddings = model.get_input_embeddings()
-    holders = (
-        module
-        for module in model.modules()
-        if isinstance(module, PreTrainedModel) and embeddings in module.modules()
-    )
-    return min(holders, key=lambda holder: len(list(holder.modules())))
-
-
 def trained_parameters(model: Any) -> dict[str, torch.nn.Parameter]:
     return {name: p for name, p in unwrap(model).named_parameters() if p.requires_grad}
 
 
-def _assembled(
-    source: ModelSource, adapters: tuple[str, ...], dtype: torch.dtype, *, writable: bool
-) -> Any:
-    """The model with the adapters merged in. They are summed in float32, and rounded once."""
-    merges = bool(adapters) or isinstance(source.module, PeftModel)
-    if source.module is None:
-        model = load_saved(source, CPU, torch.float32, nf4=False)
-    else:
-        exact = torch.float32 if merges else dtype
-        model = private_copy(source.module, exact, writable=writable or merges)
-    if isinstance(model, PeftModel):
-        model = merged(model)
-    for adapter in adapters:
-        model = merged(with_saved_adapter(model, adapter, source.commits.get(adapter)))
-    # Parameters only: buffers such as rotary frequencies must keep their precision.
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    return model
+def cast_parameters(model: Any, dtype: torch.dtype) -> None:
+    """Cast a model as `from_pretrained` would have loaded it.
 
-
-def nf4_config(dtype: torch.dtype) -> Any:
-    """The bitsandbytes config that holds frozen weights in 4 bits."""
-    if find_spec("bitsandbytes") is None:
-        raise InputError('quantize needs bitsandbytes: run pip install ".[quantize]" in covey.')
-    return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-    )
-
-
-def is_nf4(module: torch.nn.Module) -> bool:
-    return type(module).__name__ == "Linear4bit"
-
-
-def keep_trainable(model: torch.nn.Module) -> None:
-    """Stop bitsandbytes repacking 4-bit layers for inference only, as it does on some CPUs.
-
-    It would do so at a layer's first call without gradients.
+    Buffers such as rotary frequencies keep their precision, and so does what the class lists.
     """
-    for module in filter(is_nf4, model.modules()):
-        vars(module)["support_avx512bf16_for_cpu"] = False
+    precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, parameter in model.named_parameters():
+        is_numbers = parameter.is_floating_point() and not quantization.is_packed(parameter)
+        if is_numbers and not any(re.search(pattern, name) for pattern in precise):
+            parameter.data = parameter.data.to(dtype)

@@ -1,4 +1,4 @@
-"""LoRA: add an adapter to a model, load a saved one, merge it, and convert it to PEFT's format.
+"""LoRA: add an adapter to a model, merge it, and convert it to PEFT's format.
 
 LoRA freezes a linear layer's weight W, and trains two small float32 matrices beside it:
 
@@ -16,9 +16,10 @@ With `lora.merge`, the adapter is added into W at intervals and started again, s
 change can exceed the rank. `lora.rank = 0` trains every weight, with no adapter.
 """
 
+import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,31 +27,44 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from covey.config.settings import LoraSettings
 from covey.errors import InputError, suggest
-from covey.models.hub import explained
 from covey.models.source import PlainModel
 from covey.seeds import derive
 
 PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
+_PEFT_REFUSES_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""Families whose Mamba kernels, in training mode, use `out_proj`'s weight without calling it."""
 
 
-def with_new_adapter(model: Any, lora: LoraSettings, seed: int, commit: str | None = None) -> Any:
-    """Wrap the model with a new, seeded adapter. A saved adapter names `commit` as its base's."""
-    if lora.targets != "all-linear":
-        _check_targets(model, lora.targets)
+def with_new_adapter(
+    model: Any,
+    lora: LoraSettings,
+    seed: int,
+    commit: str | None = None,
+    towers: Sequence[str] = (),
+) -> Any:
+    """Wrap the model with a new, seeded adapter, on no layer of a multimodal model's `towers`.
+
+    A saved adapter names `commit` as its base's.
+    """
+    excluded = [rf"{re.escape(tower)}(\..*)?" for tower in towers]
+    if lora.targets == "all-linear":
+        excluded += map(re.escape, unadaptable_layers(model))
+    else:
+        _check_targets(model, lora.targets, towers)
     alpha = lora.alpha or lora.rank
-    # A Mamba block uses this layer's weight without calling the layer.
-    uncalled = lora.targets == "all-linear" and "mamba" in model.config.model_type
     config = LoraConfig(
         task_type=None if isinstance(model, PlainModel) else "CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         target_modules=lora.targets,
-        exclude_modules=["out_proj"] if uncalled else None,
+        # It is saved with the adapter, whose targets, such as `q_proj`, a tower may have too.
+        exclude_modules="|".join(excluded) or None,
     )
     with seeded(seed, 0), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right by itself.
@@ -63,25 +77,58 @@ def with_new_adapter(model: Any, lora: LoraSettings, seed: int, commit: str | No
             ) from error
 
 
-def with_saved_adapter(model: Any, adapter: str, commit: str | None) -> Any:
-    """Wrap the model with a frozen adapter from a folder or the hub."""
-    with explained(adapter, "adapters"), warnings.catch_warnings():
-        # PEFT would only warn, and go on with an adapter that is partly blank.
-        warnings.filterwarnings("error", "Found missing adapter keys")
-        return PeftModel.from_pretrained(model, adapter, revision=commit, torch_device="cpu")
+def is_read_without_a_call(model: Any, name: str) -> bool:
+    """Whether a linear layer is a Mamba block's `dt_proj`, whose weight the block reads itself.
+
+    An adapter on such a layer would never act, and 4-bit codes would be read as numbers.
+    """
+    block, _, key = name.rpartition(".")
+    if key != "dt_proj" or not hasattr(model.get_submodule(block), "A_log"):
+        return False
+    # Jamba and FalconMamba do call it once they are quantised.
+    return model.config.model_type == "mamba" or not hasattr(model.config, "_is_quantized")
+
+
+def unadaptable_layers(model: Any) -> Iterator[str]:
+    """The names of the linear layers that `all-linear` has to leave out."""
+    for name, module in model.named_modules():
+        if not isinstance(module, torch.nn.Linear) or module is model.get_output_embeddings():
+            continue
+        refused = name.endswith(".out_proj") and model.config.model_type in _PEFT_REFUSES_OUT_PROJ
+        if refused or is_read_without_a_call(model, name) or not _acts_as_linear(module):
+            yield name
+
+
+def _acts_as_linear(layer: Any) -> bool:
+    """Whether a layer maps its inputs to its outputs. Some routers only inherit from `Linear`."""
+    inherited = type(layer).forward is torch.nn.Linear.forward
+    if inherited or type(layer.weight) is not torch.nn.Parameter:  # The latter is quantised.
+        return True
+    try:
+        with torch.no_grad():
+            output = layer(layer.weight.new_zeros(1, layer.in_features))
+    except (IndexError, RuntimeError, TypeError, ValueError):
+        return False
+    return isinstance(output, Tensor) and output.shape == (1, layer.out_features)
 
 
 def merged(model: Any) -> Any:
     """Add a `PeftModel`'s adapter into its weights, and return the model without the adapter."""
     base = model.get_base_model()
-    if (output := base.get_output_embeddings()) is not None:
-        ends = (base.get_input_embeddings(), output)
-        inner = [getattr(end, "base_layer", end) for end in ends]
-        if any(isinstance(end, LoraLayer) for end in ends) and inner[0].weight is inner[1].weight:
-            # The adapter changed only one use of a tied weight, so the two are untied.
-            inner[1].weight = torch.nn.Parameter(inner[1].weight.detach().clone(), False)
-            base.config.tie_word_embeddings = False
-    return model.merge_and_unload()
+    if base.get_output_embeddings() is None:
+        return model.merge_and_unload()
+    ends = (base.get_input_embeddings(), base.get_output_embeddings())
+    inner = [getattr(end, "base_layer", end) for end in ends]
+    if any(isinstance(end, BaseTunerLayer) for end in ends) and inner[0].weight is inner[1].weight:
+        # The adapter changes each use of a tied weight in its own way, so the two are untied.
+        inner[1].weight = torch.nn.Parameter(inner[1].weight.detach().clone(), False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
+        base = model.merge_and_unload()
+    if base.get_input_embeddings().weight is not base.get_output_embeddings().weight:
+        for config in (base.config, base.config.get_text_config()):
+            config.tie_word_embeddings = False
+    return base
 
 
 def merge_and_restart(model: Any, weights: dict[str, Tensor], seed: int, step: int) -> None:
@@ -130,6 +177,11 @@ def unwrap(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def is_within(name: str, modules: Iterable[str]) -> bool:
+    """Whether a module's or a tensor's name is one of `modules`, or lies inside one."""
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
 @contextmanager
 def seeded(seed: int, merges: int) -> Iterator[None]:
     """Seed the initialisation of an adapter, leaving the caller's random state unchanged."""
@@ -139,14 +191,19 @@ def seeded(seed: int, merges: int) -> Iterator[None]:
         yield
 
 
-def _check_targets(model: Any, targets: list[str]) -> None:
+def _check_targets(model: Any, targets: list[str], towers: Sequence[str]) -> None:
     """Refuse a target that names no module. PEFT ignores it as long as another one matches."""
     modules = dict(model.named_modules())
     for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in modules):
+        named = [name for name in modules if f".{name}".endswith(f".{target}")]
+        if not named:
             matrices = (n for n, p in model.named_parameters() if p.ndim == 2 and "." in n)
             known = {name.split(".")[-2] for name in matrices}
             raise InputError(f"lora.targets: no module is {target!r}. {suggest(target, known)}")
+        if all(is_within(name, towers) for name in named):
+            logging.getLogger("covey").warning(
+                "lora.targets: %s is in no text layer, so it gets no adapter.", target
+            )
 
 
 def to_peft_keys(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -155,7 +212,7 @@ def to_peft_keys(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     `layer.lora_A.default.weight` becomes `base_model.model.layer.lora_A.weight`.
     """
     return {
-        _PEFT_PREFIX + re.sub(r"(\.lora_\w+)\.default", r"\1", name): tensor
+        PEFT_PREFIX + re.sub(r"(\.lora_\w+)\.default", r"\1", name): tensor
         for name, tensor in parameters.items()
     }
 
@@ -163,6 +220,6 @@ def to_peft_keys(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def from_peft_keys(saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Rename the tensors of PEFT's file to their names in a model: `to_peft_keys` reversed."""
     return {
-        re.sub(r"(\.lora_\w+)", r"\1.default", name.removeprefix(_PEFT_PREFIX)): tensor
+        re.sub(r"(\.lora_\w+)", r"\1.default", name.removeprefix(PEFT_PREFIX)): tensor
         for name, tensor in saved.items()
     }

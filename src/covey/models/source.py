@@ -4,6 +4,7 @@ A model is a hub id, a folder, or a module that the user built in Python.
 """
 
 import copy
+import json
 import logging
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +21,10 @@ from safetensors.torch import save_model
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
     AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -163,9 +167,11 @@ def inspect_model(
         config = AutoConfig.from_pretrained(
             name, revision=pins[name], trust_remote_code=trust_remote_code
         )
-    remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not remote:
+    if not auto_classes(config):
         raise InputError(f"model: {name!r} is a {config.model_type}, no causal language model.")
+    for adapter in chain:
+        if vocabulary := hub.adapter_vocabulary(adapter, pins[adapter]):
+            config.get_text_config().vocab_size = vocabulary
     if tokenizer is None:
         # An adapter may have been trained with a template or an end token of its own.
         with_tokenizer = [link for link in chain if Path(link, "tokenizer_config.json").is_file()]
@@ -178,6 +184,18 @@ def inspect_model(
     return ModelSource(name, tuple(chain), config, tokenizer, ends, None, trust_remote_code, pins)
 
 
+def auto_classes(config: Any) -> list[Any]:
+    """The `transformers` auto classes that can load a checkpoint for text, its own class first."""
+    if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
+        return [AutoModelForCausalLM]
+    classes = []
+    if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and not config.is_encoder_decoder:
+        classes.append(AutoModelForMultimodalLM)
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        classes.append(AutoModelForCausalLM)
+    return classes
+
+
 def _load_tokenizer(name: str, commit: str | None, trust_remote_code: bool) -> Any:
     with hub.explained(name):
         tokenizer = AutoTokenizer.from_pretrained(
@@ -185,6 +203,11 @@ def _load_tokenizer(name: str, commit: str | None, trust_remote_code: bool) -> A
         )
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"model: {name!r} has no tokenizer. Save one there, or set `tokenizer`.")
+    if not tokenizer.chat_template:
+        # Some multimodal checkpoints keep their template only in their processor's file.
+        with hub.explained(name):
+            if file := hub.optional_file(name, commit, "chat_template.json"):
+                tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     return tokenizer
 
 

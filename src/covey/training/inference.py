@@ -7,6 +7,8 @@ from pathlib import Path
 from shutil import copytree
 from typing import Any
 
+import torch
+
 from covey.config import stored
 from covey.config.settings import Settings
 from covey.contracts import WEIGHTS_FILE, Progress, Sampler
@@ -14,7 +16,9 @@ from covey.data.fingerprints import without_trained
 from covey.data.prompts import apply_templates
 from covey.engine.assembly import Engine
 from covey.errors import InputError
-from covey.models.checkpoint import read_checkpoint, whole_model
+from covey.models.checkpoint import export_checkpoint
+from covey.models.export import save_whole
+from covey.models.loading import load_start
 from covey.models.source import ModelSource, inspect_model
 from covey.rollout.evaluate import evaluate_with_teachers
 from covey.rollout.tokenization import ChatTokenizer
@@ -70,24 +74,40 @@ def sample(
     return [episode.text for episode in group.episodes]
 
 
-def export(settings: Settings, checkpoint: Checkpoint, folder: Path) -> None:
-    """Write the policy at a checkpoint as a whole model, with its tokenizer."""
+def export(settings: Settings, checkpoint: Checkpoint, folder: Path, dtype: str = "auto") -> str:
+    """Write the policy at a checkpoint as a whole model, with its tokenizer.
+
+    Returns the model's dtype, with the reason for it if it is not the obvious one.
+    """
     if folder.is_file() or not files.is_empty(folder):
         raise InputError(f"{folder} is not empty. Name a new folder.")
+    record = stored.read_record(checkpoint.path.parent.parent) or {}
+    written = "float32" if dtype == "auto" else dtype
 
     def write(into: Path) -> None:
-        if needed is None:
+        nonlocal written
+        if needed is None and written == "float32":
             copytree(source.name, into, dirs_exist_ok=True)
             return
-        weights, frozen = read_checkpoint(checkpoint.path)
-        nf4 = bool(settings.quantize)
-        whole_model(source, settings.lora, weights, frozen, nf4=nf4).save_pretrained(into)
+        if needed is None:
+            save_whole(load_start(source), source, into, getattr(torch, dtype))
+        else:
+            written = export_checkpoint(
+                source,
+                settings.lora,
+                checkpoint.path,
+                into,
+                nf4=bool(settings.quantize),
+                dtype=dtype,
+                compute_dtype=record.get("engine", {}).get("dtype"),
+            )
         components.save_tokenizer(source, ChatTokenizer(source, settings.data), into)
 
     with _pinned_job(checkpoint):
         source, needed = _find_model(settings, checkpoint)
         # No rename can replace a mount point, or the folder that a shell is in.
         (files.fill_folder if folder.is_dir() else files.write_folder)(folder.resolve(), write)
+    return written
 
 
 @contextmanager

@@ -39,8 +39,9 @@ from covey.config.settings import LoraSettings
 from covey.errors import InputError
 from covey.models import checkpoint, hub
 from covey.models.checkpoint import whole_model
-from covey.models.loading import CPU, load_model, load_saved
+from covey.models.loading import load_start
 from covey.models.lora import PEFT_WEIGHTS_FILE, to_peft_keys
+from covey.models.quantization import comes_in_4_bits, quant_method
 from covey.models.source import ModelSource
 from covey.runtime import hub_commits
 from covey.types import Weights
@@ -79,7 +80,8 @@ class WeightPublisher:
         self._source, self._lora, self._dtype, self._nf4 = source, lora, dtype, nf4
         self._command = sampler.launch or ""
         self.as_adapter = bool(lora.rank and not lora.merge and sampler.sync == "adapter")
-        self.base_is_modified = bool(source.adapters) or source.module is not None or nf4
+        rounds = nf4 and not comes_in_4_bits(source.config)
+        self.base_is_modified = bool(source.adapters) or source.module is not None or rounds
         """No server can have been started with the base model, so it must be written too."""
         self.prefix = f"{NAME_PREFIX}{secrets.token_hex(4)}-"
         self._serial_numbers = count()
@@ -108,11 +110,8 @@ class WeightPublisher:
         with self._base_lock:
             if self._base_folder is None:
                 folder = self._folder / f"{self.prefix}start"
-                if self._nf4:  # The adapter is trained beside the rounded weights.
-                    model = load_saved(self._source, CPU, torch.float32, nf4=True).dequantize()
-                else:
-                    model = load_model(self._source, LoraSettings(rank=0), CPU, torch.float32)
-                model.to(self._dtype).save_pretrained(folder)
+                # Under nf4, the adapter is trained beside the rounded weights.
+                load_start(self._source, nf4=self._nf4).to(self._dtype).save_pretrained(folder)
                 self._base_folder = folder
             return self._base_folder
 
@@ -126,8 +125,19 @@ class WeightPublisher:
 
     def is_base_model(self, root: str) -> bool:
         """Whether a server that was started with the hub id or folder `root` has the base model."""
-        if self.base_is_modified:
-            return False
+        return not self.base_is_modified and self._is_checkpoint(root)
+
+    def refuse_quantized(self, server: VllmClient, reason: str) -> None:
+        """Refuse to send full weights, which are dequantised, to a server of quantised layers."""
+        if (method := quant_method(self._source.config)) and self._is_checkpoint(server.root):
+            raise InputError(
+                f"sampler: {server.name} holds layers quantised with {method}, and covey must "
+                f"replace its weights with ordinary ones, {reason}. Start it with a copy of the "
+                "model that is not quantised."
+            )
+
+    def _is_checkpoint(self, root: str) -> bool:
+        """Whether the hub id or folder `root` is the checkpoint that the run names as `model`."""
         # Offline, vLLM names a hub model by its folder in the cache.
         name, commit = self._source.name, self._source.commit
         if f"/models--{name.replace('/', '--')}/snapshots/{commit or ''}" in root:
@@ -184,6 +194,7 @@ class WeightSync:
             missing = await self._requirements.missing_flags(server)
         if reason := self._full_reload_reason(weights, server):
             self._refuse_teacher(server)
+            self._publisher.refuse_quantized(server, reason)
             if server.weight_version is None:
                 missing.append(f"{launch.DEV_MODE}=1: covey must replace its weights, {reason}")
             if not missing:

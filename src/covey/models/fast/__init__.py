@@ -252,7 +252,7 @@ def _is_customised(module: Any) -> bool:
     """Whether a module has hooks, a replaced `forward`, or a class from an unknown library."""
     library = type(module).__module__.partition(".")[0]
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return bool(hooked) or library not in ("torch", "transformers", "peft", "bitsandbytes")
+    return bool(hooked) or not (library in ("torch", "transformers", "peft") or is_nf4(module))
 
 
 def _is_standard_linear(module: Any) -> bool:

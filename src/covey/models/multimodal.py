@@ -1,0 +1,118 @@
+"""Use a multimodal model for text: find its text decoder, and leave out its towers.
+
+A tower is a part that text never reaches, such as a vision or audio encoder or its projector. The
+model keeps its checkpoint's class, so that every trained weight keeps its name. Only the towers'
+weights go, and an export reads them from the checkpoint again.
+"""
+
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from covey.errors import InputError
+from covey.kernels.hardware import is_out_of_memory
+from covey.models.lora import unwrap
+from covey.runtime.plugins import explain
+
+
+def text_decoder(model: Any) -> Any:
+    """The text backbone: the module from `input_ids` and `position_ids` to `last_hidden_state`.
+
+    It is the innermost `transformers` model that holds the token embeddings, whatever a plain or
+    multimodal class calls it. A model with no such part is returned whole.
+    """
+    model = unwrap(model)
+    if not isinstance(model, PreTrainedModel):
+        return model
+    try:
+        embeddings = model.get_input_embeddings()
+    except NotImplementedError:
+        return model
+    holders = (
+        module
+        for module in model.modules()
+        if isinstance(module, PreTrainedModel) and embeddings in module.modules()
+    )
+    return min(holders, key=lambda holder: len(list(holder.modules())), default=model)
+
+
+def name_in(model: Any, module: Any) -> str:
+    """A module's dotted name within a model."""
+    return str(next(name for name, each in model.named_modules() if each is module))
+
+
+def find_towers(model: Any) -> list[str]:
+    """The names of a multimodal model's towers, also of removed ones. A text model has none."""
+    model = unwrap(model)
+    if not isinstance(model, PreTrainedModel) or model.config.get_text_config() is model.config:
+        return []
+    decoder = text_decoder(model)
+    output = model.get_output_embeddings()
+    beside = {}
+    for name, parent in model.named_modules():
+        if parent is not decoder and decoder in parent.modules():
+            for key, child in parent.named_children():
+                is_text = key == "lm_head" or {decoder, output} & set(child.modules())
+                if not is_text and (isinstance(child, RemovedTower) or list(child.parameters())):
+                    beside[f"{name}.{key}".lstrip(".")] = child
+    # Gemma 3n, for one, embeds some of its token ids with a module of its vision part.
+    called = _called_before(decoder, model, beside.values())
+    return [name for name, module in beside.items() if module not in called]
+
+
+def remove_towers(model: Any, towers: Iterable[str]) -> None:
+    """Free the towers' weights."""
+    for name in towers:
+        unwrap(model).set_submodule(name, RemovedTower(name))
+
+
+def text_only_name(name: str) -> str:
+    """The name that a multimodal class's tensor has in the text-only class of its family."""
+    return re.sub(r"(?<![^.])language_model\.", "", name, count=1)
+
+
+class RemovedTower(nn.Module):
+    """Stands in for a tower. A model that needs the tower might skip a None unnoticed."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        raise InputError(f"model: it needs its {self.name} for text, and covey trains only text.")
+
+
+class _DecoderReached(Exception):
+    """Ends a forward pass early."""
+
+
+def _called_before(decoder: Any, model: Any, modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """Which of `modules` a forward pass on text calls before it reaches the decoder.
+
+    The decoder itself is not run: it may be large, and its kernels may need another device.
+    """
+    called: set[nn.Module] = set()
+    if not (modules := list(modules)):
+        return called
+
+    def stop(*_: Any) -> NoReturn:
+        raise _DecoderReached
+
+    with ExitStack() as hooks, torch.no_grad(), suppress(_DecoderReached):
+        hooks.enter_context(decoder.register_forward_pre_hook(stop))
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(lambda m, _: called.add(m)))
+        try:
+            model(input_ids=torch.tensor([[5, 9]], device=decoder.device), use_cache=False)
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"model: a {type(model).__name__} does not run on text alone.\n{explain(error)}"
+            ) from None
+    return called
