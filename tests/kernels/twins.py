@@ -27,7 +27,7 @@ def assert_twins(native, call, inputs, dtype):
         outputs = call(kernels, *(leaf.clone() for leaf in leaves))
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         seeded = torch.Generator().manual_seed(1)
-        grads = [torch.randn(y.shape, generator=seeded).bfloat16().to(y.dtype) for y in outputs]
+        grads = [torch.randn(y.shape, generator=seeded).bfloat16().to(y) for y in outputs]
         return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, grads)]
 
     results = run(native, inputs)

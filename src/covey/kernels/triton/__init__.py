@@ -1,8 +1,18 @@
-"""Kernels in Triton for NVIDIA GPUs. Importing this package needs Triton, which is optional."""
+"""Kernels in Triton for NVIDIA GPUs. Importing this package needs Triton, which is optional.
+
+Each kernel's file ends with its `Twin`, which `checks.py` uses to compare it with the reference.
+No kernel waits for the device or uploads to it, so all can be captured in a CUDA graph.
+"""
 
 import triton
+from torch import Tensor
 
 from covey.kernels.reference import Kernels
+from covey.kernels.triton.checks import Checks
+from covey.kernels.triton.logprobs import LOGPROBS
+from covey.kernels.triton.norm import ADD_NORM
+from covey.kernels.triton.rope import ROPE
+from covey.kernels.triton.swiglu import SWIGLU
 
 
 def start_driver() -> None:
@@ -11,6 +21,38 @@ def start_driver() -> None:
 
 
 class TritonKernels(Kernels):
-    """Calls the Triton kernels."""
+    """Calls each Triton kernel that has passed its check, and the reference for the others."""
 
-    name = "Triton"
+    def __init__(self) -> None:
+        self.checks = Checks()
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        failed = self.checks.failed
+        return f"Triton, with PyTorch's {', '.join(failed)}" if failed else "Triton"
+
+    def add_norm(
+        self, residual: Tensor, update: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        variant = update.dtype, update.shape[1], weight.requires_grad
+        return self.checks.run(ADD_NORM, variant, residual, update, weight, eps)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        return self.checks.run(SWIGLU, (gate_up.dtype, gate_up.shape[1] // 2), gate_up)
+
+    def apply_rope(
+        self,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        kv_heads: int,
+        qk_norms: tuple[Tensor, Tensor] | None = None,
+        eps: float = 1e-6,
+    ) -> Tensor:
+        (_, all_heads, head_dim), norms = qkv.shape, qk_norms or ()
+        variant = qkv.dtype, all_heads, kv_heads, head_dim, *(norm.requires_grad for norm in norms)
+        return self.checks.run(ROPE, variant, qkv, cos, sin, kv_heads, eps, *norms)
+
+    def logprobs(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        variant = logits.dtype, logits.shape[1]
+        return self.checks.run(LOGPROBS, variant, logits, targets, temperature)
