@@ -15,7 +15,7 @@ from covey.config.settings import OptimizerSettings
 from covey.engine.decode_batch import DecodeBatch
 from covey.errors import RunError
 from covey.kernels import hardware
-from covey.models.fast.decoder import Decoder
+from covey.models.fast.fused import FusedDecoder
 from covey.types import Request
 from tests import engines, runs
 from tests.engines import sample, spy, trace
@@ -186,14 +186,14 @@ def test_another_error_is_not_tried_again(tiny_model):
 def test_a_run_that_meets_a_limit_ends_with_the_same_weights(tiny_model, tmp_path, monkeypatch):
     settings = {"optimizer": {"name": "sgd", "lr": 0.5}}
     expected = runs.trained_tensors(runs.train(tiny_model(), tmp_path / "roomy", **settings))
-    forward = Decoder.embed
+    forward = FusedDecoder.embed
 
     def limited(self, tokens, *args, **kwargs):
         if len(tokens) > 30:
             exhaust()
         return forward(self, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(Decoder, "embed", limited)
+    monkeypatch.setattr(FusedDecoder, "embed", limited)
     found = runs.trained_tensors(runs.train(tiny_model(), tmp_path / "tight", **settings))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 

@@ -11,7 +11,7 @@ import torch
 
 from covey.engine.decode_batch import DecodeBatch
 from covey.engine.memory import MemoryBudget
-from covey.models.fast.decoder import Decoder
+from covey.models.fast.fused import FusedDecoder
 from covey.models.general.decoding import ContinuousDecoding
 from covey.types import Request, Sampling
 from tests import engines
@@ -94,7 +94,7 @@ def sum_of_prefixes(episodes):
 @pytest.fixture
 def computed(monkeypatch):
     """Counts the tokens that go through the fast path."""
-    passes = spy(monkeypatch, Decoder, "embed")
+    passes = spy(monkeypatch, FusedDecoder, "embed")
     return lambda: sum(len(tokens) for (tokens, *_), _ in passes)
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import covey
 from covey.cli import main
-from covey.models.fast.decoder import Decoder
+from covey.models.fast.fused import FusedDecoder
 from covey.rollout.collect import turn_metrics
 from covey.types import Group
 from tests import runs, tiny
@@ -98,7 +98,10 @@ def test_a_step_computes_each_token_of_five_turns_once_on_each_side(
     def five(completion, turn):
         return covey.Step("go on", runs.checksum(completion), turn == 5)
 
-    entered, passes = spy(monkeypatch, Decoder, "embed"), spy(monkeypatch, Decoder, "__call__")
+    entered, passes = (
+        spy(monkeypatch, FusedDecoder, "embed"),
+        spy(monkeypatch, FusedDecoder, "__call__"),
+    )
     run = runs.train(tiny_model(), tmp_path, steps=1, env=five, rewards=[])
     lines = runs.rollouts(run, 1)
     assert {len(line["turns"]) for line in lines} == {5}

@@ -6,7 +6,8 @@ import torch
 from covey.kernels.linear import LoraWeights
 from covey.kernels.native.linear import PackedLinear
 from covey.kernels.reference import LayerWeights
-from covey.models.fast.decoder import Architecture, Decoder
+from covey.models.fast.decoder import ForwardContext
+from covey.models.fast.fused import Architecture, FusedDecoder
 from tests.kernels.test_attention import cache_of, rows_of, spec_of, store
 from tests.kernels.twins import REFERENCE
 
@@ -41,9 +42,9 @@ def decoder_of(native, dtype, *, int8=False, head_norms=False, rank=0):
             mlp_out=linear(INNER, WIDTH),
         )
 
-    shape = Architecture(SPEC, EPS, torch.rand(DIM // 2), 1.0, None)
+    shape = Architecture([SPEC] * 2, EPS, torch.rand(DIM // 2), 1.0, None)
     embedding = torch.randn(50, WIDTH)
-    return Decoder(
+    return FusedDecoder(
         shape, embedding, [layer(), layer()], torch.ones(WIDTH), linear(WIDTH, 50), native
     )
 
@@ -64,7 +65,7 @@ def test_a_fused_step_gives_the_bits_of_the_decoders_loop(native, dtype, options
         prompts = [1 + slot % 2 for slot in range(count)]
         rows = rows_of(range(3, 3 + count), [length] * count, prompts, [9 - 4 * p for p in prompts])
         given = torch.randint(50, (count,)), 9 - 4 * torch.tensor(prompts) + length
-        expected = decoder(*given, caches[1].decode(rows))
+        expected = decoder(*given, ForwardContext(caches[1].decode(rows)))
         assert expected.isfinite().all()
         assert torch.equal(decoder.normalize(*fused(*decoder.embed(*given), rows)), expected)
 

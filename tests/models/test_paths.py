@@ -10,7 +10,7 @@ from covey.errors import InputError
 from covey.kernels import hardware
 from covey.kernels.native import FusedStep
 from covey.kernels.reference import Kernels
-from covey.models.fast.decoder import Decoder
+from covey.models.fast.fused import FusedDecoder
 from covey.types import Request
 from tests import engines, tiny
 from tests.engines import plain_logprobs, sample, spy, trace
@@ -26,13 +26,13 @@ MODELS = {
     "llama3 rope": ("fast", "llama", {"rope_parameters": LLAMA3}),
     "yarn": ("fast", "qwen2", {"rope_parameters": ROPE | {"rope_type": "yarn"}}),
     "dynamic rope": ("general", "llama", {"rope_parameters": ROPE | {"rope_type": "dynamic"}}),
-    "gelu": ("general", "llama", {"hidden_act": "gelu"}),
-    "short window": ("general", "mistral", {"sliding_window": 6}),
-    "some windows": ("general", "qwen2", WINDOW),
-    "soft cap": ("general", "gemma2", {"final_logit_softcapping": 2.0}),
-    "scaled logits": ("general", "granite", {"logits_scaling": 3.0}),
+    "gelu": ("fast", "llama", {"hidden_act": "gelu"}),
+    "short window": ("fast", "mistral", {"sliding_window": 6}),
+    "some windows": ("fast", "qwen2", WINDOW),
+    "soft cap": ("fast", "gemma2", {"final_logit_softcapping": 2.0}),
+    "scaled logits": ("fast", "granite", {"logits_scaling": 3.0}),
     "alibi": ("general", "bloom", {}),
-    "experts": ("general", "mixtral", {"num_local_experts": 4}),
+    "experts": ("fast", "mixtral", {"num_local_experts": 4}),
     "recurrent": ("general", "mamba", {}),
 }
 REQUESTS = [Request((0, *range(5, 7 + 3 * (n // 2))), n, 6 + 2 * n, 0) for n in range(6)]
@@ -120,13 +120,13 @@ def test_on_a_gpu(tiny_model, device, family, dtype, tolerance):
 
 
 def test_each_distinct_token_is_computed_once(tiny_model, monkeypatch):
-    built, computed, forward = engines.build(tiny_model()), [], Decoder.embed
+    built, computed, forward = engines.build(tiny_model()), [], FusedDecoder.embed
 
     def counting(self, tokens, *args, **kwargs):
         computed.append(len(tokens))
         return forward(self, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(Decoder, "embed", counting)
+    monkeypatch.setattr(FusedDecoder, "embed", counting)
     asked = [Request((first, *range(20, 39)), n, 3 + n, 0) for first in (3, 4) for n in range(8)]
     completions = sample(built.sampler, asked)
     assert sum(computed) == 2 * 20 + sum(len(c.tokens) - 1 for c in completions)
@@ -140,7 +140,7 @@ def test_each_distinct_token_is_computed_once(tiny_model, monkeypatch):
 def test_concurrent_scores_are_one_pass_in_which_a_shared_prefix_counts_once(
     tiny_model, monkeypatch
 ):
-    built, passes = engines.build(tiny_model()), spy(monkeypatch, Decoder, "__call__")
+    built, passes = engines.build(tiny_model()), spy(monkeypatch, FusedDecoder, "__call__")
     batch = [trace(tuple(range(20, 40)), [first, 7, 8]) for first in range(3, 11)]
 
     async def everything():

@@ -19,12 +19,13 @@ from covey.errors import InputError
 from covey.kernels import hardware
 from covey.kernels.reference import Kernels
 from covey.models.checkpoint import TrainedModel
-from covey.models.fast import FastNetwork, Packing, unsupported_reason
+from covey.models.fast import probe
+from covey.models.fast.decoder import Unsupported
+from covey.models.fast.projection import Packing
 from covey.models.general import GeneralNetwork
 from covey.models.loading import load_model
 from covey.models.lora import unwrap
 from covey.models.network import Network
-from covey.models.quantization import is_quantized
 from covey.models.source import ModelSource, PlainModel
 from covey.types import Weights
 
@@ -87,19 +88,16 @@ class Engine:
         self._parameters = self.trained.parameters
         self.trained_weights = sum(p.numel() for p in self._parameters.values())
         self.all_weights = int(unwrap(self.model).num_parameters())
-        self._unsupported_reason = unsupported_reason(unwrap(self.model), longest)
-        if precision != "same" and is_quantized(unwrap(self.model)):
-            if precision == "int8":
-                raise InputError('sampler.precision: the weights are in 4 bits. Use "same".')
-            precision = "same"
         self.int8 = precision == "int8" or (precision == "auto" and self._can_int8(chosen.result()))
-        if self.int8 and self._unsupported_reason:
+        self._unsupported_reason: str | None = None
+        packing = Packing(chosen.result(), self.dtype, self.int8, bool(lora and lora.merge))
+        self.network = self._build_network(packing, longest, routes=routes)
+        if precision == "int8" and self._unsupported_reason:
             raise InputError(
                 'sampler.precision: "int8" needs the fast path, '
                 f'but {self._unsupported_reason}. Use "same".'
             )
-        merges = bool(lora and lora.merge)
-        self.network = self._build_network(chosen.result(), merges=merges, routes=routes)
+        self.int8 = self.int8 and not self._unsupported_reason
         if self.int8 and not self.network.kernels.fast_int8:
             _logger.warning(
                 'sampler.precision: here "int8" is only emulated, and slower than "same".'
@@ -159,12 +157,20 @@ class Engine:
     def _can_int8(self, chosen: Kernels) -> bool:
         """Whether "auto" means int8, which needs a second copy of the frozen weights."""
         has_room = 4 * self.all_weights < hardware.free_memory(self.device)
-        return chosen.fast_int8 and has_room and not self._unsupported_reason
+        return chosen.fast_int8 and has_room
 
-    def _build_network(self, chosen: Kernels, *, merges: bool, routes: bool) -> Network:
-        if self._unsupported_reason or routes:  # Its `Routers` refuses a dense model.
-            return GeneralNetwork(unwrap(self.model), chosen, self.dtype, routes=routes)
-        return FastNetwork(unwrap(self.model), Packing(chosen, self.dtype, self.int8, merges))
+    def _build_network(self, packing: Packing, longest: int, *, routes: bool) -> Network:
+        model = unwrap(self.model)
+        try:
+            if routes:
+                raise Unsupported("its routes are replayed")
+            network = probe.choose(model, packing, longest)
+        except Unsupported as reason:
+            self._unsupported_reason = str(reason)
+        else:
+            network.pack()
+            return network
+        return GeneralNetwork(model, packing.kernels, self.dtype, routes=routes)
 
     def _fit_budget(self, wanted: int | None, copies: float, share: float) -> MemoryBudget:
         free = hardware.free_memory(self.device) * share - copies * 4 * self.trained_weights

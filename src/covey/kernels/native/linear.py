@@ -136,6 +136,10 @@ class PackedLinear(Linear):
     def outputs(self) -> int:
         return self._weight.outputs
 
+    def weights(self) -> list[Tensor]:
+        """Nothing: the C code reads packed copies, which cannot be written over."""
+        return []
+
     def _transposed(self) -> _Layer:
         """The layer that maps the outputs' gradient to the inputs' gradient."""
         if self._backward is None:

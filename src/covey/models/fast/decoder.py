@@ -1,87 +1,65 @@
-"""The forward pass of a Llama-like model, in terms of kernels."""
+"""What the fast path needs of a forward pass. `fused.py` and `modules.py` each have one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from covey.kernels.attention import Attend, AttentionSpec
+from covey.kernels.kv_cache import KVCache
 from covey.kernels.linear import Linear
-from covey.kernels.reference import Kernels, LayerWeights
+from covey.kernels.reference import Kernels
+
+DecodeStep = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""A whole decode step: tokens [B], positions [B] and `DecodeRow`s to hidden states [B, hidden]."""
+
+
+class Unsupported(Exception):
+    """The model cannot run this way. The message is the reason, for the start-up summary."""
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """The values from a model's config that the forward pass needs."""
+class ForwardContext:
+    """What differs between a training pass, a prefill and a decode step."""
 
-    attention: AttentionSpec
-    eps: float
-    frequencies: Tensor
-    """[head_dim / 2]: the inverse frequencies of the rotary embeddings."""
-    rope_scale: float
-    padding_token: int | None
-    """The token whose embedding gets no gradient, as in `transformers`."""
+    attend: Attend
 
 
-@dataclass(frozen=True)
-class Decoder:
-    """A decoder-only transformer with RMS norm, rotary embeddings and a SwiGLU MLP."""
-
-    architecture: Architecture
-    embedding: Tensor
-    layers: Sequence[LayerWeights]
-    final_norm: Tensor
-    output: Linear
-    kernels: Kernels
+class Decoder(Protocol):
+    """A model's forward pass over packed tokens, with one policy's tensors bound to it."""
 
     @property
-    def attention(self) -> list[AttentionSpec]:
-        """Each layer's attention."""
-        return [self.architecture.attention] * len(self.layers)
+    def attention(self) -> Sequence[AttentionSpec]:
+        """The attention layers, in the order of the indices that `Attend` takes."""
 
-    def weights(self) -> list[Tensor]:
-        tensors = [self.embedding, self.final_norm, *self.output.weights()]
-        for layer in self.layers:
-            tensors += layer.attention_norm, layer.mlp_norm, *(layer.qk_norms or ())
-            for linear in (layer.qkv, layer.attention_out, layer.gate_up, layer.mlp_out):
-                tensors += linear.weights()
-        return tensors
+    @property
+    def kernels(self) -> Kernels: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def output(self) -> Linear:
+        """The output layer."""
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, *, recompute: bool = False
+        self, tokens: Tensor, positions: Tensor, context: ForwardContext, *, recompute: bool = False
     ) -> Tensor:
-        """Map tokens [T] at positions [T] to the last hidden states [T, hidden]."""
-        residual, update, cos, sin = self.embed(tokens, positions)
-        run = partial(checkpoint, self._layer, use_reentrant=False) if recompute else self._layer
-        for index in range(len(self.layers)):
-            residual, update = run(index, residual, update, cos, sin, attend)
-        return self.normalize(residual, update)
+        """Map tokens [T] at positions [T] to the last hidden states [T, hidden].
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The first layer's inputs: the residual, a zero update to it, and RoPE's cos and sin."""
-        arch = self.architecture
-        angles = positions[:, None].float() * arch.frequencies
-        cos, sin = angles.cos() * arch.rope_scale, angles.sin() * arch.rope_scale
-        residual = functional.embedding(tokens, self.embedding, arch.padding_token).float()
-        # Each addition to the residual is fused into the next norm, which reads both anyway.
-        return residual, torch.zeros_like(residual, dtype=self.output.dtype), cos, sin
+        `recompute` turns on activation checkpointing.
+        """
 
-    def normalize(self, residual: Tensor, update: Tensor) -> Tensor:
-        """Add the last layer's update to the residual, and apply the final norm."""
-        return self.kernels.add_norm(residual, update, self.final_norm, self.architecture.eps)[1]
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """The output layer, and whatever the model applies after it, such as a soft cap."""
 
-    def _layer(
-        self, index: int, residual: Tensor, update: Tensor, cos: Tensor, sin: Tensor, attend: Attend
-    ) -> tuple[Tensor, Tensor]:
-        """Run one layer. kernels/native/c/step.c mirrors this, and must change with it."""
-        layer, arch, kernels = self.layers[index], self.architecture, self.kernels
-        residual, x = kernels.add_norm(residual, update, layer.attention_norm, arch.eps)
-        qkv = layer.qkv(x).view(len(x), -1, arch.attention.head_dim)
-        qkv = kernels.apply_rope(qkv, cos, sin, arch.attention.kv_heads, layer.qk_norms, arch.eps)
-        update = layer.attention_out(attend(index, qkv))
-        residual, x = kernels.add_norm(residual, update, layer.mlp_norm, arch.eps)
-        return residual, layer.mlp_out(kernels.swiglu(layer.gate_up(x)))
+    def weights(self) -> list[Tensor]:
+        """Every tensor that is computed from trained weights, in a fixed order."""
+
+    def fuse(self, cache: KVCache) -> DecodeStep | None:
+        """A decode step as one kernel call, if there is such a kernel for this decoder."""

@@ -10,7 +10,7 @@ from covey.kernels import cuda_graphs, hardware, prefix_tree
 from covey.kernels.kv_cache import NewPage, PrefillChunk
 from covey.kernels.prefix_tree import Tokens
 from covey.kernels.transfers import upload
-from covey.models.fast.decoder import Decoder
+from covey.models.fast.decoder import Decoder, ForwardContext
 from covey.models.network import CacheCapacity, DecodeSequence, Decoding
 from covey.types import NO_TOKEN
 
@@ -20,19 +20,18 @@ class FastDecoding(Decoding):
 
     continuous_batching = True
 
-    def __init__(self, decoder: Decoder, capacity: CacheCapacity) -> None:
+    def __init__(self, decoder: Decoder, capacity: CacheCapacity, *, graphs: bool) -> None:
+        """With `graphs`, a decode step is a CUDA graph."""
         self._decoder = decoder
         self._prefill_tokens = capacity.prefill_tokens
-        self._device = device = decoder.embedding.device
+        self._device = device = decoder.device
         kernels, dtype, slots = decoder.kernels, decoder.output.dtype, capacity.slots
         self._cache = kernels.kv_cache(decoder.attention, slots, capacity.pages, dtype, device)
-        self._fused = kernels.fuse(decoder.layers, decoder.architecture.eps, self._cache)
-        if kernels.capturable and cuda_graphs.enabled():
+        self._fused = decoder.fuse(self._cache)
+        if graphs:
             self.graphs = cuda_graphs.CudaGraphs(device)
         # Each prompt's last hidden state, kept for the sequences of its group that join later.
-        self._after_prompt = torch.empty(
-            slots, decoder.embedding.shape[1], dtype=dtype, device=device
-        )
+        self._after_prompt = torch.empty(slots, decoder.hidden_size, dtype=dtype, device=device)
         self._newest_tokens = torch.zeros(slots, dtype=torch.int64, device=device)
 
     def assign(self, new_pages: Sequence[NewPage]) -> None:
@@ -61,7 +60,7 @@ class FastDecoding(Decoding):
         return torch.cat(parts)[self._upload([last_row[seq] for seq in seqs])]
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self._decoder.output(rows)
+        return self._decoder.logits(rows)
 
     def feed(self, slots: Tensor, tokens: Tensor) -> None:
         self._newest_tokens[slots] = tokens
@@ -78,7 +77,7 @@ class FastDecoding(Decoding):
             store(layer, qkv)
             return decoder.kernels.attend(qkv, tree, decoder.attention[layer], sinks)
 
-        hidden_states = decoder(tree.tokens, tree.positions, attend)
+        hidden_states = decoder(tree.tokens, tree.positions, ForwardContext(attend))
         last_nodes = torch.stack([nodes[-1] for nodes in tree.nodes])
         self._after_prompt[self._upload(slots)] = hidden_states[last_nodes]
 
@@ -93,8 +92,8 @@ class FastDecoding(Decoding):
         tokens = torch.where(tokens == NO_TOKEN, self._newest_tokens[slots], tokens)
         positions = prompt_lengths + lengths
         if self._fused:
-            return decoder.normalize(*self._fused(*decoder.embed(tokens, positions), rows))
-        return decoder(tokens, positions, self._cache.decode(rows))
+            return self._fused(tokens, positions, rows)
+        return decoder(tokens, positions, ForwardContext(self._cache.decode(rows)))
 
     def _extend(
         self, chunks: Mapping[DecodeSequence, PrefillChunk], stepping: Sequence[DecodeSequence]
@@ -115,7 +114,8 @@ class FastDecoding(Decoding):
             extended = extend(layer, qkv[count:], sinks)
             return torch.cat([decode(layer, qkv[:count], sinks), extended]) if decode else extended
 
-        hidden_states = self._decoder(self._upload(tokens), self._upload(positions), attend)
+        context = ForwardContext(attend)
+        hidden_states = self._decoder(self._upload(tokens), self._upload(positions), context)
         sizes = [1] * count + [chunk.tokens for chunk in chunks.values()]
         return hidden_states[self._upload([end - 1 for end in accumulate(sizes)])]
 

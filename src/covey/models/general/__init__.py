@@ -24,14 +24,9 @@ from covey.models.general.decoding import (
     cached_forward,
     continuous_batching_is_exact,
 )
-from covey.models.general.probes import (
-    PROBE,
-    Transform,
-    is_causal,
-    output_transform,
-    replays,
-)
+from covey.models.general.probes import is_causal, replays
 from covey.models.general.routers import Routers, refusal
+from covey.models.logits import PROBE, Transform, output_transform
 from covey.models.network import CacheCapacity, Decoding, Routes
 from covey.runtime.plugins import explain
 

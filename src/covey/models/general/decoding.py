@@ -16,8 +16,8 @@ from transformers import DynamicCache
 
 from covey.kernels.hardware import is_out_of_memory
 from covey.kernels.prefix_tree import Tokens
-from covey.models.general.probes import PROBE, agree, probe_logits
 from covey.models.general.routers import Routers
+from covey.models.logits import PROBE, agree, plain_logits
 from covey.models.network import DecodeSequence, Decoding, Network, Policy
 from covey.types import Request
 
@@ -297,6 +297,6 @@ def continuous_batching_is_exact(model: Any, forward: Forward) -> bool:
 def _matches_uncached(model: Any, seqs: Sequence[DecodeSequence], logits: Tensor) -> bool:
     """Whether the sequences' next logits [B, vocabulary] are those of the uncached forward pass."""
     return all(
-        agree(actual, probe_logits(model, (*seq.request.prompt, *seq.tokens))[-1], model.dtype)
+        agree(actual, plain_logits(model, (*seq.request.prompt, *seq.tokens))[-1], model.dtype)
         for seq, actual in zip(seqs, logits, strict=True)
     )

@@ -1,0 +1,186 @@
+"""Give each policy its own copy of a model's module tree, which shares the frozen tensors.
+
+A copy holds no data of its own and takes milliseconds to make. Policies can then run on different
+threads with no lock, and the model itself never changes.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from covey.models.fast.decoder import ForwardContext
+from covey.models.fast.projection import Lookup
+
+Forward = Callable[..., Any]
+"""Takes the `ForwardContext` and then a module's arguments, and returns what the module would."""
+
+
+class Override(Protocol):
+    """Runs one module with covey's code, in place of the module's `forward`."""
+
+    def bind(self, binding: "Binding") -> Forward:
+        """The module's forward pass for one policy. It may run again in the backward pass."""
+
+    def pack(self) -> None:
+        """Put frozen weights in the kernels' layout, which may free the module's own.
+
+        It is called once the probe has passed, and again whenever frozen weights are replaced.
+        """
+        return None
+
+
+@dataclass
+class Pass:
+    """The forward pass that a thread is running."""
+
+    context: ForwardContext
+    recompute: bool = False
+    attention_calls: int = 0
+    """The attention layers are numbered in the order that they are called."""
+    products: dict[Any, tuple[Tensor, dict[int, Tensor]]] = field(default_factory=dict)
+    """By `Projection`, its last input, and the outputs that its modules have yet to return."""
+
+
+class _Running(threading.local):
+    current: Pass
+
+
+running = _Running()
+"""`transformers`' modules do not all hand on their keyword arguments, so the pass travels here."""
+
+
+@contextmanager
+def run_as(forward_pass: Pass) -> Iterator[None]:
+    before = vars(running).get("current")
+    running.current = forward_pass
+    try:
+        yield
+    finally:
+        vars(running)["current"] = before
+
+
+class Binding:
+    """Builds one policy's copy of the modules."""
+
+    def __init__(
+        self,
+        lookup: Lookup,
+        dtype: torch.dtype,
+        overrides: Mapping[Any, Override],
+        attention: str,
+        *,
+        int8: bool = False,
+    ) -> None:
+        """`attention` is the name of the function in `AttentionInterface` that the copy calls."""
+        self.lookup = lookup
+        self.dtype = dtype
+        self.int8 = int8
+        self.weights: list[Tensor] = []
+        """An `Override` must add every tensor that it computes from trained weights."""
+        self.shared: dict[Any, Any] = {}
+        """For what several overrides have in common, under any key."""
+        self._overrides = overrides
+        self._attention = attention
+        self._copies: dict[int, Any] = {}
+
+    def module(self, module: Any) -> Any:
+        """What stands for this module in the policy: its override, or else its copy."""
+        if id(module) not in self._copies:
+            if override := self._overrides.get(module):
+                result = _Overridden(module, override.bind(self), self.dtype)
+            elif isinstance(module, GradientCheckpointingLayer):
+                inner = self.copy(module)
+                # A second object, since a cycle would keep the weights until garbage is collected.
+                result = _shallow_copy(inner)
+                vars(result)["forward"] = partial(_run_layer, inner.forward)
+            else:
+                result = self.copy(module)
+            self._copies[id(module)] = result
+        return self._copies[id(module)]
+
+    def copy(self, module: Any) -> Any:
+        """The module with its own `forward`, the policy's tensors and the policy's children."""
+        result = _shallow_copy(module)
+        state = vars(result)
+        for name, value in state.items():
+            if isinstance(value, PreTrainedConfig):
+                state[name] = self._config(value)
+        state["_buffers"] = dict(module._buffers)
+        state["_parameters"] = {
+            name: None if parameter is None else self.tensor(parameter)
+            for name, parameter in module._parameters.items()
+        }
+        state["_modules"] = {
+            name: None if child is None else self.module(child)
+            for name, child in module._modules.items()
+        }
+        # As plain attributes, they are found without `Module.__getattr__`, which is slow.
+        state.update(state["_parameters"], **state["_modules"])
+        return result
+
+    def tensor(self, parameter: Tensor) -> Tensor:
+        """A frozen parameter itself, or the policy's trained tensor in the compute dtype."""
+        if not parameter.requires_grad:
+            return parameter
+        if id(parameter) not in self._copies:
+            self._copies[id(parameter)] = self.lookup(parameter).to(self.dtype)
+            self.weights.append(self._copies[id(parameter)])
+        return self._copies[id(parameter)]
+
+    def _config(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        if id(config) not in self._copies:
+            self._copies[id(config)] = result = copy.copy(config)
+            # The public setter would also change the sub-configs, which the model shares.
+            result._attn_implementation_internal = self._attention
+        return self._copies[id(config)]
+
+
+class _Overridden:
+    """Stands for an overridden module. Its parent may still read the module's attributes."""
+
+    def __init__(self, module: Any, forward: Forward, dtype: torch.dtype) -> None:
+        self._module, self._forward, self._dtype = module, forward, dtype
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(running.current.context, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        if isinstance(value, torch.nn.Parameter):
+            # Its dtype and device can be read. Its values may be freed, or another policy's.
+            return value.new_empty(0, dtype=self._dtype if value.requires_grad else value.dtype)
+        return value
+
+
+def _run_layer(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a decoder layer, under activation checkpointing if the pass asks for it."""
+    outer = running.current
+    if not outer.recompute:
+        return forward(*args, **kwargs)
+    first_call = outer.attention_calls
+
+    def run(*inputs: Any) -> Any:
+        # The backward pass calls this again, later and perhaps on another thread.
+        inner = Pass(outer.context, attention_calls=first_call)
+        with run_as(inner):
+            result = forward(*inputs, **kwargs)
+        outer.attention_calls = inner.attention_calls
+        return result
+
+    return checkpoint(run, *args, use_reentrant=False)
+
+
+def _shallow_copy(module: Any) -> Any:
+    result = object.__new__(type(module))
+    vars(result).update(vars(module))
+    return result

@@ -1,0 +1,165 @@
+"""The forward pass of any `transformers` decoder: its own modules, on covey's kernels.
+
+The modules run on packed tokens [1, T] with explicit positions. They call covey's attention through
+`AttentionInterface`, and build no mask, since none is registered under its name. An `Override`
+takes the place of each module that covey runs faster, or that must know of the pass.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AttentionInterface
+
+from covey.kernels.attention import AttentionSpec
+from covey.kernels.kv_cache import KVCache
+from covey.kernels.linear import Linear
+from covey.kernels.reference import Kernels
+from covey.models.fast.binding import Binding, Forward, Override, Pass, run_as, running
+from covey.models.fast.decoder import ForwardContext
+from covey.models.fast.projection import Lookup, Packing, Projection
+from covey.models.fast.tracing import Trace
+from covey.models.logits import Transform
+
+_NAME = "covey"
+
+
+@dataclass(frozen=True)
+class ModuleDecoder:
+    """A `Decoder` that runs one policy's copy of a text backbone."""
+
+    modules: Any
+    attention: Sequence[AttentionSpec]
+    kernels: Kernels
+    device: torch.device
+    hidden_size: int
+    output: Linear
+    transform: Transform
+    tensors: Sequence[Tensor]
+    """What the copy computed from trained weights."""
+
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, context: ForwardContext, *, recompute: bool = False
+    ) -> Tensor:
+        with run_as(Pass(context, recompute)):
+            outputs = self.modules(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False
+            )
+        return outputs[0][0].to(self.output.dtype)
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self.transform(self.output(hidden_states))
+
+    def weights(self) -> list[Tensor]:
+        return [*self.tensors, *self.output.weights()]
+
+    def fuse(self, cache: KVCache) -> None:
+        return None
+
+
+class ModuleBackbone:
+    """Chooses the overrides for a text backbone, and binds them into a `ModuleDecoder`."""
+
+    def __init__(self, backbone: Any, trace: Trace, packing: Packing, transform: Transform) -> None:
+        self._backbone = backbone
+        self._attention, self._hidden_size = trace.attention, trace.hidden_size
+        self._packing = packing
+        self._transform = transform
+        self.overrides: dict[Any, Override] = {}
+        for find in OVERRIDES:
+            self.overrides |= find(backbone, trace, packing)
+
+    def pack(self) -> None:
+        for override in self.overrides.values():
+            override.pack()
+
+    def bind(self, lookup: Lookup, output: Linear, *, int8: bool) -> ModuleDecoder:
+        binding = Binding(lookup, self._packing.dtype, self.overrides, _NAME, int8=int8)
+        return ModuleDecoder(
+            binding.module(self._backbone),
+            self._attention,
+            self._packing.kernels,
+            self._backbone.device,
+            self._hidden_size,
+            output,
+            self._transform,
+            binding.weights,
+        )
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None = None,
+    *,
+    s_aux: Tensor | None = None,
+    **traced: Any,
+) -> tuple[Tensor, None]:
+    """covey's attention, from [1, heads, T, head_dim] to [1, T, heads, head_dim].
+
+    The layer's scale, window and soft cap are already in its `AttentionSpec`.
+    """
+    current, parts = running.current, [query, key, value]
+    layer, current.attention_calls = current.attention_calls, current.attention_calls + 1
+    (_, heads, count, key_dim), value_dim = query.shape, value.shape[3]
+    if key_dim != value_dim:
+        width = max(key_dim, value_dim)
+        parts = [functional.pad(part, (0, width - part.shape[3])) for part in parts]
+    qkv = torch.cat([part.transpose(1, 2) for part in parts], dim=2).squeeze(0)
+    mixed = current.context.attend(layer, qkv.to(value.dtype), s_aux).view(1, count, heads, -1)
+    return (mixed[..., :value_dim].contiguous() if value_dim < key_dim else mixed), None
+
+
+AttentionInterface.register(_NAME, _attention)
+
+
+@dataclass(frozen=True, eq=False)
+class _LinearOverride(Override):
+    """One linear module of a `Projection`. The first of them to be called computes for them all."""
+
+    projection: Projection
+    index: int
+
+    def pack(self) -> None:
+        if self.index == 0:
+            self.projection.pack()
+
+    def bind(self, binding: Binding) -> Forward:
+        projection, index, sizes = self.projection, self.index, self.projection.sizes
+        if projection not in binding.shared:
+            binding.shared[projection] = projection.bind(binding.lookup, binding.int8)
+            binding.weights += binding.shared[projection].weights()
+        linear = binding.shared[projection]
+
+        def product(_context: ForwardContext, x: Tensor) -> Tensor:
+            return linear(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], linear.outputs)
+
+        def part_of_product(context: ForwardContext, x: Tensor) -> Tensor:
+            products = running.current.products
+            source, parts = products.get(projection, (None, {}))
+            if source is not x or index not in parts:
+                # Copies, since a module may view its output in any shape, or change it in place.
+                parts = dict(enumerate(torch.split_with_sizes_copy(product(context, x), sizes, -1)))
+                products[projection] = x, parts
+            if len(parts) == 1:
+                del products[projection]
+            return parts.pop(index)
+
+        return product if len(sizes) == 1 else part_of_product
+
+
+def _linear_overrides(_backbone: Any, trace: Trace, packing: Packing) -> dict[Any, Override]:
+    overrides: dict[Any, Override] = {}
+    for modules in trace.projections:
+        projection = Projection(modules, packing)
+        overrides |= {each: _LinearOverride(projection, i) for i, each in enumerate(modules)}
+    return overrides
+
+
+OVERRIDES: list[Callable[[Any, Trace, Packing], Mapping[Any, Override]]] = [_linear_overrides]
+"""Each finds the modules of one kind in a backbone, and returns their overrides. The last wins."""

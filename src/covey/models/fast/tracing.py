@@ -1,0 +1,200 @@
+"""Watch a model's modules run on a few tokens, to learn what covey's kernels can do for them.
+
+It also looks for what a short comparison of outputs would miss, and raises `Unsupported` for it.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from covey.kernels.attention import AttentionSpec, visible
+from covey.models.fast.binding import Binding, Pass, run_as
+from covey.models.fast.decoder import ForwardContext, Unsupported
+from covey.models.fast.projection import base_layer, is_plain_linear, kind_of_linear
+
+_NAME = "covey_trace"
+_TOKENS = 7
+"""A prime, so that a range of this length is surely a range of the tokens."""
+_HARMLESS_ARGUMENTS = {
+    "is_causal",
+    "position_ids",
+    "use_cache",
+    "output_attentions",
+    "output_router_logits",
+}
+"""What a model may pass to its attention function with no effect on the result."""
+
+
+@dataclass
+class Trace:
+    """What one forward pass showed."""
+
+    attention: list[AttentionSpec] = field(default_factory=list)
+    """Each call of the attention function, in order."""
+    projections: list[list[Any]] = field(default_factory=list)
+    """The linear modules that the kernels can take over, grouped by the input that they share."""
+    inputs: dict[Any, Tensor] = field(default_factory=dict)
+    """The input of each module that takes one tensor, and whose weights nothing else reads."""
+    hidden_size: int = 0
+
+
+def trace(backbone: Any, dtype: torch.dtype, longest: int) -> Trace:
+    """Trace a model's text backbone, for sequences of up to `longest` tokens."""
+    tracer = _Tracer(max(longest, _TOKENS))
+    binding = Binding(Tensor.detach, dtype, {}, _NAME)
+    modules = binding.module(backbone)
+    for module in backbone.modules():
+        tracer.watch(module, binding.module(module))
+    positions = torch.arange(_TOKENS, device=backbone.device)[None]
+    tokens, reset = positions + 4, _tracer.set(tracer)
+    try:
+        with torch.no_grad(), run_as(Pass(ForwardContext(_no_attend))), tracer:
+            output = modules(input_ids=tokens, position_ids=positions, use_cache=False)
+    finally:
+        _tracer.reset(reset)
+        for module in modules.modules():
+            del module.forward  # It refers to its module, and the cycle would keep the weights.
+    return tracer.result(dtype, output[0].shape[-1])
+
+
+class _Tracer(TorchFunctionMode):
+    """Sees every module's call, and every tensor operation."""
+
+    def __init__(self, longest: int) -> None:
+        super().__init__()
+        self.longest = longest
+        self.attention: list[AttentionSpec] = []
+        self.attention_modules: set[Any] = set()
+        self.stack: list[Any] = []
+        self._calls: list[tuple[Any, Any, Tensor | None]] = []
+        """Each call's module and caller, and its input if that is one tensor."""
+        self._owners: dict[int, list[Any]] = {}
+        """By the id of a weight, the modules that hold it."""
+        self._read_by_others: set[Any] = set()
+        self._counting: dict[Any, bool] = {}
+        """The modules that made a range of the tokens, and whether that was in a decoder layer."""
+
+    def watch(self, module: Any, copied: Any) -> None:
+        """Record the calls of a module's copy."""
+        forward = copied.forward
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            takes_one = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+            caller = self.stack[-1] if self.stack else None
+            self._calls.append((module, caller, args[0] if takes_one else None))
+            self.stack.append(module)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self.stack.pop()
+
+        copied.forward = watched
+        for weight in copied._parameters.values():
+            if weight is not None:
+                self._owners.setdefault(id(weight), []).append(module)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, Tensor) or not self.stack:
+            return result
+        if func is torch.arange and len(result) == _TOKENS:
+            in_layer = any(isinstance(each, GradientCheckpointingLayer) for each in self.stack)
+            self._counting[self.stack[-1]] = in_layer
+        for argument in args:
+            owners = self._owners.get(id(argument), ())
+            self._read_by_others.update(owner for owner in owners if owner is not self.stack[-1])
+        return result
+
+    def result(self, dtype: torch.dtype, hidden_size: int) -> Trace:
+        for module, in_layer in self._counting.items():
+            # Elsewhere in a layer, such a range only sorts tokens among experts.
+            if module in self.attention_modules or not in_layer:
+                name = type(module).__name__
+                raise Unsupported(f"its {name} takes positions from the order of the tokens")
+        counts = Counter(module for module, _, _ in self._calls)
+        inputs = {
+            module: x
+            for module, _, x in self._calls
+            if x is not None and base_layer(module) not in self._read_by_others
+        }
+        groups: dict[Any, list[Any]] = {}
+        for module, caller, x in self._calls:
+            if module not in inputs or not is_plain_linear(module) or is_plain_linear(caller):
+                continue
+            if x is not None and x.dtype == dtype and counts[module]:
+                alone = counts.pop(module) > 1
+                key = module if alone else (id(x), caller, kind_of_linear(module))
+                groups.setdefault(key, []).append(module)
+        return Trace(self.attention, list(groups.values()), inputs, hidden_size)
+
+
+_tracer: ContextVar[_Tracer] = ContextVar("tracer")
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands for an attention mask. A model that computes with its mask fails on this."""
+
+    allows: Callable[..., Tensor]
+    """Maps the indices of a batch, a head, a query and a key to whether they may attend."""
+
+    def window(self, longest: int, device: torch.device) -> int:
+        """The mask's sliding window, or 0 if that never matters in `longest` tokens."""
+        keys = torch.arange(longest + 1, device=device)[:longest]
+        queries = keys[[0, 1, longest // 2, -2, -1]]
+        allowed = self.allows(keys[0], keys[0], queries[:, None], keys[None])
+        window = int(allowed[-1].sum()) % longest
+        if not torch.equal(allowed, visible(queries, keys, AttentionSpec(1, 1, 1, 1.0, window))):
+            raise Unsupported("its attention mask is neither causal nor a sliding window")
+        return window
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Record an attention layer's sizes and options, and return its own values.
+
+    The window is read from the mask, which is all that the model's plain forward pass obeys.
+    """
+    tracer = _tracer.get()
+    unknown = [n for n, v in others.items() if v is not None and n not in _HARMLESS_ARGUMENTS]
+    if unknown or dropout:
+        raise Unsupported(f"its attention takes `{(unknown or ['dropout'])[0]}`")
+    if not isinstance(attention_mask, _Mask):
+        raise Unsupported("it builds its own attention mask")
+    (batch, heads, count, head_dim), (_, kv_heads, keys, value_dim) = query.shape, value.shape
+    if (batch, count, keys, key.shape[1]) != (1, _TOKENS, _TOKENS, kv_heads):
+        raise Unsupported("its attention has other keys than one for each token")
+    tracer.attention_modules.add(tracer.stack[-1])
+    window = attention_mask.window(tracer.longest, query.device)
+    scale = head_dim**-0.5 if scaling is None else float(scaling)
+    tracer.attention.append(
+        AttentionSpec(heads, kv_heads, max(head_dim, value_dim), scale, window, softcap or 0.0)
+    )
+    return value.repeat_interleave(heads // kv_heads, dim=1).transpose(1, 2).contiguous(), None
+
+
+def _no_attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+    raise AssertionError("A traced model calls `_attention`.")
+
+
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, lambda mask_function, **_: _Mask(mask_function))
