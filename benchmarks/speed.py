@@ -44,7 +44,7 @@ def prepare(
         built = random_models.build(shape, tokenizer, torch.device("cpu"))
         model = random_models.save(built, tokenizer, folder / "random")
     if args.general:
-        model = stand_ins.on_general_path(model, folder / "general")
+        model = stand_ins.unfused(model, folder / "general")
     encode = tokenizer.encode
     count = int(settings.rollout.prompts) * max(args.steps, args.trl_steps)
     prompts = workloads.prompts(examples, count, workload.prompt_tokens, lambda t: len(encode(t)))

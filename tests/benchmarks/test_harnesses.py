@@ -77,7 +77,7 @@ def test_evaluation_ends_at_the_mark_and_time_counts_up_to_it(tmp_path, stop, ev
 
 
 def test_the_general_path_is_given_the_same_model(tiny_model, tmp_path):
-    folders = tiny_model(), stand_ins.on_general_path(tiny_model(), tmp_path / "general")
+    folders = tiny_model(), stand_ins.unfused(tiny_model(), tmp_path / "general")
     sides = [engines.build(folder) for folder in folders]
     assert [side.engine.describe()["path"] for side in sides] == ["fast", "general"]
     batch = [engines.trace((0, 5, 6), (7, 8, 9))]

@@ -103,10 +103,10 @@ def test_with_hardly_any_memory(tiny_model, monkeypatch, caplog):
 
 
 def test_a_general_model_whose_cache_and_logits_are_not_understood(tiny_model):
-    built = engines.build(tiny_model("gemma2"))
+    built = engines.build(tiny_model("bloom"))
     assert built.engine.network.caches and built.engine.network.transform
     built.engine.network.caches, built.engine.network.transform = False, None
-    assert_matches_plain(tiny_model("gemma2"), built)
+    assert_matches_plain(tiny_model("bloom"), built)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])

@@ -29,9 +29,7 @@ def choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
         if is_out_of_memory(error):
             raise
         detail = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise Unsupported(
-            f"it fails on packed tokens ({detail})"
-        ) from error
+        raise Unsupported(f"it fails on packed tokens ({detail})") from error
 
 
 def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
