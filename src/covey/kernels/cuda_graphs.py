@@ -34,7 +34,9 @@ class CudaGraphs:
     never wait for the device, and every tensor that it reads must be changed only in place.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, capturable: Callable[[], bool]) -> None:
+        """`capturable` is asked after a function's first call, in which its kernels are checked."""
+        self._capturable = capturable
         self._device = device
         self._graphs: dict[Hashable, _Graph] = {}
         self._stream = torch.cuda.Stream(device)
@@ -62,7 +64,7 @@ class CudaGraphs:
         if graph:
             graph.replay()
             return graph.output[:count]
-        if len(self._graphs) == _MAX_GRAPHS:
+        if len(self._graphs) == _MAX_GRAPHS or not self._capturable():
             return function(*buffers)[:count]
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
@@ -70,7 +72,8 @@ class CudaGraphs:
             # Kernels compile in this first call, which does the work. A capture runs nothing.
             output = function(*buffers)
             current.wait_stream(self._stream)
-            self._graphs[key, rows] = self._capture(function, buffers)
+            if self._capturable():
+                self._graphs[key, rows] = self._capture(function, buffers)
         return output[:count]
 
     def _capture(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> _Graph:

@@ -55,7 +55,7 @@ class Linear:
         if self._low_rank is None:
             return y
         down, up = self._low_rank
-        return torch.addmm(y, x @ down.T, up.T)
+        return y.addmm_(x @ down.T, up.T)
 
     @property
     def outputs(self) -> int:

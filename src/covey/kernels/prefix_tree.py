@@ -46,6 +46,15 @@ class PrefixTree(Branches):
     nodes: list[Tensor]
     """For each sequence, in the order given, the node of each of its tokens."""
 
+    @cached_property
+    def readers(self) -> Tensor:
+        """[T, 2] int32: for each node, the range of the branches whose paths pass through it."""
+        branch_starts = self.starts[0]
+        nodes = torch.arange(len(self.tokens), dtype=torch.int32, device=self.paths.device)
+        first = torch.searchsorted(branch_starts, nodes, right=True, out_int32=True) - 1
+        end = first.index_add(0, self.paths, torch.ones_like(self.paths, dtype=torch.int32))
+        return torch.stack([first, end], dim=1)
+
 
 def pack(sequences: Sequence[Tokens], device: torch.device) -> PrefixTree:
     """Build the prefix tree of the sequences."""

@@ -1,6 +1,5 @@
 """These tests run on the GPU if there is one, and otherwise in Triton's interpreter."""
 
-from contextlib import nullcontext
 from importlib.util import find_spec
 
 import pytest
@@ -11,9 +10,12 @@ collect_ignore_glob = [] if find_spec("triton") else ["*.py"]
 @pytest.fixture
 def device():
     """The device on which Triton kernels run during this test."""
-    from tests.kernels.triton import harness
+    from tests.kernels.triton import flash, harness
 
-    with nullcontext() if harness.ON_GPU else harness.interpreting():
+    if harness.ON_GPU:
+        yield harness.DEVICE
+        return
+    with harness.interpreting(), flash.on_the_cpu():
         yield harness.DEVICE
 
 

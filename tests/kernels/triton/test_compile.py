@@ -1,10 +1,14 @@
 """Each kernel compiles for real GPUs at real models' sizes. To cover a new one, add to `CASES`."""
 
+import re
 from typing import NamedTuple
 
 import pytest
 import torch
 
+from covey.kernels.prefix_tree import pack
+from covey.kernels.triton.varlen_attention import sum_over_paths
+from tests.kernels.test_attention import spec_of
 from tests.kernels.triton.harness import SHARED_MEMORY, compiling, unchecked_kernels
 
 pytestmark = pytest.mark.backends
@@ -58,7 +62,22 @@ def logprobs(kernels, model, rows):
     backward(kernels.logprobs(logits.clone(), targets, 1))
 
 
-CASES = [add_norm, swiglu, apply_rope, logprobs]
+def decode(kernels, model, rows):
+    sizes = model.heads, model.kv_heads, model.head_dim
+    qkv = empty(rows, model.heads + 2 * model.kv_heads, model.head_dim, dtype=model.dtype)
+    for spec, sinks in (spec_of(*sizes), None), (spec_of(*sizes, softcap=50.0), empty(model.heads)):
+        cache = kernels.kv_cache([spec] * 2, 4, 4, model.dtype, qkv.device)
+        cache.decode(empty(rows, 6, dtype=torch.int64))(rows % 2, qkv, sinks)
+
+
+def tree_gradient(kernels, model, rows):
+    tree = pack([tuple(range(rows))], torch.device("meta"))
+    heads = model.heads, model.kv_heads, model.kv_heads
+    grads = [empty(rows, count, model.head_dim, dtype=model.dtype) for count in heads]
+    sum_over_paths(grads, tree, spec_of(model.heads, model.kv_heads, model.head_dim))
+
+
+CASES = [decode, tree_gradient, add_norm, swiglu, apply_rope, logprobs]
 """Each takes the kernels, a model and a number of rows, and makes every launch of one operation."""
 
 
@@ -88,3 +107,19 @@ def test_one_binary_serves_any_number_of_rows(case):
         {binary.digest for binary in compiled(case, 90, QWEN3_1_7B, rows)} for rows in (1, 7, 256)
     ]
     assert digests[0] == digests[1] == digests[2]
+
+
+@pytest.mark.parametrize(
+    "heads", [(64, 8, 64), (8, 4, 256), (8, 1, 512), (16, 16, 192), (71, 1, 64)], ids=str
+)
+def test_decoding_compiles_for_unusual_heads(heads):
+    model = Model(torch.bfloat16, 0, 0, *heads, 0)
+    for binary in compiled(decode, 89, model, rows=256):
+        assert binary.spilled_bytes == 0, binary.name
+        assert binary.shared_bytes <= SHARED_MEMORY[89], binary.name
+
+
+def test_decoding_streams_its_pages_in_the_widest_loads():
+    """An address that is read on the device loses its alignment, unless the kernel restates it."""
+    ptx = compiled(decode, 90, QWEN3_1_7B, rows=256)[0].ptx
+    assert set(re.findall(r"cp\.async\.cg\.shared\.global .*\], (0x\w+)", ptx)) == {"0x10"}

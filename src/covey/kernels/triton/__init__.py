@@ -4,15 +4,23 @@ Each kernel's file ends with its `Twin`, which `checks.py` uses to compare it wi
 No kernel waits for the device or uploads to it, so all can be captured in a CUDA graph.
 """
 
+from collections.abc import Sequence
+
+import torch
 import triton
 from torch import Tensor
 
+from covey.kernels.attention import AttentionSpec
+from covey.kernels.kv_cache import KVCache
+from covey.kernels.prefix_tree import PrefixTree
 from covey.kernels.reference import Kernels
 from covey.kernels.triton.checks import Checks
+from covey.kernels.triton.decode_attention import TritonKVCache
 from covey.kernels.triton.logprobs import LOGPROBS
 from covey.kernels.triton.norm import ADD_NORM
 from covey.kernels.triton.rope import ROPE
 from covey.kernels.triton.swiglu import SWIGLU
+from covey.kernels.triton.varlen_attention import attend_tree
 
 
 def start_driver() -> None:
@@ -30,6 +38,25 @@ class TritonKernels(Kernels):
     def name(self) -> str:  # type: ignore[override]
         failed = self.checks.failed
         return f"Triton, with PyTorch's {', '.join(failed)}" if failed else "Triton"
+
+    @property
+    def capturable(self) -> bool:  # type: ignore[override]
+        return not self.checks.failed  # A reference may wait for the device.
+
+    def kv_cache(
+        self,
+        layers: Sequence[AttentionSpec],
+        slots: int,
+        max_pages: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> KVCache:
+        return TritonKVCache(self.checks, layers, slots, max_pages, dtype, device)
+
+    def attend(
+        self, qkv: Tensor, tree: PrefixTree, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
+        return attend_tree(self.checks, qkv, tree, spec, sinks)
 
     def add_norm(
         self, residual: Tensor, update: Tensor, weight: Tensor, eps: float

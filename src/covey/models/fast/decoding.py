@@ -29,7 +29,7 @@ class FastDecoding(Decoding):
         self._cache = kernels.kv_cache(decoder.attention, slots, capacity.pages, dtype, device)
         self._fused = decoder.fuse(self._cache)
         if graphs:
-            self.graphs = cuda_graphs.CudaGraphs(device)
+            self.graphs = cuda_graphs.CudaGraphs(device, lambda: kernels.capturable)
         # Each prompt's last hidden state, kept for the sequences of its group that join later.
         self._after_prompt = torch.empty(slots, decoder.hidden_size, dtype=dtype, device=device)
         self._newest_tokens = torch.zeros(slots, dtype=torch.int64, device=device)
