@@ -7,12 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
+from covey.kernels import recurrent
 from covey.kernels.attention import AttentionSpec, attend_branches
 from covey.kernels.kv_cache import KVCache
 from covey.kernels.linear import Int8Linear, Linear
 from covey.kernels.prefix_tree import PrefixTree
+from covey.kernels.recurrent import Convolution, ScanInputs, StatePool
+from covey.kernels.segments import Segments
 from covey.maths.truncation import reshape
 from covey.types import NO_TOKEN, Sampling
 
@@ -147,6 +151,33 @@ class Kernels:
         # Autograd would keep a copy of the prompt's keys and values for every branch.
         return checkpoint(attend_branches, *spec.split(qkv), tree, spec, sinks, use_reentrant=False)
 
+    def convolve(self, x: Tensor, taps: Tensor, conv: Convolution) -> Tensor:
+        """A causal convolution [T, channels] over the rows of x that `Segments.taps` names."""
+        return _recomputed(recurrent.convolve, x, taps, conv)
+
+    def convolve_step(self, x: Tensor, conv: Convolution, pool: StatePool, slots: Tensor) -> Tensor:
+        """`convolve` for one new token of each sequence. `slots` is as in `scan_step`."""
+        window = torch.cat([pool.states[slots[0]], x[:, None]], dim=1)
+        pool.states[slots[1]] = window[:, 1:]
+        taps = torch.arange(len(x) * conv.width, device=x.device).view(len(x), -1)
+        return self.convolve(window.flatten(0, 1), taps, conv)
+
+    def scan(self, inputs: ScanInputs, segments: Segments, states: Tensor | None = None) -> Tensor:
+        """Run the recurrence of `ScanInputs` over the segments, to [T, heads, value_dim].
+
+        Roots start from zero, or from their row of `states` [segments, heads, key_dim, value_dim].
+        Every row of that becomes its segment's last state, and then there are no gradients.
+        """
+        return _recomputed(recurrent.scan, inputs, segments, states)
+
+    def scan_step(self, inputs: ScanInputs, pool: StatePool, slots: Tensor) -> Tensor:
+        """`scan` for one new token of each of B sequences.
+
+        `slots` [2, B] are the rows of the pool that the states are read from, and written to.
+        """
+        outputs, pool.states[slots[1]] = recurrent.scan_step(inputs, pool.states[slots[0]])
+        return outputs
+
     def logprobs(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """Float32 log-probabilities of targets [n, k] under logits [n, vocabulary].
 
@@ -200,6 +231,19 @@ class Kernels:
             head_logprobs,
             kept,
         )
+
+
+def _recomputed(function: Callable[..., Tensor], *inputs: object) -> Tensor:
+    """Call a function whose intermediate results are too large to keep for the backward pass."""
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    # `checkpoint` holds a tensor inside a tuple for good, but frees one that is an argument.
+    leaves, structure = tree_flatten(inputs)
+
+    def call(*leaves: object) -> Tensor:
+        return function(*tree_unflatten(leaves, structure))
+
+    return checkpoint(call, *leaves, use_reentrant=False, preserve_rng_state=False)
 
 
 def _invert_cdf(probs: Tensor, uniforms: Tensor) -> Tensor:

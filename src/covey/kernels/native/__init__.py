@@ -15,12 +15,14 @@ from torch.autograd.function import once_differentiable
 from covey.kernels.attention import AttentionSpec
 from covey.kernels.kv_cache import DecodeRow, KVCache
 from covey.kernels.linear import ROTATION, Linear
-from covey.kernels.native import heap
+from covey.kernels.native import heap, recurrent
 from covey.kernels.native.attention import Heads, NativeKVCache, TreeAttention, supports
 from covey.kernels.native.library import Library, require_shape
 from covey.kernels.native.linear import PackedLinear
 from covey.kernels.prefix_tree import PrefixTree
+from covey.kernels.recurrent import Convolution, ScanInputs, StatePool
 from covey.kernels.reference import FusedLayers, Kernels, LayerWeights, SampledTokens
+from covey.kernels.segments import Segments
 
 
 class NativeKernels(Kernels):
@@ -81,6 +83,16 @@ class NativeKernels(Kernels):
         if sinks is not None or not supports(spec):
             return super().attend(qkv, tree, spec, sinks)
         return TreeAttention.apply(self._library, qkv.contiguous(), tree.positions, spec.kv_heads)
+
+    def convolve(self, x: Tensor, taps: Tensor, conv: Convolution) -> Tensor:
+        return recurrent.convolve(self._library, x, taps, conv)
+
+    def scan(self, inputs: ScanInputs, segments: Segments, states: Tensor | None = None) -> Tensor:
+        return recurrent.scan(self._library, inputs, segments, states)
+
+    def scan_step(self, inputs: ScanInputs, pool: StatePool, slots: Tensor) -> Tensor:
+        starts = torch.arange(len(inputs.values) + 1)
+        return recurrent.advance(self._library, inputs, starts, slots, pool.states)
 
     def logprobs(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
         if logits.dtype != self._library.dtype:

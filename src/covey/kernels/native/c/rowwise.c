@@ -57,8 +57,6 @@ EXPORT void add_norm_backward(const real *normed, const float *scales, const flo
     }
 }
 
-INLINE floats sigmoid(floats x) { return 1 / (1 + exponential(-x)); }
-
 EXPORT void swiglu(const real *gate_up, i64 rows, i64 width, real *y) {
 #pragma omp parallel for if (rows * width > PARALLEL_WORK)
     for (i64 r = 0; r < rows; r++) {

@@ -104,6 +104,8 @@ INLINE floats exponential(floats x) {
     return where(x < -87.0f, splat(0), series * (floats)((words)shifted << 23));
 }
 
+INLINE floats sigmoid(floats x) { return 1 / (1 + exponential(-x)); }
+
 // Loads and stores take the number of elements left, and touch no memory past those.
 #define READ(type, from, left)                                \
     ({                                                        \
