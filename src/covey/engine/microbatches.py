@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from covey.contracts import Loss
@@ -15,6 +16,7 @@ from covey.engine.memory import MemoryBudget
 from covey.kernels import hardware
 from covey.kernels.prefix_tree import Tokens, offsets
 from covey.kernels.reference import Kernels
+from covey.kernels.transfers import upload
 from covey.maths.truncation import reshape
 from covey.models.network import Network, Policy
 from covey.types import Logprobs, TrainSequence
@@ -119,13 +121,15 @@ class MicroBatchRunner:
             routes=routes if any(r is not None for r in routes) else (),
         )
         # A token is predicted from the hidden state of the token before it.
-        rows = [
-            seq_nodes[[position - 1 for position in scored_positions(seq)]]
-            for seq, seq_nodes in zip(sequences, nodes, strict=True)
-        ]
-        hidden_states = hidden_states.index_select(0, torch.cat(rows))
+        predicts: list[int] = []
+        for seq, seq_nodes in zip(sequences, nodes, strict=True):
+            predicts += seq.mask[1 : len(seq_nodes) + 1]
+        rows = torch.cat(nodes)[upload(torch.tensor(predicts).nonzero()[:, 0], nodes[0].device)]
+        # A prompt's last row is used many times. On a GPU, only this lookup sums its gradients in
+        # float32 and in a fixed order.
+        hidden_states = functional.embedding(rows, hidden_states)
         backward = None if loss is None else _TwoStageBackward(hidden_states, trained)
-        starts, max_rows = offsets(list(map(len, rows))), self._budget.logit_rows
+        starts, max_rows = offsets([len(seq.targets) for seq in sequences]), self._budget.logit_rows
         results = {}
         for chunk in _logit_chunks(sequences, max_rows):
             part = slice(starts[chunk.start], starts[chunk.stop])
@@ -219,7 +223,7 @@ def chunk_logprobs(
 ) -> list[Logprobs]:
     """One chunk's log-probabilities on the CPU, from its hidden states [scored tokens, hidden]."""
     sampling = sequences[0].sampling
-    targets = torch.cat([seq.targets for seq in sequences]).to(hidden_states.device)
+    targets = upload(torch.cat([seq.targets for seq in sequences]), hidden_states.device)
 
     def compute(hidden_states: Tensor, part: slice) -> Tensor:
         """[rows, k + 1]: the k targets' log-probabilities, then the first target's untruncated."""
