@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from covey.kernels import recurrent
 from covey.kernels.attention import AttentionSpec, attend_branches
+from covey.kernels.grouped import GroupedLinear, Int8GroupedLinear
 from covey.kernels.kv_cache import KVCache
 from covey.kernels.linear import Int8Linear, Linear
 from covey.kernels.prefix_tree import PrefixTree
@@ -68,6 +69,10 @@ class Kernels:
     def linear(self, weight: Tensor, bias: Tensor | None, *, int8: bool = False) -> Linear:
         """A layer for a weight [outputs, inputs] in the compute dtype, prepared for many calls."""
         return (Int8Linear if int8 else Linear)(weight, bias)
+
+    def grouped_linear(self, weight: Tensor, *, int8: bool = False) -> GroupedLinear:
+        """The same for a mixture of experts' weights [experts, outputs, inputs]."""
+        return (Int8GroupedLinear if int8 else GroupedLinear)(weight)
 
     def kv_cache(
         self,

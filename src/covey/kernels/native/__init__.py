@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from covey.kernels.attention import AttentionSpec
+from covey.kernels.grouped import GroupedLinear
 from covey.kernels.kv_cache import DecodeRow, KVCache
 from covey.kernels.linear import ROTATION, Linear
 from covey.kernels.native import heap, recurrent
 from covey.kernels.native.attention import Heads, NativeKVCache, TreeAttention, supports
+from covey.kernels.native.grouped import PackedGroupedLinear
 from covey.kernels.native.library import Library, require_shape
 from covey.kernels.native.linear import PackedLinear
 from covey.kernels.prefix_tree import PrefixTree
@@ -44,6 +46,11 @@ class NativeKernels(Kernels):
         if packed:
             return PackedLinear(self._library, weight, bias, int8=int8)
         return super().linear(weight, bias, int8=int8)
+
+    def grouped_linear(self, weight: Tensor, *, int8: bool = False) -> GroupedLinear:
+        if self.fast_int8 if int8 else self._packs and not weight.requires_grad:
+            return PackedGroupedLinear(self._library, weight, int8=int8)
+        return super().grouped_linear(weight, int8=int8)
 
     def kv_cache(
         self,

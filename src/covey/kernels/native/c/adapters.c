@@ -63,3 +63,20 @@ EXPORT void adapter_gradients(const Layer *layer, i64 rows, const real *x, const
         hidden_grad += rank;
     }
 }
+
+// The same for a stack of experts with one adapter each, on the runs that `grouped_linear` took.
+// The gradients are down [experts, rank, inputs] and up [experts, outputs, rank].
+EXPORT void grouped_gradients(const Layer *stack, i64 experts, const int32_t *ends, const real *x,
+                              const real *hidden, const real *y_grad, const real *hidden_grad,
+                              float *down, float *up) {
+    i64 inputs = stack->inputs, outputs = stack->outputs, rank = stack->total_rank;
+#pragma omp parallel if (ends[experts - 1] * inputs > PARALLEL_WORK)
+    for (i64 expert = 0; expert < experts; expert++) {
+        i64 start = expert ? ends[expert - 1] : 0, rows = ends[expert] - start;
+        sum_gradient(down + expert * rank * inputs, false,
+                     (Matrix){hidden_grad + start * rank, rank}, rank,
+                     (Matrix){x + start * inputs, inputs}, inputs, rows);
+        sum_gradient(up + expert * outputs * rank, true, (Matrix){hidden + start * rank, rank},
+                     rank, (Matrix){y_grad + start * outputs, outputs}, outputs, rows);
+    }
+}

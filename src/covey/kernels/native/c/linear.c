@@ -8,19 +8,23 @@
 // AVX-512 have room for more, which spreads the cost of transposing the weight.
 enum { BLOCK_ROWS = LANES == 16 ? 576 : 288 };
 
-// Fill panels from a matrix [depth, width], or from its transpose.
-EXPORT void pack_panels(const Panels *to, const real *from, i64 transposed) {
-    i64 end = to->first + to->width, depth = to->depth;
-#pragma omp parallel for if (depth * to->width > 8 * PARALLEL_WORK)
-    for (i64 column = to->first / PANEL * PANEL; column < end; column += PANEL) {
-        i64 start = max(column, to->first), width = min(column + PANEL, end) - start;
-        Packed panel = panel_at(to, column);
-        if (width < to->stride || depth % 16) memset(panel.at, 0, panel_words(to) * sizeof(word));
-        panel.at += start - column;
-        i64 done = start - to->first;
-        if (transposed) pack_transposed(panel, (Matrix){from + done * depth, depth}, depth, width);
-        else pack(panel, (Matrix){from + done, to->width}, depth, width);
-    }
+static void pack_panel(Panels to, const real *from, i64 column, bool transposed) {
+    i64 start = max(column, to.first), depth = to.depth, done = start - to.first;
+    i64 width = min(column + PANEL, to.first + to.width) - start;
+    Packed panel = panel_at(&to, column);
+    if (width < to.stride || depth % 16) memset(panel.at, 0, panel_words(&to) * sizeof(word));
+    panel.at += start - column;
+    if (transposed) pack_transposed(panel, (Matrix){from + done * depth, depth}, depth, width);
+    else pack(panel, (Matrix){from + done, to.width}, depth, width);
+}
+
+// Fill panels from a stack of `count` matrices [depth, width], or from their transposes.
+EXPORT void pack_panels(const Panels *to, i64 count, const real *from, i64 transposed) {
+    i64 size = to->depth * to->width, end = to->first + to->width;
+#pragma omp parallel for collapse(2) if (count * size > 8 * PARALLEL_WORK)
+    for (i64 i = 0; i < count; i++)
+        for (i64 column = to->first / PANEL * PANEL; column < end; column += PANEL)
+            pack_panel(stacked(*to, i), from + i * size, column, transposed);
 }
 
 // Consecutive rows of the tensors that `linear` takes.
@@ -189,4 +193,59 @@ EXPORT void linear(const Layer *layer, i64 rows, const real *x, real *hidden, ui
 #pragma omp barrier
         project_share(layer, all, thread, threads);
     }
+}
+
+// One expert's layer, in a stack that has no bias and at most one adapter, which goes in `adapter`.
+static Layer expert_layer(Layer layer, i64 expert, LowRank *adapter) {
+    layer.weight = stacked(layer.weight, expert);
+    if (layer.int8_scales) {
+        layer.int8_scales += expert * layer.outputs;
+        layer.int8_sums += expert * layer.outputs;
+    }
+    if (layer.adapter_count) {
+        *adapter = *layer.adapters;
+        adapter->down = stacked(adapter->down, expert);
+        adapter->up = stacked(adapter->up, expert);
+        layer.adapters = adapter;
+    }
+    return layer;
+}
+
+// `linear` for a stack of layers, each on the run of rows that ends at `ends[expert]`. Returns
+// false if those runs are not all of the rows, in order.
+EXPORT bool grouped_linear(const Layer *stack, i64 experts, const int32_t *ends, i64 rows,
+                           const real *x, real *hidden, uint8_t *x_int8, float *x_scales, real *y) {
+    enum { TASKS_A_THREAD = 16, LEAST_ROWS = 24 };
+    Rows all = {rows, x, hidden, x_int8, x_scales, y}, runs[experts];
+    i64 chosen[experts], count = 0, start = 0;
+    for (i64 expert = 0; expert < experts; start = ends[expert++]) {
+        if (ends[expert] < start) return false;
+        runs[count] = slice(stack, all, start, ends[expert] - start);
+        if (ends[expert] > start) chosen[count++] = expert;
+    }
+    if (start != rows) return false;
+    if (!rows) return true;
+#pragma omp parallel if (rows * stack->inputs * stack->outputs > 16 * PARALLEL_WORK)
+    {
+        // Runs differ in length, so threads take small parts of them as they become free.
+        i64 parts = ceil_div(TASKS_A_THREAD * omp_get_num_threads(), count);
+        LowRank adapter;
+#pragma omp for schedule(dynamic)
+        for (i64 task = 0; task < count * parts; task++) {
+            Layer layer = expert_layer(*stack, chosen[task / parts], &adapter);
+            Rows run = runs[task / parts];
+            i64 size = min(BLOCK_ROWS, round_up(ceil_div(run.count, parts), LEAST_ROWS));
+            for (i64 r = task % parts * size; r < run.count; r += parts * size)
+                prepare(&layer, slice(&layer, run, r, min(size, run.count - r)));
+        }
+        // A part is whole panels, so that no weight is read twice.
+        i64 panels = ceil_div(stack->outputs, PANEL);
+        for (parts = min(parts, panels); panels % parts;) parts++;
+#pragma omp for schedule(dynamic) nowait
+        for (i64 task = 0; task < count * parts; task++) {
+            Layer layer = expert_layer(*stack, chosen[task / parts], &adapter);
+            project_share(&layer, runs[task / parts], task % parts, parts);
+        }
+    }
+    return true;
 }

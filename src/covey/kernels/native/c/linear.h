@@ -17,6 +17,12 @@ INLINE Packed panel_at(const Panels *m, i64 column) {
     return (Packed){m->panels + (column / PANEL - m->first / PANEL) * panel_words(m), m->stride};
 }
 
+// In a stack of matrices, such as the experts' weights, the one at this index.
+INLINE Panels stacked(Panels m, i64 index) {
+    m.panels += index * panel_words(&m) * ceil_div(m.first % PANEL + m.width, m.stride);
+    return m;
+}
+
 // Adds `scale * x[:, first_input:] down up` to the columns of `up`.
 typedef struct {
     Panels down, up;
