@@ -8,6 +8,7 @@ from covey.kernels.linear import LoraWeights
 from covey.kernels.native.grouped import PackedGroupedLinear
 from tests.kernels.twins import REFERENCE, assert_near, assert_twins
 
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 EXPERTS, TOP_K, SCALE = 6, 2, 0.5
 # Tokens, inputs, outputs and rank. PyTorch's grouped product takes only the first two's widths.
 SIZES = [(1, 48, 56, 3), (1500, 64, 136, 32), (13, 49, 131, 1), (40, 835, 70, 72)]
@@ -28,7 +29,7 @@ def mixed(layer, choices, x, down, up):
     return groups.sum_by_token(adapted(groups.ends, groups.by_token, x))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 @pytest.mark.parametrize("kind", ["trained", "transposed", "quantized"])
 @pytest.mark.parametrize("sizes", SIZES[:3], ids=str)
 def test_the_reference_equals_each_tokens_merged_weights(dtype, sizes, kind, device):
@@ -96,7 +97,7 @@ def test_each_row_gets_its_own_choices_value_and_returns_its_gradient():
     assert torch.equal(torch.autograd.grad(rows, values, rows)[0], values)
 
 
-@pytest.mark.gpu
+@NEEDS_GPU
 def test_a_layer_does_not_wait_for_a_gpu_that_has_a_grouped_kernel():
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("On this card PyTorch loops over the experts.")

@@ -46,7 +46,7 @@ class ExpertGroups:
 
 
 class _Gather(torch.autograd.Function):
-    """Picks rows, and sums each `run` of them. The gradient is another such gather, not a scatter."""
+    """Picks rows, and sums each `run` of them. The gradient is another gather, not a scatter."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, rows: Tensor, run: int, *transpose: Any) -> Tensor:
