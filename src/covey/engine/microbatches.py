@@ -233,7 +233,7 @@ def chunk_logprobs(
             return torch.cat([logprobs, logprobs[:, :1]], dim=1)
         seen = _seen_tokens(sequences, logits, part) if sampling.repetition_penalty != 1 else None
         complete = torch.cat(list(map(_complete_flags, sequences)))[part].to(logits.device)
-        reshaped = reshape(logits, sampling, seen, targets[part], complete)
+        reshaped = reshape(logits, sampling, seen, targets[part], complete, kernels.find_cutoff)
         reference = Kernels()  # Unlike the fast kernels, it leaves the logits intact for reuse.
         logprobs = reference.logprobs(reshaped, targets[part], sampling.temperature)
         untruncated = reference.logprobs(logits, targets[part, :1], sampling.temperature)

@@ -18,7 +18,7 @@ from covey.kernels.linear import Int8Linear, Linear
 from covey.kernels.prefix_tree import PrefixTree
 from covey.kernels.recurrent import Convolution, ScanInputs, StatePool
 from covey.kernels.segments import Segments
-from covey.maths.truncation import reshape
+from covey.maths.truncation import find_cutoff, reshape
 from covey.types import NO_TOKEN, Sampling
 
 FusedLayers = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -191,6 +191,13 @@ class Kernels:
         everything = (logits.float() / temperature).log_softmax(-1)
         chosen = everything.gather(1, targets.clamp(min=0))
         return chosen.masked_fill(targets == NO_TOKEN, -torch.inf)
+
+    def find_cutoff(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        """[n, 1] float32: the lowest of the logits [n, vocabulary] that top-k and top-p keep.
+
+        The learner truncates with this, so it must agree with `sample`.
+        """
+        return find_cutoff(logits, sampling)
 
     def sample(
         self,

@@ -8,6 +8,7 @@ import torch
 
 from covey.kernels.prefix_tree import pack
 from covey.kernels.triton.varlen_attention import sum_over_paths
+from covey.types import Sampling
 from tests.kernels.test_attention import spec_of
 from tests.kernels.triton.harness import SHARED_MEMORY, compiling, unchecked_kernels
 
@@ -77,7 +78,16 @@ def tree_gradient(kernels, model, rows):
     sum_over_paths(grads, tree, spec_of(model.heads, model.kv_heads, model.head_dim))
 
 
-CASES = [decode, tree_gradient, add_norm, swiglu, apply_rope, logprobs]
+def sample(kernels, model, rows):
+    logits = empty(rows, model.vocabulary, dtype=model.dtype)
+    uniforms = empty(rows + 1, dtype=torch.float64)[rows % 2 :][:rows]
+    seen = empty(rows, model.vocabulary, dtype=torch.bool)
+    kernels.sample(logits, uniforms, Sampling(), 0)
+    kernels.sample(logits, uniforms, Sampling(top_p=0.9), 32)
+    kernels.sample(logits, uniforms, Sampling(1, 128, 0.9, 1.1), 0, seen)
+
+
+CASES = [decode, tree_gradient, add_norm, swiglu, apply_rope, logprobs, sample]
 """Each takes the kernels, a model and a number of rows, and makes every launch of one operation."""
 
 

@@ -5,6 +5,7 @@ No kernel waits for the device or uploads to it, so all can be captured in a CUD
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -13,14 +14,17 @@ from torch import Tensor
 from covey.kernels.attention import AttentionSpec
 from covey.kernels.kv_cache import KVCache
 from covey.kernels.prefix_tree import PrefixTree
-from covey.kernels.reference import Kernels
+from covey.kernels.reference import Kernels, SampledTokens
 from covey.kernels.triton.checks import Checks
+from covey.kernels.triton.cutoff import FIND_CUTOFF, MAX_TOP, typical
 from covey.kernels.triton.decode_attention import TritonKVCache
 from covey.kernels.triton.logprobs import LOGPROBS
 from covey.kernels.triton.norm import ADD_NORM
 from covey.kernels.triton.rope import ROPE
+from covey.kernels.triton.sampling import SAMPLE
 from covey.kernels.triton.swiglu import SWIGLU
 from covey.kernels.triton.varlen_attention import attend_tree
+from covey.types import Sampling
 
 
 def start_driver() -> None:
@@ -83,3 +87,24 @@ class TritonKernels(Kernels):
     def logprobs(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
         variant = logits.dtype, logits.shape[1]
         return self.checks.run(LOGPROBS, variant, logits, targets, temperature)
+
+    def find_cutoff(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        if sampling.top_k > MAX_TOP:
+            return super().find_cutoff(logits, sampling)
+        variant = logits.dtype, logits.shape[1], typical(sampling)
+        return self.checks.run(FIND_CUTOFF, variant, logits, sampling)
+
+    def sample(
+        self,
+        logits: Tensor,
+        uniforms: Tensor,
+        sampling: Sampling,
+        top_logprobs: int,
+        seen: Tensor | None = None,
+    ) -> SampledTokens:
+        if max(sampling.top_k, top_logprobs) > MAX_TOP:
+            return super().sample(logits, uniforms, sampling, top_logprobs, seen)
+        if seen is None or sampling.repetition_penalty == 1:
+            seen, sampling = None, replace(sampling, repetition_penalty=1)
+        variant = logits.dtype, logits.shape[1], typical(sampling), top_logprobs
+        return self.checks.run(SAMPLE, variant, logits, uniforms, sampling, top_logprobs, seen)
