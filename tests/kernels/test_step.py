@@ -65,7 +65,7 @@ def test_a_fused_step_gives_the_bits_of_the_decoders_loop(native, dtype, options
         prompts = [1 + slot % 2 for slot in range(count)]
         rows = rows_of(range(3, 3 + count), [length] * count, prompts, [9 - 4 * p for p in prompts])
         given = torch.randint(50, (count,)), 9 - 4 * torch.tensor(prompts) + length
-        expected = decoder(*given, ForwardContext(caches[1].decode(rows)))
+        expected = decoder(*given, ForwardContext(caches[1].decode(rows), recurrence=None))
         assert expected.isfinite().all()
         assert torch.equal(decoder.normalize(*fused(*decoder.embed(*given), rows)), expected)
 

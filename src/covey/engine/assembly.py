@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from covey.errors import InputError
 from covey.kernels import hardware
 from covey.kernels.reference import Kernels
 from covey.models.checkpoint import TrainedModel
-from covey.models.fast import probe
+from covey.models.fast import FastNetwork, probe
 from covey.models.fast.decoder import Unsupported
 from covey.models.fast.projection import Packing
 from covey.models.general import GeneralNetwork
@@ -188,4 +189,6 @@ class Engine:
             fast=not self._unsupported_reason,
             keeps_logits=isinstance(self.network, GeneralNetwork) and not self.network.transform,
         )
+        if isinstance(self.network, FastNetwork):
+            footprint = replace(footprint, state=self.network.state_bytes)
         return MemoryBudget(memory, footprint, on_gpu=self.device.type != "cpu")

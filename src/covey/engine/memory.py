@@ -24,6 +24,8 @@ class Footprint:
     logits: int
     paged: bool = True
     """False on the general path, which keeps `transformers`' own KV cache."""
+    state: int = 0
+    """A hybrid model's recurrent states, in bytes per slot."""
 
     @classmethod
     def of(cls, config: Any, itemsize: int, *, fast: bool, keeps_logits: bool) -> "Footprint":
@@ -90,9 +92,9 @@ class MemoryBudget:
 
     def of_cache(self, pages: int, running: int) -> int:
         """The bytes of budget that decoding this many sequences in this many pages needs."""
-        return max(
-            int(pages * self._page_bytes / _CACHE_SHARE), 4 * running * self.footprint.logits
-        )
+        cache = pages * self._page_bytes
+        cache = max(cache + min(cache, self._all_states), 2 * running * self.footprint.state)
+        return max(int(cache / _CACHE_SHARE), 4 * running * self.footprint.logits)
 
     def halved(self, failed_bytes: int) -> Self:
         """A smaller budget, after work with an estimate of `failed_bytes` ran out of memory."""
@@ -100,15 +102,26 @@ class MemoryBudget:
 
     @property
     def capacity(self) -> CacheCapacity:
-        """The limits of decoding. The KV cache has most of the memory, and activations the rest."""
+        """The limits of decoding. The KV cache has most of the memory, and activations the rest.
+
+        A hybrid model's recurrent states take up to half of the cache's part.
+        """
+        cache, state = int(self.memory * _CACHE_SHARE), self.footprint.state
+        of_states = min(cache // 2, self._all_states)
         prefill_tokens = min(self.enough_tokens, self.memory // 4 // self.footprint.recomputed)
         return CacheCapacity(
             running=min(self.logit_rows, _MAX_SEQS if self.on_gpu else 128),
             seqs=_MAX_SEQS,
-            pages=int(self.memory * _CACHE_SHARE // self._page_bytes),
+            pages=(cache - of_states) // self._page_bytes,
             prefill_tokens=max(1, prefill_tokens),
             paged=self.footprint.paged,
+            states=max(2, of_states // state) if state else 0,
         )
+
+    @property
+    def _all_states(self) -> int:
+        """The bytes of recurrent state if each sequence has a prompt of its own."""
+        return 2 * _MAX_SEQS * self.footprint.state
 
     @property
     def _page_bytes(self) -> int:

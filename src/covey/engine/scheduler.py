@@ -103,12 +103,11 @@ class Scheduler:
         if not is_new_turn or len(self.running) == self._capacity.running:
             return False
         prompt_slot = self._prompt_slots.get(seq.shared_prefix)
-        # A turn's last token was sampled, but its keys and values may not have been computed.
         held = {
             earlier: len(tokens)
             for earlier in self.kept
             if earlier.prompt_slot == prompt_slot
-            and (tokens := (*earlier.history, *earlier.tokens[:-1])) == seq.history[: len(tokens)]
+            and (tokens := self._reusable(earlier)) == seq.history[: len(tokens)]
             and len(tokens) < len(seq.history)
         }
         if not held:
@@ -119,6 +118,15 @@ class Scheduler:
         seq.slot, seq.prompt_slot, seq.cached = earlier.slot, earlier.prompt_slot, held[earlier]
         self.running.append(seq)
         return True
+
+    def _reusable(self, earlier: DecodeSequence) -> Tokens:
+        """The tokens that a turn must begin with, to continue from this finished turn's slot.
+
+        The last sampled token is in the slot only if one more step had already been launched. Its
+        keys and values can be overwritten, but a recurrent state cannot be taken back.
+        """
+        tokens = (*earlier.history, *earlier.tokens)
+        return tokens[: earlier.cached] if self._capacity.states else tokens[:-1]
 
     def _grow(self, step: Schedule) -> bool:
         """Give the running sequences the pages that their next tokens need.
@@ -178,6 +186,8 @@ class Scheduler:
             prefill = len(prompts) * max(map(len, prompts)) if len(prompts) > 1 else 0
             return prefill <= capacity.prefill_tokens and _padded_pages(seqs) <= capacity.pages
         prompt = 0 if seq.shared_prefix in self._prompt_slots else len(seq.shared_prefix)
+        if capacity.states and self._slots.in_use + (2 if prompt else 1) > capacity.states:
+            return False
         headroom = min(len(self.running), int(capacity.pages * _MAX_HEADROOM))
         return self._fits(pages_for(prompt) + pages_for(seq.length + 1) + headroom)
 

@@ -53,9 +53,10 @@ class StateCache:
     """A pool for each state that a model turns out to have. Memory follows the highest slot."""
 
     def __init__(self, kernels: Kernels, max_slots: int, device: torch.device) -> None:
+        """The pools grow past `max_slots`, and slot 0, only as far as a slot that is reserved."""
         self.kernels, self.device = kernels, device
         self._pools: dict[str, StatePool] = {}
-        self._slots, self._max_slots = 1, max_slots
+        self._slots, self._max_slots = 1, 1 + max_slots
 
     @property
     def slot_bytes(self) -> int:

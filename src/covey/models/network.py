@@ -68,6 +68,8 @@ class CacheCapacity:
     """How many tokens to prefill in one pass."""
     paged: bool = True
     """False for `transformers`' cache, which cannot preempt, and so reserves `max_tokens`."""
+    states: int = 0
+    """For a hybrid model, how many slots can hold their recurrent states. 0 for other models."""
 
     @property
     def slots(self) -> int:

@@ -2,6 +2,7 @@
 
 - `decoder.py` says what a forward pass must do. `modules.py` does it with the model's own modules,
   and `fused.py` with one fused block, for Llama-like models.
+- `hybrid.py` runs the layers that mix tokens outside attention.
 - `decoding.py` is prefill and decode.
 - `probe.py` chooses at start-up, by comparing each with the model's plain forward pass.
 """
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from covey.kernels import hardware, prefix_tree
 from covey.kernels.prefix_tree import Tokens
+from covey.kernels.state_cache import TreeRecurrence
 from covey.models.fast.decoder import Decoder, ForwardContext
 from covey.models.fast.decoding import FastDecoding
 from covey.models.fast.fused import FusedBackbone
@@ -36,6 +38,8 @@ class FastNetwork:
         self.backbone = backbone
         self.graphs = False
         """Whether decode steps are CUDA graphs."""
+        self.state_bytes = 0
+        """The size of one sequence's recurrent states, in a hybrid model."""
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         output = model.get_output_embeddings()
         weights = [weight for _, weight in model.named_parameters(remove_duplicate=False)]
@@ -87,7 +91,7 @@ class FastPolicy:
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
             return decoder.kernels.attend(qkv, tree, decoder.attention[layer], sinks)
 
-        context = ForwardContext(attend)
+        context = ForwardContext(attend, TreeRecurrence(decoder.kernels, tree))
         return decoder(tree.tokens, tree.positions, context, recompute=recompute), tree.nodes
 
     def logits(self, hidden_states: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from covey.kernels.attention import Attend, AttentionSpec
 from covey.kernels.kv_cache import KVCache
 from covey.kernels.linear import Linear
 from covey.kernels.reference import Kernels
+from covey.kernels.state_cache import Recurrence
 
 DecodeStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 """A whole decode step: tokens [B], positions [B] and `DecodeRow`s to hidden states [B, hidden]."""
@@ -25,6 +26,8 @@ class ForwardContext:
     """What differs between a training pass, a prefill and a decode step."""
 
     attend: Attend
+    recurrence: Recurrence
+    """The convolutions and scans of a hybrid model."""
 
 
 class Decoder(Protocol):

@@ -9,6 +9,7 @@ from torch import Tensor
 from covey.kernels import cuda_graphs, hardware, prefix_tree
 from covey.kernels.kv_cache import NewPage, PrefillChunk
 from covey.kernels.prefix_tree import Tokens
+from covey.kernels.state_cache import StateCache
 from covey.kernels.transfers import upload
 from covey.models.fast.decoder import Decoder, ForwardContext
 from covey.models.network import CacheCapacity, DecodeSequence, Decoding
@@ -27,6 +28,7 @@ class FastDecoding(Decoding):
         self._device = device = decoder.device
         kernels, dtype, slots = decoder.kernels, decoder.output.dtype, capacity.slots
         self._cache = kernels.kv_cache(decoder.attention, slots, capacity.pages, dtype, device)
+        self._states = StateCache(kernels, capacity.states or slots, device)
         self._fused = decoder.fuse(self._cache)
         if graphs:
             self.graphs = cuda_graphs.CudaGraphs(device, lambda: kernels.capturable)
@@ -36,6 +38,7 @@ class FastDecoding(Decoding):
 
     def assign(self, new_pages: Sequence[NewPage]) -> None:
         self._cache.assign(new_pages)
+        self._states.reserve(max(page.slot for page in new_pages))
 
     def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
         hardware.make_current(self._device)
@@ -67,6 +70,7 @@ class FastDecoding(Decoding):
 
     def release(self) -> None:
         self._cache.release()
+        self._states.release()
 
     def _prefill(self, slots: Sequence[int], prompts: Sequence[Tokens]) -> None:
         """Store the prompts' keys and values in their slots, and keep their last hidden states."""
@@ -77,7 +81,8 @@ class FastDecoding(Decoding):
             store(layer, qkv)
             return decoder.kernels.attend(qkv, tree, decoder.attention[layer], sinks)
 
-        hidden_states = decoder(tree.tokens, tree.positions, ForwardContext(attend))
+        context = ForwardContext(attend, self._states.store_prompts(slots, tree))
+        hidden_states = decoder(tree.tokens, tree.positions, context)
         last_nodes = torch.stack([nodes[-1] for nodes in tree.nodes])
         self._after_prompt[self._upload(slots)] = hidden_states[last_nodes]
 
@@ -93,7 +98,8 @@ class FastDecoding(Decoding):
         positions = prompt_lengths + lengths
         if self._fused:
             return self._fused(tokens, positions, rows)
-        return decoder(tokens, positions, ForwardContext(self._cache.decode(rows)))
+        context = ForwardContext(self._cache.decode(rows), self._states.decode(rows))
+        return decoder(tokens, positions, context)
 
     def _extend(
         self, chunks: Mapping[DecodeSequence, PrefillChunk], stepping: Sequence[DecodeSequence]
@@ -108,13 +114,14 @@ class FastDecoding(Decoding):
             tokens += (*seq.history, *seq.tokens)[chunk.start : chunk.end]
             positions += range(chunk.prompt_length + chunk.start, chunk.prompt_length + chunk.end)
         count, extend = len(stepping), self._cache.extend(list(chunks.values()))
-        decode = self._cache.decode(upload(_rows(stepping), self._device)) if stepping else None
+        rows = upload(_rows(stepping), self._device) if stepping else None
+        decode = None if rows is None else self._cache.decode(rows)
 
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
             extended = extend(layer, qkv[count:], sinks)
             return torch.cat([decode(layer, qkv[:count], sinks), extended]) if decode else extended
 
-        context = ForwardContext(attend)
+        context = ForwardContext(attend, self._states.extend(rows, list(chunks.values())))
         hidden_states = self._decoder(self._upload(tokens), self._upload(positions), context)
         sizes = [1] * count + [chunk.tokens for chunk in chunks.values()]
         return hidden_states[self._upload([end - 1 for end in accumulate(sizes)])]

@@ -20,6 +20,7 @@ from covey.kernels.linear import Linear
 from covey.kernels.reference import Kernels
 from covey.models.fast.binding import Binding, Forward, Override, Pass, run_as, running
 from covey.models.fast.decoder import ForwardContext
+from covey.models.fast.hybrid import mixer_overrides
 from covey.models.fast.projection import Lookup, Packing, Projection
 from covey.models.fast.tracing import Trace
 from covey.models.logits import Transform
@@ -161,5 +162,8 @@ def _linear_overrides(_backbone: Any, trace: Trace, packing: Packing) -> dict[An
     return overrides
 
 
-OVERRIDES: list[Callable[[Any, Trace, Packing], Mapping[Any, Override]]] = [_linear_overrides]
+OVERRIDES: list[Callable[[Any, Trace, Packing], Mapping[Any, Override]]] = [
+    _linear_overrides,
+    mixer_overrides,
+]
 """Each finds the modules of one kind in a backbone, and returns their overrides. The last wins."""

@@ -9,6 +9,7 @@ from covey.kernels.hardware import is_out_of_memory
 from covey.models.fast import FastNetwork
 from covey.models.fast.decoder import Unsupported
 from covey.models.fast.fused import FusedBackbone
+from covey.models.fast.hybrid import state_bytes
 from covey.models.fast.modules import ModuleBackbone
 from covey.models.fast.projection import Packing, is_plain_linear
 from covey.models.fast.tracing import trace
@@ -58,5 +59,6 @@ def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
         logits = policy.logits(hidden_states[rows])
         if not agree(logits, plain_logits(model, sequence), packing.dtype):
             raise Unsupported("its logits differ on a prefix tree")
+    network.state_bytes = state_bytes(policy.decoder)
     network.graphs = fuses and packing.kernels.capturable and cuda_graphs.enabled()
     return network

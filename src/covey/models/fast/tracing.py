@@ -17,10 +17,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from covey.kernels.attention import AttentionSpec, visible
 from covey.models.fast.binding import Binding, Pass, run_as
-from covey.models.fast.decoder import ForwardContext, Unsupported
+from covey.models.fast.decoder import Unsupported
 from covey.models.fast.projection import base_layer, is_plain_linear, kind_of_linear
 
 _NAME = "covey_trace"
+_NO_CONTEXT: Any = None
+"""A traced model calls none of covey's kernels."""
 _TOKENS = 7
 """A prime, so that a range of this length is surely a range of the tokens."""
 _HARMLESS_ARGUMENTS = {
@@ -56,7 +58,7 @@ def trace(backbone: Any, dtype: torch.dtype, longest: int) -> Trace:
     positions = torch.arange(_TOKENS, device=backbone.device)[None]
     tokens, reset = positions + 4, _tracer.set(tracer)
     try:
-        with torch.no_grad(), run_as(Pass(ForwardContext(_no_attend))), tracer:
+        with torch.no_grad(), run_as(Pass(_NO_CONTEXT)), tracer:
             output = modules(input_ids=tokens, position_ids=positions, use_cache=False)
     finally:
         _tracer.reset(reset)
@@ -190,10 +192,6 @@ def _attention(
         AttentionSpec(heads, kv_heads, max(head_dim, value_dim), scale, window, softcap or 0.0)
     )
     return value.repeat_interleave(heads // kv_heads, dim=1).transpose(1, 2).contiguous(), None
-
-
-def _no_attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
-    raise AssertionError("A traced model calls `_attention`.")
 
 
 AttentionInterface.register(_NAME, _attention)
