@@ -118,7 +118,8 @@ def test_native_tree(native, dtype, layer):
 
 def sample_like_passes(kernels, layer, of_tokens, weights):
     """Run the tree as a sampler would. Return the nodes that were run, and their outputs."""
-    cache, nodes, outputs = StateCache(kernels, 9, CPU), [], []
+    device = of_tokens[0].device
+    cache, nodes, outputs = StateCache(kernels, 9, device), [], []
 
     def run(recurrence, some):
         nodes.append(some)
@@ -128,17 +129,17 @@ def sample_like_passes(kernels, layer, of_tokens, weights):
         return DecodeRow(0, slot, length, prompt_slot, 0, 0)
 
     long, fork, short, _, _, early, tiny, _ = TREE.nodes
-    prompts = prefix_tree.pack([PROMPT, PROMPT[:20], PROMPT[:1]], CPU)
+    prompts = prefix_tree.pack([PROMPT, PROMPT[:20], PROMPT[:1]], device)
     cache.reserve(3)
     run(cache.store_prompts([2, 1, 3], prompts), long[:70])
     cache.reserve(8)
-    rows = torch.tensor([row(4, 0, 2), row(5, 0, 2), row(6, 0, 3)])
+    rows = torch.tensor([row(4, 0, 2), row(5, 0, 2), row(6, 0, 3)], device=device)
     run(cache.decode(rows), torch.stack([long[70], short[70], tiny[1]]))
     chunks = [PrefillChunk(7, 0, 2, 2, 70), PrefillChunk(8, 0, 1, 1, 20)]
-    rows = torch.tensor([row(4, 1, 2)])
+    rows = torch.tensor([row(4, 1, 2)], device=device)
     run(cache.extend(rows, chunks), torch.cat([long[71:72], fork[70:72], early[20:21]]))
     run(cache.extend(None, [PrefillChunk(4, 2, 63, 2, 70)]), long[72:135])
-    rows = torch.tensor([row(8, 1, 1), row(4, 65, 2), row(7, 2, 2)])
+    rows = torch.tensor([row(8, 1, 1), row(4, 65, 2), row(7, 2, 2)], device=device)
     run(cache.decode(rows), torch.stack([early[21], long[135], fork[72]]))
     return torch.cat(nodes), torch.cat(outputs)
 

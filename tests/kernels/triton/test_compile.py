@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from covey.kernels.prefix_tree import pack
+from covey.kernels.recurrent import Convolution, ScanInputs, StatePool
 from covey.kernels.triton.varlen_attention import sum_over_paths
 from covey.types import Sampling
 from tests.kernels.test_attention import spec_of
@@ -87,7 +88,18 @@ def sample(kernels, model, rows):
     kernels.sample(logits, uniforms, Sampling(1, 128, 0.9, 1.1), 0, seen)
 
 
-CASES = [decode, tree_gradient, add_norm, swiglu, apply_rope, logprobs, sample]
+def recurrent_steps(kernels, model, rows):
+    pool, slots = StatePool(empty(1)), empty(2, rows, dtype=torch.int64)
+    x, weight = (empty(*size, dtype=model.dtype) for size in [(rows, 8192), (8192, 4)])
+    kernels.convolve_step(x, Convolution(weight, x[0], silu=True), pool, slots)
+    for key_dim, delta_rule in (128, True), (256, False):
+        keys = empty(rows, model.kv_heads, key_dim, dtype=model.dtype)
+        values = empty(rows, model.heads, model.head_dim, dtype=model.dtype)
+        gates = empty(rows, model.heads)
+        kernels.scan_step(ScanInputs(keys, keys, values, gates, gates, delta_rule), pool, slots)
+
+
+CASES = [recurrent_steps, decode, tree_gradient, add_norm, swiglu, apply_rope, logprobs, sample]
 """Each takes the kernels, a model and a number of rows, and makes every launch of one operation."""
 
 

@@ -14,7 +14,9 @@ from torch import Tensor
 from covey.kernels.attention import AttentionSpec
 from covey.kernels.kv_cache import KVCache
 from covey.kernels.prefix_tree import PrefixTree
+from covey.kernels.recurrent import Convolution, ScanInputs, StatePool
 from covey.kernels.reference import Kernels, SampledTokens
+from covey.kernels.triton import recurrent
 from covey.kernels.triton.checks import Checks
 from covey.kernels.triton.cutoff import FIND_CUTOFF, MAX_TOP, typical
 from covey.kernels.triton.decode_attention import TritonKVCache
@@ -83,6 +85,17 @@ class TritonKernels(Kernels):
         (_, all_heads, head_dim), norms = qkv.shape, qk_norms or ()
         variant = qkv.dtype, all_heads, kv_heads, head_dim, *(norm.requires_grad for norm in norms)
         return self.checks.run(ROPE, variant, qkv, cos, sin, kv_heads, eps, *norms)
+
+    def convolve_step(self, x: Tensor, conv: Convolution, pool: StatePool, slots: Tensor) -> Tensor:
+        variant = recurrent.convolution_variant(x, conv)
+        if self.checks.passes(recurrent.CONVOLVE_STEP, variant, x.device):
+            return recurrent.convolve_step(x, conv, pool, slots)
+        return super().convolve_step(x, conv, pool, slots)
+
+    def scan_step(self, inputs: ScanInputs, pool: StatePool, slots: Tensor) -> Tensor:
+        if self.checks.passes(recurrent.SCAN_STEP, recurrent.scan_variant(inputs), slots.device):
+            return recurrent.scan_step(inputs, pool, slots)
+        return super().scan_step(inputs, pool, slots)
 
     def logprobs(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
         variant = logits.dtype, logits.shape[1]
