@@ -1,5 +1,6 @@
 import logging
 import shutil
+import sys
 
 import pytest
 import torch
@@ -17,9 +18,12 @@ needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="there is no C co
 @pytest.fixture(autouse=True)
 def fresh_choice(monkeypatch):
     monkeypatch.delenv("COVEY_KERNELS", raising=False)
-    kernels._native_or_reference.cache_clear()
+    choices = kernels._native_or_reference, kernels._triton_or_reference
+    for choice in choices:
+        choice.cache_clear()
     yield
-    kernels._native_or_reference.cache_clear()
+    for choice in choices:
+        choice.cache_clear()
 
 
 @needs_gcc
@@ -45,6 +49,16 @@ def test_without_a_build_reference_kernels_run(monkeypatch, tmp_path, caplog, co
     assert reason in message
     assert "\n" not in message
     assert not list(tmp_path.glob("covey/*"))
+
+
+def test_without_triton_reference_kernels_run_on_cuda(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "covey.kernels.triton", raising=False)
+    with caplog.at_level(logging.WARNING, "covey"):
+        chosen = [kernels.choose(torch.device("cuda"), torch.bfloat16) for _ in range(2)]
+    assert [each.name for each in chosen] == ["PyTorch", "PyTorch"]
+    (message,) = caplog.messages
+    assert "install the version of Triton" in message
 
 
 def test_reference_kernels_can_be_asked_for(monkeypatch):

@@ -99,6 +99,31 @@ def interpreting():
         yield launched
 
 
+@contextmanager
+def counting_traffic():
+    """Interpret every launch. Yields a list with the bytes of each load and store."""
+    builder, moved = interpreter.InterpreterBuilder, []
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def count(pointers, mask):
+        moved.append(int(mask.data.sum()) * -(-pointers.get_element_ty().primitive_bitwidth // 8))
+
+    def counted_load(self, pointers, mask, *rest):
+        count(pointers, mask)
+        return load(self, pointers, mask, *rest)
+
+    def counted_store(self, pointers, values, mask, *rest):
+        count(pointers, mask)
+        return store(self, pointers, values, mask, *rest)
+
+    with (
+        interpreting(),
+        patch.object(builder, "create_masked_load", counted_load),
+        patch.object(builder, "create_masked_store", counted_store),
+    ):
+        yield moved
+
+
 @dataclass(frozen=True)
 class Binary:
     """One compiled kernel, and what it needs of a GPU."""

@@ -3,7 +3,7 @@ import torch
 
 from covey.maths.truncation import reshape
 from covey.types import NO_TOKEN, Sampling
-from tests.kernels.triton.harness import ON_GPU, sizes
+from tests.kernels.triton.harness import ON_GPU, counting_traffic, sizes, unchecked_kernels
 from tests.kernels.twins import REFERENCE, assert_near
 
 pytestmark = pytest.mark.backends
@@ -33,7 +33,7 @@ def random_inputs(rows, vocabulary, dtype, device):
 
 
 @pytest.mark.parametrize(("sampling", "head"), SETTINGS, ids=str)
-@pytest.mark.parametrize(("rows", "vocabulary"), sizes([(4, 45), (5, 9001)], [(67, 151936)]))
+@pytest.mark.parametrize(("rows", "vocabulary"), sizes([(4, 45), (4, 9001)], [(67, 151936)]))
 def test_sample(kernels, device, dtype, rows, vocabulary, sampling, head):
     logits, uniforms, seen = random_inputs(rows, vocabulary, dtype, device)
     head = min(head, vocabulary)
@@ -117,7 +117,35 @@ def test_broken_logits_sample_a_real_token_with_no_probability(kernels, device, 
     assert not sampled.logprobs.isfinite().any()
 
 
+def test_rows_that_all_have_their_kept_set_need_no_cutoff(kernels, device):
+    logits, keep = torch.randn(2, 9, device=device), torch.tensor([[3], [4]], device=device)
+    only = torch.ones(2, dtype=torch.bool, device=device)
+    reshaped = reshape(logits, Sampling(top_p=0.5), None, keep, only, kernels.find_cutoff)
+    assert reshaped.isfinite().nonzero().tolist() == [[0, 3], [1, 4]]
+
+
+@pytest.mark.skipif(ON_GPU, reason="counted in the interpreter")
+@pytest.mark.parametrize(
+    ("sampling", "head", "favourite", "most"),
+    [
+        (Sampling(), 0, 0, 2.5),
+        (Sampling(), 32, 0, 2.5),
+        (Sampling(top_k=20, top_p=0.9), 0, 0, 4.5),
+        (Sampling(top_p=0.9), 0, 20, 3.5),
+        (Sampling(top_p=0.9), 0, 0, 13),
+    ],
+    ids=["plain", "head", "top-k", "top-p, peaked", "top-p, flat"],
+)
+def test_bytes_moved_for_each_logit(sampling, head, favourite, most):
+    logits = torch.randn(1, 65536, generator=torch.Generator().manual_seed(0)).bfloat16()
+    logits[0, 7] = favourite
+    with counting_traffic() as moved:
+        unchecked_kernels().sample(logits, torch.tensor([0.5]).double(), sampling, head)
+    assert 2 <= sum(moved) / logits.numel() <= most
+
+
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("kernels", [unchecked_kernels(), REFERENCE], ids=["Triton", "reference"])
 @pytest.mark.parametrize(("sampling", "head"), SETTINGS, ids=str)
 def test_sampling_replays_in_a_cuda_graph(kernels, device, sampling, head):
     logits, uniforms, seen = random_inputs(8, 151936, torch.bfloat16, device)
