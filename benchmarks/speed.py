@@ -43,8 +43,8 @@ def prepare(
         shape = random_models.SHAPES[workload.shape]
         built = random_models.build(shape, tokenizer, torch.device("cpu"))
         model = random_models.save(built, tokenizer, folder / "random")
-    if args.general:
-        model = stand_ins.unfused(model, folder / "general")
+    if args.unfused:
+        model = stand_ins.unfused(model, folder / "unfused")
     encode = tokenizer.encode
     count = int(settings.rollout.prompts) * max(args.steps, args.trl_steps)
     prompts = workloads.prompts(examples, count, workload.prompt_tokens, lambda t: len(encode(t)))
@@ -141,7 +141,7 @@ def measure(
             "model": workload.shape or workload.model,
             "overrides": args.overrides,
         }
-        about |= {"general": args.general, "hardware": _hardware(settings)}
+        about |= {"unfused": args.unfused, "hardware": _hardware(settings)}
         print(f"\n{name}: covey", flush=True)
         run = launch.run_covey(settings)
         sides = {"covey": summarise(run) | breakdown(run, settings)}
@@ -172,7 +172,7 @@ def _arguments() -> argparse.Namespace:
     add("--trl-python", help="an interpreter with benchmarks/requirements.txt installed")
     add("--no-peer", action="store_true", help="run only covey")
     add("--workloads", nargs="+", choices=[*WORKLOADS, "W5"], default=["W1", "W2", "W3"])
-    add("--general", action="store_true", help="keep the model off covey's fast path")
+    add("--unfused", action="store_true", help="keep the model off covey's fused block")
     add("--scale", type=int, help="covey only: W1 with this many times the prompts, against W1")
     add("--data", help="GSM8K's training file; by default $COVEY_GSM8K/train.jsonl, or the hub's")
     add("--steps", type=int, default=2, help="covey's steps")

@@ -37,7 +37,9 @@ def build(folder, *, rank=4, optimizer=None, stir=True, dtype="float32", device=
 
 def plain_twin(folder, built):
     """Stock `transformers` and PEFT with the same weights: the model, and its trained tensors."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     if built.rank:
         config = LoraConfig(r=built.rank, lora_alpha=2 * built.rank, target_modules="all-linear")
         model = get_peft_model(model, config).get_base_model()

@@ -19,8 +19,8 @@ SIZES = {
     "head_dim": 8,
     "max_position_embeddings": 256,
 }
-FAST_FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
-GENERAL_FAMILIES = ["gpt2", "gemma2"]
+FAST_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma2"]
+GENERAL_FAMILIES = ["bloom"]
 
 
 def tokenizer():

@@ -76,10 +76,10 @@ def test_evaluation_ends_at_the_mark_and_time_counts_up_to_it(tmp_path, stop, ev
     assert learning.summarise(run, 0.95)["seconds_to_mark"] is None
 
 
-def test_the_general_path_is_given_the_same_model(tiny_model, tmp_path):
-    folders = tiny_model(), stand_ins.unfused(tiny_model(), tmp_path / "general")
+def test_the_unfused_stand_in_is_the_same_model(tiny_model, tmp_path):
+    folders = tiny_model(), stand_ins.unfused(tiny_model(), tmp_path / "unfused")
     sides = [engines.build(folder) for folder in folders]
-    assert [side.engine.describe()["path"] for side in sides] == ["fast", "general"]
+    assert [side.engine.describe()["fused"] for side in sides] == [True, False]
     batch = [engines.trace((0, 5, 6), (7, 8, 9))]
     torch.testing.assert_close(*(side.learner.logprobs(batch)[0].logprobs for side in sides))
 

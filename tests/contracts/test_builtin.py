@@ -9,8 +9,9 @@ from tests.contracts.sampler import SamplerContract
 MODELS = {
     "fast-lora": ("llama", 4),
     "fast-all": ("qwen3", 0),
-    "general-lora": ("gpt2", 4),
-    "general-all": ("gemma2", 0),
+    "modules-lora": ("gpt2", 4),
+    "general-lora": ("bloom", 4),
+    "modules-all": ("gemma2", 0),
 }
 
 

@@ -12,83 +12,10 @@ import torch
 from covey.engine.decode_batch import DecodeBatch
 from covey.engine.memory import MemoryBudget
 from covey.models.fast.fused import FusedDecoder
-from covey.models.general.decoding import ContinuousDecoding
 from covey.types import Request, Sampling
 from tests import engines
-from tests.engines import plain_logprobs, sample, spy, trace
-
-OPENINGS = [(0, *range(10, 40)), (0, *range(45, 20, -1))]
-WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
-
-
-def first_turns(members=4, max_episode_tokens=200, **fields):
-    return [
-        Request(
-            shared_prefix,
-            10 * group + member,
-            6,
-            0,
-            max_episode_tokens=max_episode_tokens,
-            **fields,
-        )
-        for group, shared_prefix in enumerate(OPENINGS)
-        for member in range(members)
-    ]
-
-
-def after(request, completion, observed):
-    prompt = (*request.prompt, *completion.tokens, *observed)
-    shared_prefix = request.shared_prefix_len or len(request.prompt)
-    return replace(
-        request, prompt=prompt, seed=request.seed + 1000, shared_prefix_len=shared_prefix
-    )
-
-
-async def at_once(request):
-    pass
-
-
-def play(sampler, firsts, think=at_once, turns=5, longest=15):
-    """For each episode, each turn's request and completion."""
-
-    async def episode(request):
-        played = []
-        for _ in range(turns):
-            await think(request)
-            played.append((request, await sampler.sample(request)))
-            rng = random.Random(request.seed)
-            request = after(*played[-1], rng.choices(range(3, 50), k=rng.randint(0, longest)))
-        return played
-
-    async def everything():
-        return await asyncio.gather(*map(episode, firsts))
-
-    return asyncio.run(everything())
-
-
-def assert_plain(folder, built, episodes):
-    plain, _ = engines.plain_twin(folder, built)
-    for turns in episodes:
-        last = trace(turns[-1][0].prompt, turns[-1][1].tokens)
-        mask = [0] * len(last.tokens)
-        for request, completion in turns:
-            start, count = len(request.prompt), len(completion.tokens)
-            mask[start : start + count] = [1] * count
-        sampled = torch.tensor([token for _, actual in turns for token in actual.tokens])
-        expected = plain_logprobs(plain, last.tokens, mask).gather(1, sampled[:, None])[:, 0]
-        found = torch.cat([completion.logprobs for _, completion in turns])
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-
-
-def distinct_tokens(episodes):
-    """Each opening once, and all that follows it in each episode but for the last token."""
-    lasts = [turns[-1] for turns in episodes]
-    actual = sum(len(r.prompt) - r.shared_prefix_len + len(c.tokens) - 1 for r, c in lasts)
-    return actual + sum(map(len, {r.prompt[: r.shared_prefix_len] for r, _ in lasts}))
-
-
-def sum_of_prefixes(episodes):
-    return sum(len(r.prompt) + len(c.tokens) - 1 for turns in episodes for r, c in turns)
+from tests.engines import sample, spy, trace
+from tests.turns import after, assert_plain, distinct_tokens, first_turns, play, sum_of_prefixes
 
 
 @pytest.fixture
@@ -109,27 +36,9 @@ def test_five_turns_compute_each_token_once(tiny_model, monkeypatch, computed, f
     assert computed() == distinct_tokens(episodes) - 1 < sum_of_prefixes(episodes) / 4
 
 
-@pytest.mark.parametrize(
-    ("family", "config"),
-    [("gpt2", {}), ("gemma2", {}), ("qwen2", WINDOW), ("bloom", {}), ("mixtral", {})],
-)
-def test_the_general_path_keeps_turns_too(tiny_model, monkeypatch, family, config):
-    folder = tiny_model(family, **config)
-    built = engines.build(folder, rank=0)
-    assert built.engine.network.continuous_batching()
-    passes = spy(monkeypatch, ContinuousDecoding, "_run")
-    episodes = play(built.sampler, first_turns())
-    assert_plain(folder, built, episodes)
-    padded = sum(len(tokens) * max(map(len, tokens)) for (_, tokens), _ in passes)
-    assert distinct_tokens(episodes) <= padded < 1.3 * distinct_tokens(episodes)
-
-
-def test_a_model_whose_cache_cannot_be_kept_computes_each_history_again(tiny_model):
-    built = engines.build(tiny_model("gpt2"))
-    built.engine.network._continuous_batching = False
-    assert_plain(tiny_model("gpt2"), built, play(built.sampler, first_turns(2), turns=3))
-    built = engines.build(tiny_model("mamba"), rank=0)
-    assert_plain(tiny_model("mamba"), built, play(built.sampler, first_turns(1), turns=2))
+def test_the_general_path_computes_each_history_again(tiny_model):
+    built = engines.build(tiny_model("bloom"))
+    assert_plain(tiny_model("bloom"), built, play(built.sampler, first_turns(2), turns=3))
 
 
 def test_turns_are_kept_while_the_sampler_is_idle(tiny_model, computed):

@@ -142,6 +142,7 @@ class Engine:
             "dtype": str(self.dtype).removeprefix("torch."),
             "path": "general" if self._unsupported_reason else "fast",
             "reason": self._unsupported_reason,
+            "fused": isinstance(self.network, FastNetwork) and self.network.is_fused,
             "kernels": self.network.kernels.name,
             "sampler_precision": "int8" if self.int8 else "same",
             "threads": torch.get_num_threads(),

@@ -36,6 +36,7 @@ class FastNetwork:
     ) -> None:
         self.kernels = packing.kernels
         self.backbone = backbone
+        self.is_fused = isinstance(backbone, FusedBackbone)
         self.graphs = False
         """Whether decode steps are CUDA graphs."""
         self.state_bytes = 0

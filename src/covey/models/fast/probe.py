@@ -1,8 +1,11 @@
 """Choose how to run a model, by comparing the fast path with the model's plain forward pass."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from covey.kernels import cuda_graphs
 from covey.kernels.hardware import is_out_of_memory
@@ -22,7 +25,7 @@ _SEQUENCES = (PROBE, (*PROBE[:3], *PROBE[:2:-1]))
 def choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
     """The fastest network that matches the model, not yet packed. Raises `Unsupported` if none."""
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _eager_attention(model):
             return _choose(model, packing, longest)
     except Unsupported:
         raise
@@ -31,6 +34,20 @@ def choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
             raise
         detail = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise Unsupported(f"it fails on packed tokens ({detail})") from error
+
+
+@contextmanager
+def _eager_attention(model: Any) -> Iterator[None]:
+    """Run the model's own attention code. PyTorch's, the default, leaves out a soft cap."""
+    configs = [m.config for m in model.modules() if isinstance(m, PreTrainedModel)]
+    before = [config._attn_implementation for config in configs]
+    try:
+        for config in configs:
+            config._attn_implementation_internal = "eager"
+        yield
+    finally:
+        for config, name in zip(configs, before, strict=True):
+            config._attn_implementation_internal = name
 
 
 def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
