@@ -25,7 +25,7 @@ MODELS = {
     "dropout": ("fast", "llama", {"attention_dropout": 0.5}),
     "llama3 rope": ("fast", "llama", {"rope_parameters": LLAMA3}),
     "yarn": ("fast", "qwen2", {"rope_parameters": ROPE | {"rope_type": "yarn"}}),
-    "dynamic rope": ("general", "llama", {"rope_parameters": ROPE | {"rope_type": "dynamic"}}),
+    "dynamic rope": ("fast", "llama", {"rope_parameters": ROPE | {"rope_type": "dynamic"}}),
     "gelu": ("fast", "llama", {"hidden_act": "gelu"}),
     "short window": ("fast", "mistral", {"sliding_window": 6}),
     "some windows": ("fast", "qwen2", WINDOW),

@@ -184,10 +184,12 @@ class Engine:
             )
         # The margin covers the estimates' error, and lets a resumed run find the same budget.
         memory = wanted if wanted and wanted <= free * 0.9 else max(int(free * 0.7), _LEAST_MEMORY)
+        fast = self.network if isinstance(self.network, FastNetwork) else None
         footprint = Footprint.of(
             self._source.config,
             self.dtype.itemsize,
-            fast=not self._unsupported_reason,
+            fast.backbone.attention if fast else None,
+            fused=bool(fast and fast.is_fused),
             keeps_logits=isinstance(self.network, GeneralNetwork) and not self.network.transform,
         )
         if isinstance(self.network, FastNetwork):

@@ -1,8 +1,10 @@
 """The memory budget: size the KV cache, micro-batches and chunks of logits to fit in memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from covey.kernels.attention import AttentionSpec
 from covey.kernels.kv_cache import PAGE_TOKENS
 from covey.models.network import CacheCapacity
 
@@ -28,31 +30,51 @@ class Footprint:
     """A hybrid model's recurrent states, in bytes per slot."""
 
     @classmethod
-    def of(cls, config: Any, itemsize: int, *, fast: bool, keeps_logits: bool) -> "Footprint":
-        """Estimate the footprint from a `transformers` config, on the high side."""
+    def of(
+        cls,
+        config: Any,
+        itemsize: int,
+        attention: Sequence[AttentionSpec] | None,
+        *,
+        fused: bool,
+        keeps_logits: bool,
+    ) -> "Footprint":
+        """Estimate the footprint from a `transformers` config, on the high side.
+
+        `attention` is the fast path's attention layers, and None on the general path.
+        """
         config = config.get_text_config()
+        configs = list(config.per_layer_config) if config.is_heterogeneous else [config]
 
         def size(name: str, default: int) -> int:
-            value = getattr(config, name, None) or default
-            return int(max(value) if isinstance(value, list) else value)
+            """The largest value in any layer."""
+            values = [getattr(each, name, None) or default for each in configs]
+            return int(max(max(v) if isinstance(v, list | tuple) else v for v in values))
 
         hidden, layers = size("hidden_size", 4096), size("num_hidden_layers", 32)
         heads = size("num_attention_heads", 1)
-        head_dim = size("head_dim", hidden // heads)
-        kv = 2 * size("num_key_value_heads", heads) * head_dim
-        mlp = size("intermediate_size", 4 * hidden) * size("num_experts_per_tok", 1)
+        sizes = heads, size("num_key_value_heads", heads), size("head_dim", hidden // heads)
+        specs = attention or [AttentionSpec(*sizes, scale=1.0)] * layers
+        layers = max(layers, len(specs))
+        queries = max(spec.heads * spec.head_dim for spec in specs)
+        kvs = [2 * spec.kv_heads * spec.head_dim for spec in specs]
+        dense, routed = size("intermediate_size", 4 * hidden), size("num_experts_per_tok", 0)
+        shared = size("shared_expert_intermediate_size", size("shared_intermediate_size", 0))
+        experts = (routed + size("n_shared_experts", 0)) * size("moe_intermediate_size", dense)
+        # Each expert also has its own copy of the token's input and output.
+        mlp = max(dense, experts + shared + routed * hidden // 2)
         # Two float32 residuals, their norms, attention's inputs and output, and the MLP's middle.
-        layer = 8 * hidden + itemsize * (2 * hidden + 3 * heads * head_dim + 2 * kv + 4 * mlp)
-        if not fast:
-            layer *= 2
+        layer = 8 * hidden + itemsize * (2 * hidden + 3 * queries + 2 * max(kvs) + 4 * mlp)
+        if not fused:
+            layer *= 2  # Autograd keeps the inputs of many small operations.
         logits = 4 * _LOGIT_COPIES * size("vocab_size", 1)
         kept = logits if keeps_logits else 0
         return cls(
-            cache=layers * kv * itemsize,
+            cache=sum(kvs) * itemsize,
             activations=(layers + 2) * layer + kept,
             recomputed=layers * 4 * hidden + 3 * layer + kept,
             logits=logits,
-            paged=fast,
+            paged=attention is not None,
         )
 
 

@@ -49,12 +49,13 @@ class FastNetwork:
 
     def pack(self) -> None:
         """Hand the frozen weights to the kernels. The `transformers` model may no longer run."""
+        for parameter in self._names:
+            # One view into the mapped weights file would keep all of it resident.
+            is_mapped = parameter.is_cpu and not parameter.untyped_storage().resizable()
+            if is_mapped and not parameter.requires_grad and parameter.is_floating_point():
+                parameter.data = parameter.data.clone()
         self.backbone.pack()
         self._output.pack()
-        for parameter in self._names:
-            if not parameter.requires_grad and parameter.is_cpu and parameter.is_floating_point():
-                # One view into the mapped weights file would keep all of it resident.
-                parameter.data = parameter.data.clone()
 
     def refresh(self) -> None:
         self.backbone.pack()

@@ -1,32 +1,49 @@
-"""Choose how to run a model, by comparing the fast path with the model's plain forward pass."""
+"""The start-up probe: choose how to run a model, by comparing it with its plain forward pass.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+No list of families is trusted. The fused block is tried first, then the model's own modules. A
+candidate must give the plain logits on a prefix tree, in decode steps, and in a second turn.
+
+A short comparison cannot see what happens only far into a sequence, and bfloat16's rounding can
+hide a small error. So `tracing.py` and `_check_branches` make exact checks as well.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from covey.kernels import cuda_graphs
 from covey.kernels.hardware import is_out_of_memory
-from covey.models.fast import FastNetwork
+from covey.kernels.kv_cache import NewPage
+from covey.models.fast import FastNetwork, FastPolicy
 from covey.models.fast.decoder import Unsupported
 from covey.models.fast.fused import FusedBackbone
 from covey.models.fast.hybrid import state_bytes
 from covey.models.fast.modules import ModuleBackbone
 from covey.models.fast.projection import Packing, is_plain_linear
 from covey.models.fast.tracing import trace
-from covey.models.loading import text_decoder, trained_parameters
-from covey.models.logits import PROBE, agree, identity, output_transform, plain_logits
+from covey.models.loading import trained_parameters
+from covey.models.logits import agree, identity, output_transform
+from covey.models.multimodal import text_decoder
+from covey.models.network import CacheCapacity, DecodeSequence
+from covey.types import Request
 
-_SEQUENCES = (PROBE, (*PROBE[:3], *PROBE[:2:-1]))
+_PROMPT = (5, 9, 4)
+_REPLIES = ((6, 11, 7, 10, 8), (7, 8, 4, 6, 11))
+_SEQUENCES = [(*_PROMPT, *reply) for reply in _REPLIES]
 
 
 def choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
-    """The fastest network that matches the model, not yet packed. Raises `Unsupported` if none."""
+    """The fastest network that matches the model on up to `longest` tokens, not yet packed.
+
+    Raises `Unsupported` if there is none. The model is left able to run, with the same weights.
+    """
     try:
-        with torch.no_grad(), _eager_attention(model):
-            return _choose(model, packing, longest)
+        with torch.no_grad(), _eager_attention(model), _nonzero_adapters(model):
+            return _choose(model, packing, max(longest, len(_SEQUENCES[0])))
     except Unsupported:
         raise
     except Exception as error:  # A model's code can fail in any way on what it does not expect.
@@ -36,10 +53,134 @@ def choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
         raise Unsupported(f"it fails on packed tokens ({detail})") from error
 
 
+def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
+    backbone = text_decoder(model)
+    if backbone is model:
+        raise Unsupported(f"{type(model).__name__} has no `transformers` decoder inside it")
+    for name, module in model.named_modules(prefix="model"):
+        if _is_customised(module):
+            raise Unsupported(f"its module {name} is replaced or hooked")
+    traced = trace(backbone, packing.dtype, longest)
+    if not traced.attention:
+        raise Unsupported("it does not call `transformers`' attention interface")
+    transform = output_transform(model)
+    if transform is None or not is_plain_linear(model.get_output_embeddings()):
+        raise Unsupported("its logits are not a plain linear layer's")
+    expected = _plain_logits(model, backbone)
+
+    def probed(candidate: FusedBackbone | ModuleBackbone) -> FastNetwork:
+        network = FastNetwork(model, candidate, packing)
+        with torch.enable_grad():
+            policy = network.bind(trained_parameters(model))
+        if not network.is_fused:
+            _check_branches(policy, backbone.get_input_embeddings())
+        _check_tree(policy, expected)
+        network.state_bytes = state_bytes(policy.decoder)
+        wants_graphs = packing.kernels.capturable and cuda_graphs.enabled()
+        network.graphs = _check_decoding(policy, expected, wants_graphs=wants_graphs)
+        return network
+
+    if transform is identity and FusedBackbone.suits(backbone, traced):
+        with suppress(Unsupported):
+            return probed(FusedBackbone(backbone, traced, packing))
+    return probed(ModuleBackbone(backbone, traced, packing, transform))
+
+
+def _plain_logits(model: Any, backbone: Any) -> Tensor:
+    """The model's own logits for `_SEQUENCES`: [sequences, tokens, vocabulary]."""
+    seen = []
+    with (
+        backbone.register_forward_hook(lambda _, __, outputs: seen.append(outputs[0])),
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, x: seen.append(x[0])),
+    ):
+        ids = torch.tensor(_SEQUENCES, device=backbone.device)
+        logits = model(input_ids=ids, use_cache=False).logits
+    if len(seen) != 2 or not torch.equal(*seen):
+        raise Unsupported("it changes the hidden states between its decoder and its output layer")
+    return logits
+
+
+def _check_branches(policy: FastPolicy, embeddings: Any) -> None:
+    """Check that a branch depends on no other. A gradient shows that exactly, in any dtype."""
+    inputs = []
+
+    def differentiate(_module: Any, _tokens: Any, embedded: Tensor) -> Tensor:
+        inputs.append(embedded.detach().requires_grad_())
+        return inputs[-1].clone()
+
+    # A policy's copy of a module has the module's hooks.
+    with torch.enable_grad(), embeddings.register_forward_hook(differentiate):
+        hidden_states, nodes = policy.hidden_states([(5, 6, 9), (5, 7, 9), (5, 8, 9)])
+        [gradient] = torch.autograd.grad(hidden_states[nodes[1]].float().sin().sum(), inputs[:1])
+    sizes = gradient.flatten(0, -2).float().norm(dim=1)
+    if not sizes.index_fill(0, nodes[1], 0).max() <= 1e-6 * sizes.max():
+        raise Unsupported("it mixes tokens outside attention, in a way that covey does not know")
+
+
+def _check_tree(policy: FastPolicy, expected: Tensor) -> None:
+    hidden_states, nodes = policy.hidden_states(_SEQUENCES)
+    logits = policy.logits(hidden_states)[torch.stack(nodes)]
+    if not agree(logits, expected, policy.decoder.output.dtype):
+        raise Unsupported("its logits differ when sequences are packed")
+
+
+def _check_decoding(policy: FastPolicy, expected: Tensor, *, wants_graphs: bool) -> bool:
+    """Check a prefill, a second turn and decode steps. Returns whether to use CUDA graphs."""
+    decoding = policy.decoding(CacheCapacity(running=2, seqs=2, pages=3))
+    decoding.assign([NewPage(slot, 0, slot) for slot in (1, 2, 3)])
+    seqs = [DecodeSequence(Request(_PROMPT, 0, 5, 0), [], slot, 1) for slot in (2, 3)]
+    found, wanted = [], []
+
+    def step(new_prompts: dict[int, tuple[int, ...]]) -> None:
+        logits = decoding.logits(decoding.advance(new_prompts, seqs))
+        for seq, row in zip(seqs, logits, strict=True):
+            found.append(row)
+            wanted.append(expected[seq.slot - 2, len(_PROMPT) + seq.length - 1])
+            seq.cached = seq.length
+            seq.tokens.append(_REPLIES[seq.slot - 2][seq.length])
+
+    step({1: _PROMPT})
+    step({})
+    # The first episode's environment adds a token, and its next turn joins the other's decode step.
+    decoding.keep(first := seqs.pop(0))
+    turn = Request(_SEQUENCES[0][: len(_PROMPT) + 3], 0, 5, 0, shared_prefix_len=len(_PROMPT))
+    seqs.append(DecodeSequence(turn, [], first.slot, first.prompt_slot, first.cached))
+    step({})
+    if wants_graphs:
+        wants_graphs = _never_waits(lambda: step({}))
+    else:
+        step({})
+    if not agree(torch.stack(found), torch.stack(wanted), policy.decoder.output.dtype):
+        raise Unsupported("its logits differ when it decodes from covey's KV cache")
+    return wants_graphs
+
+
+def _never_waits(step: Callable[[], None]) -> bool:
+    """Whether a step runs without waiting for the GPU or uploading to it, as a graph's must."""
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    except RuntimeError as error:
+        if "synchroniz" not in str(error):
+            raise
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    return True
+
+
+def _is_customised(module: Any) -> bool:
+    """Whether a module has a replaced `forward`, or a hook that is not `transformers`' own."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    libraries = {getattr(hook, "__module__", "").partition(".")[0] for hook in hooks}
+    return "forward" in vars(module) or bool(libraries - {"transformers"})
+
+
 @contextmanager
 def _eager_attention(model: Any) -> Iterator[None]:
     """Run the model's own attention code. PyTorch's, the default, leaves out a soft cap."""
-    configs = [m.config for m in model.modules() if isinstance(m, PreTrainedModel)]
+    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
     before = [config._attn_implementation for config in configs]
     try:
         for config in configs:
@@ -50,32 +191,17 @@ def _eager_attention(model: Any) -> Iterator[None]:
             config._attn_implementation_internal = name
 
 
-def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
-    backbone = text_decoder(model)
-    if backbone is model:
-        raise Unsupported(f"{type(model).__name__} has no `transformers` decoder inside it")
-    for name, module in model.named_modules(prefix="model"):
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-            raise Unsupported(f"its module {name} is replaced or hooked")
-        if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
-            raise Unsupported(f"its rotary positions are {module.rope_type}")
-    transform = output_transform(model)
-    if transform is None or not is_plain_linear(model.get_output_embeddings()):
-        raise Unsupported("its output layer is not a plain linear one")
-    traced = trace(backbone, packing.dtype, longest)
-    if not traced.attention:
-        raise Unsupported("it does not call `transformers`' attention interface")
-    fuses = transform is identity and FusedBackbone.suits(backbone, traced)
-    if fuses:
-        network = FastNetwork(model, FusedBackbone(backbone, traced, packing), packing)
-    else:
-        network = FastNetwork(model, ModuleBackbone(backbone, traced, packing, transform), packing)
-    policy = network.bind(trained_parameters(model))
-    hidden_states, nodes = policy.hidden_states(_SEQUENCES)
-    for sequence, rows in zip(_SEQUENCES, nodes, strict=True):
-        logits = policy.logits(hidden_states[rows])
-        if not agree(logits, plain_logits(model, sequence), packing.dtype):
-            raise Unsupported("its logits differ on a prefix tree")
-    network.state_bytes = state_bytes(policy.decoder)
-    network.graphs = fuses and packing.kernels.capturable and cuda_graphs.enabled()
-    return network
+@contextmanager
+def _nonzero_adapters(model: Any) -> Iterator[None]:
+    """Fill the half of a new adapter that starts at zero, and so would hide any fault in it."""
+    trained = trained_parameters(model).items()
+    blank = [matrix for name, matrix in trained if ".lora_" in name and not matrix.any()]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for matrix in blank:
+            noise = torch.randn(matrix.shape, generator=generator)
+            matrix.copy_(noise * 0.05 / min(matrix.shape) ** 0.5)
+        yield
+    finally:
+        for matrix in blank:
+            matrix.zero_()

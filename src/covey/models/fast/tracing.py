@@ -4,9 +4,10 @@ It also looks for what a short comparison of outputs would miss, and raises `Uns
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class Trace:
 
 def trace(backbone: Any, dtype: torch.dtype, longest: int) -> Trace:
     """Trace a model's text backbone, for sequences of up to `longest` tokens."""
-    tracer = _Tracer(max(longest, _TOKENS))
+    tracer = _Tracer(max(longest, _TOKENS + 1))
     binding = Binding(Tensor.detach, dtype, {}, _NAME)
     modules = binding.module(backbone)
     for module in backbone.modules():
@@ -60,10 +61,13 @@ def trace(backbone: Any, dtype: torch.dtype, longest: int) -> Trace:
     try:
         with torch.no_grad(), run_as(Pass(_NO_CONTEXT)), tracer:
             output = modules(input_ids=tokens, position_ids=positions, use_cache=False)
+        for check in tracer.rotations:
+            check(tracer.longest)
     finally:
         _tracer.reset(reset)
-        for module in modules.modules():
-            del module.forward  # It refers to its module, and the cycle would keep the weights.
+        for module in backbone.modules():
+            # It refers to its module, and the cycle would keep the weights.
+            vars(binding.module(module)).pop("forward", None)
     return tracer.result(dtype, output[0].shape[-1])
 
 
@@ -76,6 +80,9 @@ class _Tracer(TorchFunctionMode):
         self.attention: list[AttentionSpec] = []
         self.attention_modules: set[Any] = set()
         self.stack: list[Any] = []
+        self.windows: dict[_Mask, int] = {}
+        self.rotations: list[Callable[[int], None]] = []
+        """A check of each call of a rotary embedding, which takes the longest length."""
         self._calls: list[tuple[Any, Any, Tensor | None]] = []
         """Each call's module and caller, and its input if that is one tensor."""
         self._owners: dict[int, list[Any]] = {}
@@ -93,6 +100,8 @@ class _Tracer(TorchFunctionMode):
             caller = self.stack[-1] if self.stack else None
             self._calls.append((module, caller, args[0] if takes_one else None))
             self.stack.append(module)
+            if any("inv_freq" in name for name in copied._buffers):
+                self.rotations.append(partial(_check_rotation, forward, args, kwargs))
             try:
                 return forward(*args, **kwargs)
             finally:
@@ -111,6 +120,9 @@ class _Tracer(TorchFunctionMode):
             in_layer = any(isinstance(each, GradientCheckpointingLayer) for each in self.stack)
             self._counting[self.stack[-1]] = in_layer
         for argument in args:
+            if isinstance(argument, torch.nn.Parameter) and argument.requires_grad:
+                # The copy has other tensors, so this module reaches past it to the model's own.
+                raise Unsupported(f"its {type(self.stack[-1]).__name__} holds on to a weight")
             owners = self._owners.get(id(argument), ())
             self._read_by_others.update(owner for owner in owners if owner is not self.stack[-1])
         return result
@@ -141,6 +153,27 @@ class _Tracer(TorchFunctionMode):
 _tracer: ContextVar[_Tracer] = ContextVar("tracer")
 
 
+def _check_rotation(
+    forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], longest: int
+) -> None:
+    """Check that a rotary embedding treats a position alike whatever else is in the batch.
+
+    "dynamic" and "longrope" embeddings change all their frequencies once any position is far.
+    """
+
+    def with_far_end(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.is_floating_point():
+            return value
+        return torch.cat([value[..., :-1], torch.full_like(value[..., -1:], longest - 1)], dim=-1)
+
+    near = forward(*args, **kwargs)
+    far = forward(*map(with_far_end, args), **{k: with_far_end(v) for k, v in kwargs.items()})
+    near, far = (output if isinstance(output, Tensor) else output[0] for output in (near, far))
+    axis = near.shape.index(_TOKENS)
+    if not torch.equal(near.narrow(axis, 0, _TOKENS - 1), far.narrow(axis, 0, _TOKENS - 1)):
+        raise Unsupported(f"its rotary frequencies change within {longest:,} tokens")
+
+
 @dataclass(frozen=True)
 class _Mask:
     """Stands for an attention mask. A model that computes with its mask fails on this."""
@@ -150,7 +183,7 @@ class _Mask:
 
     def window(self, longest: int, device: torch.device) -> int:
         """The mask's sliding window, or 0 if that never matters in `longest` tokens."""
-        keys = torch.arange(longest + 1, device=device)[:longest]
+        keys = torch.arange(longest, device=device)
         queries = keys[[0, 1, longest // 2, -2, -1]]
         allowed = self.allows(keys[0], keys[0], queries[:, None], keys[None])
         window = int(allowed[-1].sum()) % longest
@@ -186,7 +219,9 @@ def _attention(
     if (batch, count, keys, key.shape[1]) != (1, _TOKENS, _TOKENS, kv_heads):
         raise Unsupported("its attention has other keys than one for each token")
     tracer.attention_modules.add(tracer.stack[-1])
-    window = attention_mask.window(tracer.longest, query.device)
+    if attention_mask not in tracer.windows:
+        tracer.windows[attention_mask] = attention_mask.window(tracer.longest, query.device)
+    window = tracer.windows[attention_mask]
     scale = head_dim**-0.5 if scaling is None else float(scaling)
     tracer.attention.append(
         AttentionSpec(heads, kv_heads, max(head_dim, value_dim), scale, window, softcap or 0.0)
