@@ -124,8 +124,8 @@ class Binding:
             name: None if child is None else self.module(child)
             for name, child in module._modules.items()
         }
-        # As plain attributes, they are found without `Module.__getattr__`, which is slow.
-        state.update(state["_parameters"], **state["_modules"])
+        # As plain attributes, children are found without `Module.__getattr__`, which is slow.
+        state.update(state["_modules"])
         return result
 
     def tensor(self, parameter: Tensor) -> Tensor:

@@ -74,8 +74,8 @@ def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
             policy = network.bind(trained_parameters(model))
         if not network.is_fused:
             _check_branches(policy, backbone.get_input_embeddings())
+            network.state_bytes = state_bytes(policy.decoder)
         _check_tree(policy, expected)
-        network.state_bytes = state_bytes(policy.decoder)
         wants_graphs = packing.kernels.capturable and cuda_graphs.enabled()
         network.graphs = _check_decoding(policy, expected, wants_graphs=wants_graphs)
         return network

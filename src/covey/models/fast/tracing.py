@@ -181,6 +181,12 @@ class _Mask:
     allows: Callable[..., Tensor]
     """Maps the indices of a batch, a head, a query and a key to whether they may attend."""
 
+    def __getitem__(self, index: Any) -> "_Mask":
+        slices = index if isinstance(index, tuple) else (index,)
+        if any(each not in (slice(None), slice(0, None)) for each in slices):
+            raise Unsupported("it cuts its attention mask")
+        return self
+
     def window(self, longest: int, device: torch.device) -> int:
         """The mask's sliding window, or 0 if that never matters in `longest` tokens."""
         keys = torch.arange(longest, device=device)
