@@ -88,11 +88,13 @@ class Int8Linear(Linear):
 
     def _product(self, x: Tensor) -> Tensor:
         rounded, scales = self._quantize(x)
-        # Both dtypes hold every int8 exactly. Only the CPU multiplies int8 of any shape.
         if x.is_cpu:
             sums = torch._int_mm(rounded, self.weight.T)
+        elif x.is_cuda and self.outputs % 8 == 0:  # cuBLAS takes only some shapes.
+            padded = functional.pad(rounded, (0, 0, 0, -len(x) % 32))
+            sums = torch._int_mm(padded, self.weight.T)[: len(x)]
         else:
-            sums = rounded.to(self.dtype) @ self.weight.to(self.dtype).T
+            sums = rounded.float() @ self.weight.float().T
         y = sums * self._scales.T * scales
         return (y if self.bias is None else y + self.bias).to(self.dtype)
 
@@ -112,7 +114,10 @@ def _hadamard(device: torch.device) -> Tensor:
 
 
 class NF4Linear(Linear):
-    """Several 4-bit bitsandbytes layers with one input, each dequantized only for its product."""
+    """Several 4-bit bitsandbytes layers with one input.
+
+    On a GPU, a product with few rows reads the 4-bit weight as it is. Other products dequantize it.
+    """
 
     def __init__(self, parts: Sequence[Any], bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__(torch.empty(0, dtype=dtype), bias)
@@ -128,27 +133,10 @@ class NF4Linear(Linear):
 
 
 def _nf4_product(x: Tensor, layer: Any) -> Tensor:
-    y = _NF4Product.apply(x, layer.weight)
+    from bitsandbytes import matmul_4bit
+
+    y = matmul_4bit(x, layer.weight.data, layer.weight.quant_state)
     if not hasattr(layer, "frozen_down"):
         return y
     # An `AdaptedLinear4bit` has the run's starting adapters beside its weight.
     return torch.addmm(y, x @ layer.frozen_down.T, layer.frozen_up.T)
-
-
-class _NF4Product(torch.autograd.Function):
-    """A product that dequantizes its weight again in the backward pass, instead of saving it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any) -> Tensor:
-        ctx.weight = weight
-        return x @ _dequantize(weight, x.dtype).T
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ _dequantize(ctx.weight, grad.dtype), None
-
-
-def _dequantize(weight: Any, dtype: torch.dtype) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(weight.data, weight.quant_state).to(dtype)
