@@ -5,12 +5,11 @@ import pytest
 import torch
 
 from covey.kernels.attention import AttentionSpec
-from covey.kernels.kv_cache import DecodeRow, NewPage, PrefillChunk, pages_for
+from covey.kernels.kv_cache import DecodeRow, KVCache, NewPage, PrefillChunk, pages_for
 from covey.kernels.prefix_tree import pack
 from tests.kernels.twins import REFERENCE, assert_near, assert_twins
 
 CPU = torch.device("cpu")
-HEADS = [(4, 2, 8), (9, 3, 64), (2, 2, 21), (7, 1, 128)]
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +24,27 @@ def spec_of(heads, kv_heads, head_dim, **options):
     return AttentionSpec(heads, kv_heads, head_dim, **{"scale": head_dim**-0.5} | options)
 
 
+# Each is a spec, and whether the layer has sinks.
+LAYERS = {
+    "plain": (spec_of(9, 3, 64), False),
+    "plain, odd size": (spec_of(2, 2, 21), False),
+    "scale, sinks": (spec_of(7, 1, 128, scale=0.05), True),
+    "short window": (spec_of(4, 2, 8, window=5), False),
+    "softcap, largest size": (spec_of(2, 1, 512, softcap=1.5), False),
+    "everything": (spec_of(16, 2, 21, scale=0.3, window=70, softcap=8.0), True),
+}
+
+
+@pytest.fixture(params=LAYERS)
+def layer(request, dtype):
+    spec, has_sinks = LAYERS[request.param]
+    return spec, (2 * torch.randn(spec.heads)).to(dtype) if has_sinks else None
+
+
+def random_qkv(tokens, spec, dtype):
+    return torch.randn(tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim).to(dtype)
+
+
 def forest(count, longest):
     """Sequences that branch from one another at random depths, and some that share nothing."""
     rng, sequences = random.Random(count), [()]
@@ -35,13 +55,50 @@ def forest(count, longest):
     return pack(sequences[1:], CPU)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
 @pytest.mark.parametrize(("count", "longest"), [(2, 2), (30, 6), (7, 150)])
-def test_tree_attention(native, dtype, heads, kv_heads, head_dim, count, longest):
-    tree = forest(count, longest)
-    qkv = torch.randn(len(tree.tokens), heads + 2 * kv_heads, head_dim).to(dtype)
-    spec = spec_of(heads, kv_heads, head_dim)
-    assert_twins(native, lambda kernels, x: kernels.attend(x, tree, spec), [qkv], dtype)
+def test_tree_attention(native, dtype, layer, count, longest):
+    tree, (spec, sinks) = forest(count, longest), layer
+    qkv = random_qkv(len(tree.tokens), spec, dtype)
+    inputs = [qkv] if sinks is None else [qkv, sinks]
+    assert_twins(native, lambda kernels, x, *s: kernels.attend(x, tree, spec, *s), inputs, dtype)
+
+
+@pytest.mark.parametrize("window", [1, 2, 64, 10**12])
+def test_a_window_in_a_tree_counts_depths(native, dtype, window):
+    tree, spec = forest(12, 60), spec_of(2, 1, 8, window=window)
+    qkv = random_qkv(len(tree.tokens), spec, dtype)
+    assert_near(native.attend(qkv, tree, spec), REFERENCE.attend(qkv.float(), tree, spec), dtype)
+
+
+def test_pages_before_the_window_are_not_read(native, dtype):
+    spec, tree = spec_of(2, 1, 8, window=20), pack([tuple(range(200))], CPU)
+    qkv = random_qkv(200, spec, dtype)
+    expected = REFERENCE.attend(qkv.float(), tree, spec)
+    qkv[:128] = torch.nan  # A value that is read gives NaN, even with a weight of 0.
+    found = native.attend(qkv.requires_grad_(), tree, spec)
+    assert_near(found[180:], expected[180:], dtype)
+    assert torch.autograd.grad(found.sum(), qkv)[0][180:].isfinite().all()
+
+    cache, qkv = cache_of(native, [spec], dtype, [64, 136]), qkv.detach()
+    store(cache, 0, 1, qkv[:64])
+    found = cache.extend([PrefillChunk(2, 0, 135, 1, 64)])(0, qkv[64:199])
+    assert_near(found[116:], expected[180:199], dtype)
+    assert_near(cache.decode(rows_of([2], [135], [1], [64]))(0, qkv[199:]), expected[199:], dtype)
+
+
+def test_extreme_sinks_and_caps_keep_their_precision(native, dtype):
+    tree, spec = forest(5, 20), spec_of(3, 1, 8, softcap=1e4)
+    qkv, sinks = random_qkv(len(tree.tokens), spec, dtype), torch.tensor([-torch.inf, 200, -200])
+    expected = REFERENCE.attend(qkv.float(), tree, spec, sinks)
+    assert_near(native.attend(qkv, tree, spec, sinks), expected, dtype)
+
+
+@pytest.mark.parametrize("spec", [spec_of(49, 1, 8), spec_of(1, 1, 520)])
+def test_heads_too_large_or_many_for_c_take_the_reference(native, dtype, spec):
+    tree = forest(2, 5)
+    qkv = random_qkv(len(tree.tokens), spec, dtype)
+    assert torch.equal(native.attend(qkv, tree, spec), REFERENCE.attend(qkv, tree, spec))
+    assert type(native.kv_cache([spec_of(2, 1, 8), spec], 2, 2, dtype, CPU)) is KVCache
 
 
 def test_large_scores_do_not_overflow(native, dtype):
@@ -112,12 +169,12 @@ def rows_of(slots, lengths, prompt_slots, prompt_lengths):
     return torch.tensor(rows)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
-def test_decoding(native, dtype, heads, kv_heads, head_dim):
-    specs, sizes = [spec_of(heads, kv_heads, head_dim)] * 2, [131, 1, 64, *[67] * 21]
+def test_decoding(native, dtype, layer):
+    spec, sinks = layer
+    specs, sizes = [spec_of(3, 1, 40, window=2), spec], [131, 1, 64, *[67] * 21]
     fast = cache_of(native, specs, dtype, sizes)
     reference = cache_of(REFERENCE, specs, torch.float32, sizes)
-    qkv = torch.randn(140, heads + 2 * kv_heads, head_dim).to(dtype)
+    qkv = random_qkv(140, spec, dtype)
     for slot in (1, 2, 3):
         prompt = qkv[torch.randperm(140)[: sizes[slot - 1]]]
         store(fast, 1, slot, prompt)
@@ -132,17 +189,18 @@ def test_decoding(native, dtype, heads, kv_heads, head_dim):
         part = [lengths[slot] for slot in slots]
         rows = rows_of(slots, part, prompts, [sizes[prompt - 1] for prompt in prompts])
         new = qkv[torch.randperm(140)[: len(slots)]]
-        assert_near(fast.decode(rows)(1, new), reference.decode(rows)(1, new.float()), dtype)
+        expected = reference.decode(rows)(1, new.float(), sinks)
+        assert_near(fast.decode(rows)(1, new, sinks), expected, dtype)
         for slot in slots:
             lengths[slot] += 1
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
-def test_a_run_of_tokens_is_one_step_after_another(native, dtype, heads, kv_heads, head_dim):
-    specs, sizes = [spec_of(heads, kv_heads, head_dim)], [150, 150, 150, 70, 3]
+def test_a_run_of_tokens_is_one_step_after_another(native, dtype, layer):
+    spec, sinks = layer
+    specs, sizes = [spec], [150, 150, 150, 70, 3]
     fast, stepped = (cache_of(native, specs, dtype, sizes) for _ in range(2))
     reference = cache_of(REFERENCE, specs, torch.float32, sizes)
-    qkv = torch.randn(200, heads + 2 * kv_heads, head_dim).to(dtype)
+    qkv = random_qkv(200, spec, dtype)
     for cache, part in ((fast, qkv), (stepped, qkv), (reference, qkv.float())):
         store(cache, 0, 4, part[:70])
         store(cache, 0, 5, part[:3])
@@ -155,15 +213,27 @@ def test_a_run_of_tokens_is_one_step_after_another(native, dtype, heads, kv_head
         ],
     ):
         new = qkv[torch.randperm(200)[: sum(run.tokens for run in runs)]]
-        found = fast.extend(runs)(0, new)
-        assert_near(found, reference.extend(runs)(0, new.float()), dtype)
+        found = fast.extend(runs)(0, new, sinks)
+        assert_near(found, reference.extend(runs)(0, new.float(), sinks), dtype)
         steps = [
             rows_of([run.slot], [at], [run.prompt_slot], [run.prompt_length])
             for run in runs
             for at in range(run.start, run.end)
         ]
-        one_by_one = [stepped.decode(rows)(0, new[at, None]) for at, rows in enumerate(steps)]
+        one_by_one = [
+            stepped.decode(rows)(0, new[at, None], sinks) for at, rows in enumerate(steps)
+        ]
         assert torch.equal(found, torch.cat(one_by_one))
+
+
+def test_a_decoded_row_does_not_depend_on_its_batch(native, dtype, layer):
+    (spec, sinks), lengths = layer, [0, 3, 20, 69, 100] * 2
+    cache, qkv = cache_of(native, [spec], dtype, [90, *[101] * 10]), random_qkv(101, spec, dtype)
+    for slot, length in enumerate([90, *lengths], 1):
+        store(cache, 0, slot, qkv[-(length or 1) :])
+    rows = rows_of(range(2, 12), lengths, [1] * 10, [90] * 10)
+    alone = [cache.decode(rows[at, None])(0, qkv[at, None], sinks) for at in range(10)]
+    assert torch.equal(cache.decode(rows)(0, qkv[:10], sinks), torch.cat(alone))
 
 
 @pytest.mark.parametrize("row", [(3, 0, 1, 1), (2, 64, 1, 1), (2, -1, 1, 1), (2, 0, 0, 1)])

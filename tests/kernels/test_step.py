@@ -54,7 +54,8 @@ def decoder_of(native, dtype, *, int8=False, head_norms=False, rank=0):
 )
 def test_a_fused_step_gives_the_bits_of_the_decoders_loop(native, dtype, options):
     decoder = decoder_of(native, dtype, **options)
-    caches = [cache_of(native, [SPEC] * 2, dtype, SLOT_TOKENS) for _ in range(2)]
+    specs = [SPEC, replace(SPEC, scale=0.1, window=3, softcap=2.0)]
+    caches = [cache_of(native, specs, dtype, SLOT_TOKENS) for _ in range(2)]
     for layer in range(2):
         qkv = torch.randn(5, HEADS + 2 * KV_HEADS, DIM).to(dtype)
         for cache in caches:
@@ -91,6 +92,8 @@ def test_parts_that_do_not_fit_are_refused(native, dtype):
         native.fuse([replace(first, mlp_norm=torch.ones(3))] * 2, EPS, cache)
     with pytest.raises(ValueError, match="not for 3 layers"):
         native.fuse([first] * 3, EPS, cache)
+    with pytest.raises(ValueError, match="one head size"):
+        native.fuse(decoder.layers, EPS, cache_of(native, [SPEC, spec_of(6, 2, 8)], dtype, [1]))
     start = decoder.embed(torch.tensor([1]), torch.tensor([4]))
     with pytest.raises(IndexError, match="does not fit"):
         native.fuse(decoder.layers, EPS, cache)(*start, rows_of([93], [0], [1], [1]))

@@ -17,7 +17,7 @@ from covey.kernels.grouped import GroupedLinear
 from covey.kernels.kv_cache import DecodeRow, KVCache
 from covey.kernels.linear import ROTATION, Linear
 from covey.kernels.native import heap, recurrent
-from covey.kernels.native.attention import Heads, NativeKVCache, TreeAttention, supports
+from covey.kernels.native.attention import NativeKVCache, TreeAttention, supports
 from covey.kernels.native.grouped import PackedGroupedLinear
 from covey.kernels.native.library import Library, require_shape
 from covey.kernels.native.linear import PackedLinear
@@ -87,9 +87,9 @@ class NativeKernels(Kernels):
     def attend(
         self, qkv: Tensor, tree: PrefixTree, spec: AttentionSpec, sinks: Tensor | None = None
     ) -> Tensor:
-        if sinks is not None or not supports(spec):
+        if not supports(spec):
             return super().attend(qkv, tree, spec, sinks)
-        return TreeAttention.apply(self._library, qkv.contiguous(), tree.positions, spec.kv_heads)
+        return TreeAttention.apply(self._library, qkv.contiguous(), tree.positions, spec, sinks)
 
     def convolve(self, x: Tensor, taps: Tensor, conv: Convolution) -> Tensor:
         return recurrent.convolve(self._library, x, taps, conv)
@@ -130,19 +130,21 @@ _NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
 _PRODUCTS = ("qkv", "attention_out", "gate_up", "mlp_out")
 
 
-class _Block(Structure):
-    """One layer's weights, as in c/step.c. It keeps the tensors that it points at alive."""
+class _LayerWeights(Structure):
+    """One layer's `LayerWeights`, as in c/step.c. It keeps alive the tensors that it points at."""
 
     _fields_ = tuple((name, c_void_p) for name in (*_NORMS, *_PRODUCTS))
 
-    def __init__(self, layer: LayerWeights, heads: Heads, width: int) -> None:
+    def __init__(self, layer: LayerWeights, spec: AttentionSpec, width: int) -> None:
         norms = [layer.attention_norm, layer.mlp_norm, *(layer.qk_norms or ())]
         self.norms = [norm.detach().float().contiguous() for norm in norms]
         self.products = [getattr(layer, name).packed for name in _PRODUCTS]
-        for norm, size in zip(self.norms, (width, width, heads.dim, heads.dim), strict=False):
+        for norm, size in zip(
+            self.norms, (width, width, spec.head_dim, spec.head_dim), strict=False
+        ):
             require_shape(norm, size)
-        mixed, inner = heads.heads * heads.dim, self.products[-1].inputs
-        qkv = mixed + 2 * heads.kv_heads * heads.dim
+        mixed, inner = spec.heads * spec.head_dim, self.products[-1].inputs
+        qkv = mixed + 2 * spec.kv_heads * spec.head_dim
         sizes = [(product.inputs, product.outputs) for product in self.products]
         if sizes != [(width, qkv), (mixed, width), (width, 2 * inner), (inner, width)]:
             raise ValueError(f"Products of {sizes} inputs and outputs do not make a layer.")
@@ -166,15 +168,17 @@ class FusedStep:
     def __init__(
         self, library: Library, layers: Sequence[LayerWeights], eps: float, cache: NativeKVCache
     ) -> None:
-        spec = cache.layers[0]
-        if list(cache.layers) != [spec] * len(layers):
-            raise ValueError(f"The KV cache is not for {len(layers)} layers of one kind.")
+        self._head_dim = cache.layers[0].head_dim  # All layers take the same cos and sin.
+        if [spec.head_dim for spec in cache.layers] != [self._head_dim] * len(layers):
+            raise ValueError(f"The KV cache is not for {len(layers)} layers of one head size.")
         self._library, self._eps, self._cache = library, eps, cache
         self._width = len(layers[0].attention_norm)
-        self._heads = Heads(spec.heads + 2 * spec.kv_heads, spec.kv_heads, spec.head_dim)
-        self._blocks = [_Block(layer, self._heads, self._width) for layer in layers]
-        self._array = (_Block * len(layers))(*self._blocks)
-        products = [product for block in self._blocks for product in block.products]
+        self._layers = [
+            _LayerWeights(layer, spec, self._width)
+            for layer, spec in zip(layers, cache.layers, strict=True)
+        ]
+        self._array = (_LayerWeights * len(layers))(*self._layers)
+        products = [product for layer in self._layers for product in layer.products]
         # An int8 row is padded to whole rotations.
         self._widest = max(max(p.inputs + ROTATION, p.outputs, p.total_rank) for p in products)
 
@@ -186,12 +190,12 @@ class FusedStep:
         for tensor in residual, update:
             require_shape(tensor, count, self._width)
         for tensor in cos, sin:
-            require_shape(tensor, count, self._heads.dim // 2)
+            require_shape(tensor, count, self._head_dim // 2)
         residual, update = residual.clone(), update.clone()
         a, b, hidden = update.new_empty(3, count, self._widest)
         x_int8, scales = torch.empty_like(a, dtype=torch.uint8), residual.new_empty(count)
         scratch = a, b, hidden, x_int8, scales
-        model = self._array, len(self._array), self._heads, self._eps
+        model = self._array, len(self._array), self._cache.spec_array, self._eps
         if not self._library.decode_layers(
             *model, pools, rows, count, cos, sin, residual, update, *scratch
         ):

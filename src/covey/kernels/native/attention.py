@@ -1,7 +1,7 @@
 """Attention in C, over a prefix tree and over the KV cache. Keys and values are packed in pages."""
 
 from collections.abc import Callable, Sequence
-from ctypes import Structure, c_int64, c_void_p, memset, sizeof
+from ctypes import Structure, c_float, c_int64, c_void_p, memset, sizeof
 from typing import Any
 
 import torch
@@ -16,25 +16,39 @@ from covey.kernels.prefix_tree import PrefixTree
 
 # As in c/attention.h.
 _MAX_QUERIES = 48
-_MAX_HEAD_DIM = 256
-
-
-class Heads(Structure):
-    """The head layout of a qkv tensor, as `Heads` in c/attention.h."""
-
-    _fields_ = (("heads", c_int64), ("kv_heads", c_int64), ("dim", c_int64))
-
-    def __init__(self, all_heads: int, kv_heads: int, dim: int) -> None:
-        heads = all_heads - 2 * kv_heads
-        if heads <= 0 or heads % kv_heads or heads > _MAX_QUERIES * kv_heads:
-            raise ValueError(f"{heads} query heads cannot share {kv_heads} key-value heads.")
-        super().__init__(heads, kv_heads, dim)
+_MAX_HEAD_DIM = 512
 
 
 def supports(spec: AttentionSpec) -> bool:
-    """Whether the C kernels take a layer of this kind."""
-    usual = spec.scale == spec.head_dim**-0.5 and not (spec.window or spec.softcap)
-    return usual and spec.head_dim <= _MAX_HEAD_DIM and spec.heads <= _MAX_QUERIES * spec.kv_heads
+    """Whether a layer's heads are small and few enough for the C kernels' fixed buffers."""
+    return spec.head_dim <= _MAX_HEAD_DIM and spec.heads <= _MAX_QUERIES * spec.kv_heads
+
+
+class _Spec(Structure):
+    """An `AttentionSpec` as in c/attention.h, checked so that C stays within its buffers."""
+
+    _fields_ = (
+        *((name, c_int64) for name in ("heads", "kv_heads", "dim", "window")),
+        *((name, c_float) for name in ("scale", "softcap")),
+    )
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        if spec.heads <= 0 or spec.heads % spec.kv_heads or spec.window < 0 or not supports(spec):
+            raise ValueError(f"The C kernels cannot attend with {spec}.")
+        sizes = spec.heads, spec.kv_heads, spec.head_dim, spec.window
+        super().__init__(*sizes, spec.scale, spec.softcap)
+
+
+def _require_qkv(qkv: Tensor, tokens: int, spec: AttentionSpec) -> None:
+    require_shape(qkv, tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim)
+
+
+def _float_sinks(sinks: Tensor | None, spec: AttentionSpec) -> Tensor | None:
+    """The sinks as C reads them: contiguous float32 [heads]."""
+    if sinks is None:
+        return None
+    require_shape(sinks, spec.heads)
+    return sinks.float().contiguous()
 
 
 def _page_words(library: Library, dim: int) -> int:
@@ -50,36 +64,49 @@ class TreeAttention(torch.autograd.Function):
     """`Kernels.attend` in C, with its gradient. The nodes' depths give the tree's shape."""
 
     @staticmethod
-    def forward(ctx: Any, library: Library, qkv: Tensor, depths: Tensor, kv_heads: int) -> Tensor:
-        nodes, heads = len(qkv), Heads(qkv.shape[1], kv_heads, qkv.shape[2])
+    def forward(
+        ctx: Any,
+        library: Library,
+        qkv: Tensor,
+        depths: Tensor,
+        spec: AttentionSpec,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        nodes, c_spec, sinks = len(qkv), _Spec(spec), _float_sinks(sinks, spec)
+        _require_qkv(qkv, nodes, spec)
         require_shape(depths, nodes)
         ends = torch.empty(pages_for(nodes) * PAGE_TOKENS, dtype=torch.int32)
         library.find_ends(depths, nodes, ends)
-        pages = _empty_pages(library, kv_heads * pages_for(nodes), heads.dim)
-        outputs = qkv.new_empty(nodes, heads.heads * heads.dim)
-        log_masses = torch.empty(nodes, heads.heads, dtype=torch.float32)
-        library.attend(qkv, heads, ends, nodes, pages, outputs, log_masses)
-        ctx.library, ctx.heads = library, heads
-        ctx.save_for_backward(qkv, ends, outputs, log_masses)
+        window_starts = torch.empty(nodes, dtype=torch.int32)
+        library.find_window_starts(depths, ends, nodes, spec.window, window_starts)
+        pages = _empty_pages(library, spec.kv_heads * pages_for(nodes), spec.head_dim)
+        outputs = qkv.new_empty(nodes, spec.heads * spec.head_dim)
+        logsumexps = torch.empty(nodes, spec.heads, dtype=torch.float32)
+        library.attend(qkv, c_spec, sinks, ends, window_starts, nodes, pages, outputs, logsumexps)
+        ctx.library, ctx.spec = library, c_spec
+        ctx.save_for_backward(qkv, sinks, ends, window_starts, outputs, logsumexps)
         return outputs
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, ends, outputs, log_masses = ctx.saved_tensors
-        nodes, heads = len(qkv), ctx.heads
-        page_count = heads.kv_heads * pages_for(nodes)
-        parts = -(-2 * torch.get_num_threads() // heads.kv_heads)
-        pages = _empty_pages(ctx.library, 2 * page_count, heads.dim)
-        kv_grads = torch.empty(parts * page_count, 2, heads.dim, PAGE_TOKENS, dtype=torch.float32)
+        qkv, sinks, ends, window_starts, outputs, logsumexps = ctx.saved_tensors
+        nodes, spec = len(qkv), ctx.spec
+        page_count = spec.kv_heads * pages_for(nodes)
+        parts = -(-2 * torch.get_num_threads() // spec.kv_heads)
+        pages = _empty_pages(ctx.library, 2 * page_count, spec.dim)
+        kv_grads = torch.empty(parts * page_count, 2, spec.dim, PAGE_TOKENS, dtype=torch.float32)
         qkv_grad = torch.empty_like(qkv)
-        forward = qkv, heads, ends, nodes, pages, outputs, log_masses
-        ctx.library.attend_backward(*forward, output_grads.contiguous(), parts, kv_grads, qkv_grad)
-        return None, qkv_grad, None, None
+        sink_grads = None if sinks is None else torch.empty_like(logsumexps)
+        forward = qkv, spec, sinks, ends, window_starts, nodes, pages, outputs, logsumexps
+        ctx.library.attend_backward(
+            *forward, output_grads.contiguous(), parts, kv_grads, qkv_grad, sink_grads
+        )
+        return None, qkv_grad, None, None, None if sink_grads is None else sink_grads.sum(0)
 
 
-class _Pool(Structure):
-    """One layer's pages and the block table, as `Pool` in c/cache.h."""
+class _KVPool(Structure):
+    """One layer's pages and the block table, as `KVPool` in c/kv_cache.h."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("pages", "table")),
@@ -95,7 +122,8 @@ class NativeKVCache(KVCache):
     ) -> None:
         super().__init__(layers, slots, max_pages, library.dtype, torch.device("cpu"))
         self._library = library
-        self.pool_array = (_Pool * len(layers))()
+        self.pool_array = (_KVPool * len(layers))()
+        self.spec_array = (_Spec * len(layers))(*map(_Spec, layers))
 
     def assign(self, new_pages: Sequence[NewPage]) -> None:
         self._forget_pools()  # In case growing fails halfway.
@@ -112,10 +140,11 @@ class NativeKVCache(KVCache):
         self, slots: Sequence[int], tree: PrefixTree
     ) -> Callable[[int, Tensor], None]:
         def store(layer: int, qkv: Tensor) -> None:
-            pool, heads = self.pool_array[layer], self._heads(layer, qkv, len(qkv))
+            _require_qkv(qkv, len(qkv), self.layers[layer])
+            pool, spec = self.pool_array[layer], self.spec_array[layer]
             for slot, nodes in zip(slots, tree.nodes, strict=True):
                 prompt = qkv.index_select(0, nodes)
-                if not self._library.store_prompt(pool, slot, prompt, heads, len(nodes)):
+                if not self._library.store_prompt(pool, slot, prompt, spec, len(nodes)):
                     raise IndexError("A prompt does not fit in its slot's pages.")
 
         return store
@@ -130,20 +159,15 @@ class NativeKVCache(KVCache):
 
     def _attend(self, kernel: Callable[..., bool], table: Tensor, tokens: int) -> Attend:
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
-            if sinks is not None:
-                raise NotImplementedError("The native KV cache takes no attention sinks.")
-            pool, heads = self.pool_array[layer], self._heads(layer, qkv, tokens)
-            outputs = qkv.new_empty(tokens, heads.heads * heads.dim)
-            if not kernel(pool, qkv.contiguous(), heads, table, len(table), outputs):
+            spec = self.layers[layer]
+            _require_qkv(qkv, tokens, spec)
+            inputs = qkv.contiguous(), self.spec_array[layer], _float_sinks(sinks, spec)
+            outputs = qkv.new_empty(tokens, spec.heads * spec.head_dim)
+            if not kernel(self.pool_array[layer], *inputs, table, len(table), outputs):
                 raise IndexError("A sequence does not fit in its slot's pages.")
             return outputs
 
         return attend
-
-    def _heads(self, layer: int, qkv: Tensor, tokens: int) -> Heads:
-        spec = self.layers[layer]
-        require_shape(qkv, tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim)
-        return Heads(qkv.shape[1], spec.kv_heads, spec.head_dim)
 
     def _empty_pool(self, spec: AttentionSpec, pages: int) -> Tensor:
         size = (pages, spec.kv_heads, _page_words(self._library, spec.head_dim))

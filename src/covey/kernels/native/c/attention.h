@@ -3,22 +3,24 @@
 
 #include "product.h"
 
-enum { PAGE = 64, MAX_QUERIES = 48, MAX_HEAD_DIM = 256 };
+enum { PAGE = 64, MAX_QUERIES = 48, MAX_HEAD_DIM = 512 };
 
-// The layout of qkv [tokens, heads + 2 kv_heads, dim].
+// As `AttentionSpec` in kernels/attention.py. A layer's qkv is [tokens, heads + 2 kv_heads, dim].
 typedef struct {
-    i64 heads, kv_heads, dim;
-} Heads;
+    i64 heads, kv_heads, dim, window;
+    float scale, softcap;
+} AttentionSpec;
 
-INLINE i64 group_size(Heads h) { return h.heads / h.kv_heads; }
-INLINE i64 token_size(Heads h) { return (h.heads + 2 * h.kv_heads) * h.dim; }
+INLINE i64 group_size(AttentionSpec spec) { return spec.heads / spec.kv_heads; }
+INLINE i64 token_size(AttentionSpec spec) { return (spec.heads + 2 * spec.kv_heads) * spec.dim; }
 
-INLINE Matrix keys_of(const real *qkv, Heads h, i64 token, i64 kv_head) {
-    return (Matrix){qkv + token * token_size(h) + (h.heads + kv_head) * h.dim, token_size(h)};
+INLINE Matrix keys_of(const real *qkv, AttentionSpec spec, i64 token, i64 kv_head) {
+    return (Matrix){qkv + token * token_size(spec) + (spec.heads + kv_head) * spec.dim,
+                    token_size(spec)};
 }
 
-INLINE Matrix values_of(const real *qkv, Heads h, i64 token, i64 kv_head) {
-    return keys_of(qkv, h, token, h.kv_heads + kv_head);
+INLINE Matrix values_of(const real *qkv, AttentionSpec spec, i64 token, i64 kv_head) {
+    return keys_of(qkv, spec, token, spec.kv_heads + kv_head);
 }
 
 // A page holds two packed matrices for PAGE tokens: one [dim, PAGE] to score against, then one
@@ -41,32 +43,58 @@ INLINE void fill_page(word *page, Matrix scored, Matrix mixed, i64 tokens, i64 d
 typedef struct {
     word *page;
     i64 start, stop;      // start is a multiple of LANES.
-    i64 first_node;       // The node of the page's first token.
+    i64 first_key;        // The page's first token: its node in a tree, or else its position.
     const int32_t *ends;  // Past each node's last descendant, or null.
 } Keys;
 
 // Nodes are in depth-first order, so a key is seen by the nodes from itself to its end.
 INLINE ints visible(const Keys *keys, i64 at, int32_t node) {
     if (!keys->ends) return lane_ids() < (int32_t)(keys->stop - at);
-    i64 first = keys->first_node + at;
+    i64 first = keys->first_key + at;
     return (lane_ids() <= (int32_t)(node - first)) & (READ(ints, keys->ends + first, LANES) > node);
 }
 
 // Queries that share a key-value head. Matrices are [count, dim], with rows padded(dim) apart.
 typedef struct {
-    i64 count, dim;
+    i64 count;
+    AttentionSpec spec;
+    const real *qkv;
+    const float *sinks;  // [heads], or null.
     int32_t tokens[MAX_QUERIES], heads[MAX_QUERIES];
-    float peaks[MAX_QUERIES];    // The largest score so far.
-    floats masses[MAX_QUERIES];  // The weights so far, relative to the peak.
-    _Alignas(64) real values[MAX_QUERIES * MAX_HEAD_DIM];
+    int32_t window_starts[MAX_QUERIES];  // The earliest visible key, counted like `first_key`.
+    float max_scores[MAX_QUERIES];       // The largest score so far.
+    floats sum_exps[MAX_QUERIES];        // The weights so far, relative to the largest.
+    _Alignas(64) real vectors[MAX_QUERIES * MAX_HEAD_DIM];
     _Alignas(64) float sums[MAX_QUERIES * MAX_HEAD_DIM];
 } Queries;
 
+// Start an empty block. An initialiser would also clear its large arrays.
+INLINE void init_queries(Queries *q, AttentionSpec spec, const real *qkv, const float *sinks) {
+    q->count = 0;
+    q->spec = spec;
+    q->qkv = qkv;
+    q->sinks = sinks;
+}
+
 // Append the queries of one token.
-void add_queries(Queries *q, const real *qkv, Heads h, i64 token, i64 kv_head);
+void add_queries(Queries *q, i64 token, i64 kv_head, i64 window_start);
 
-// Attend from `count` of the queries to more keys.
-void absorb(Queries *q, i64 first, i64 count, const Keys *keys);
+// The earliest key that is in the window of any of `count` queries.
+INLINE i64 earliest_key(const Queries *q, i64 first, i64 count) {
+    if (!q->spec.window) return 0;
+    i64 earliest = INT32_MAX;
+    for (i64 i = first; i < first + count; i += group_size(q->spec))
+        earliest = min(earliest, q->window_starts[i]);
+    return earliest;
+}
 
-// Write to outputs [tokens, heads, dim], and, unless it is null, log_masses [tokens, heads].
-void finish(const Queries *q, Heads h, real *outputs, float *log_masses);
+// Score `count` of the queries against the keys, with the soft cap, and -inf before each window.
+// Returns the factor that the scores still lack, so that the usual layer needs no pass over them.
+float score_page(const Queries *q, i64 first, i64 count, const Keys *keys, float scores[][PAGE]);
+
+// Attend from `count` of the queries to more keys. Keys that a query cannot see leave its result
+// the same to the bit, so a query does not depend on the others in its block.
+void attend_page(Queries *q, i64 first, i64 count, const Keys *keys);
+
+// Write to outputs [tokens, heads, dim], and, unless it is null, logsumexps [tokens, heads].
+void write_outputs(const Queries *q, real *outputs, float *logsumexps);

@@ -7,11 +7,11 @@ INLINE floats load_gain(const float *weight, i64 left) {
     return where(gain == 0, splat(0x1p-60f), gain);
 }
 
-float add_norm_row(const float *stream, const real *update, const float *weight, double eps,
+float add_norm_row(const float *residual, const real *update, const float *weight, double eps,
                    i64 width, float *total, real *normed) {
     floats squares = {};
     for (i64 j = 0; j < width; j += LANES) {
-        floats x = load_floats(stream + j, width - j) + load(update + j, width - j);
+        floats x = load_floats(residual + j, width - j) + load(update + j, width - j);
         store_floats(total + j, x, width - j);
         squares += x * x;
     }
@@ -23,21 +23,21 @@ float add_norm_row(const float *stream, const real *update, const float *weight,
     return scale;
 }
 
-EXPORT void add_norm(const float *stream, const real *update, const float *weight, double eps,
+EXPORT void add_norm(const float *residual, const real *update, const float *weight, double eps,
                      i64 rows, i64 width, float *total, real *normed, float *scales) {
 #pragma omp parallel for if (rows * width > PARALLEL_WORK)
     for (i64 r = 0; r < rows; r++) {
         i64 at = r * width;
         scales[r] =
-            add_norm_row(stream + at, update + at, weight, eps, width, total + at, normed + at);
+            add_norm_row(residual + at, update + at, weight, eps, width, total + at, normed + at);
     }
 }
 
 // Works from the norm's output, which the next product keeps anyway, so no residual is kept.
-// The residual (`stream`) and the update have one gradient, in two dtypes.
+// The residual and the update have one gradient, in two dtypes.
 EXPORT void add_norm_backward(const real *normed, const float *scales, const float *weight,
                               const float *total_grad, const real *normed_grad, i64 rows, i64 width,
-                              float *stream_grad, real *update_grad) {
+                              float *residual_grad, real *update_grad) {
 #pragma omp parallel for if (rows * width > PARALLEL_WORK)
     for (i64 r = 0; r < rows; r++) {
         floats overlap = {};
@@ -51,7 +51,7 @@ EXPORT void add_norm_backward(const real *normed, const float *scales, const flo
             floats gain = load_gain(weight + j, left), unit = load(normed + at, left) / gain;
             floats grad = (load(normed_grad + at, left) * gain - unit * along) * scales[r];
             grad += load_floats(total_grad + at, left);
-            store_floats(stream_grad + at, grad, left);
+            store_floats(residual_grad + at, grad, left);
             store(update_grad + at, grad, left);
         }
     }
@@ -83,7 +83,7 @@ EXPORT void swiglu_backward(const real *gate_up, const real *y_grad, i64 rows, i
 }
 
 EXPORT void apply_rope(const real *x, const float *cos, const float *sin, i64 direction, i64 rows,
-                       i64 heads, i64 turning, i64 head_dim, real *y) {
+                       i64 heads, i64 rope_heads, i64 head_dim, real *y) {
     i64 half = head_dim / 2;
 #pragma omp parallel for if (rows * heads * head_dim > PARALLEL_WORK)
     for (i64 r = 0; r < rows; r++) {
@@ -91,14 +91,14 @@ EXPORT void apply_rope(const real *x, const float *cos, const float *sin, i64 di
             i64 left = half - j;
             floats c = load_floats(cos + r * half + j, left);
             floats s = load_floats(sin + r * half + j, left) * (float)direction;
-            for (i64 head = 0; head < turning; head++) {
+            for (i64 head = 0; head < rope_heads; head++) {
                 i64 at = (r * heads + head) * head_dim + j;
                 floats first = load(x + at, left), second = load(x + at + half, left);
                 store(y + at, first * c - second * s, left);
                 store(y + at + half, second * c + first * s, left);
             }
         }
-        i64 rest = (r * heads + turning) * head_dim;
-        memcpy(y + rest, x + rest, (heads - turning) * head_dim * sizeof(real));
+        i64 rest = (r * heads + rope_heads) * head_dim;
+        memcpy(y + rest, x + rest, (heads - rope_heads) * head_dim * sizeof(real));
     }
 }

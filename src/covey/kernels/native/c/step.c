@@ -1,6 +1,6 @@
 // All the layers of a decoding step in one call. It is fast/decoder.py's loop, on the same kernels:
 // a step is so short that calling them one by one from Python would take a quarter of it.
-#include "cache.h"
+#include "kv_cache.h"
 #include "linear.h"
 #include "rowwise.h"
 
@@ -8,43 +8,44 @@
 typedef struct {
     const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
     const Layer *qkv, *attention_out, *gate_up, *mlp_out;
-} Block;
+} LayerWeights;
 
 static void norm_heads(real *heads, i64 count, i64 dim, const float *weight, double eps) {
-    static const float no_stream[MAX_HEAD_DIM];
+    static const float no_residual[MAX_HEAD_DIM];
     float total[MAX_HEAD_DIM];
     for (real *head = heads; head < heads + count * dim; head += dim)
-        add_norm_row(no_stream, head, weight, eps, dim, total, head);
+        add_norm_row(no_residual, head, weight, eps, dim, total, head);
 }
 
-// Changes `stream` and `update` [rows, width]. The other tensors are scratch: `a`, `b`, `hidden`
+// Changes `residual` and `update` [rows, width]. The other tensors are scratch: `a`, `b`, `hidden`
 // and `x_int8` for any of the products, and `scales` [rows]. Returns false if a row does not fit.
-EXPORT bool decode_layers(const Block *blocks, i64 count, const Heads *heads, double eps,
-                          const Pool *pools, const i64 *table, i64 rows, const float *cos,
-                          const float *sin, float *stream, real *update, real *a, real *b,
-                          real *hidden, uint8_t *x_int8, float *scales) {
-    Heads h = *heads;
-    i64 turning = h.heads + h.kv_heads;
-    for (const Block *block = blocks; block < blocks + count; block++) {
-        i64 width = block->qkv->inputs;
-        add_norm(stream, update, block->attention_norm, eps, rows, width, stream, a, scales);
-        linear(block->qkv, rows, a, hidden, x_int8, scales, b);
-        if (block->query_norm) {
-#pragma omp parallel for if (rows * token_size(h) > PARALLEL_WORK)
+EXPORT bool decode_layers(const LayerWeights *layers, i64 count, const AttentionSpec *specs,
+                          double eps, const KVPool *pools, const i64 *table, i64 rows,
+                          const float *cos, const float *sin, float *residual, real *update,
+                          real *a, real *b, real *hidden, uint8_t *x_int8, float *scales) {
+    for (i64 i = 0; i < count; i++) {
+        const LayerWeights *layer = layers + i;
+        AttentionSpec spec = specs[i];
+        i64 width = layer->qkv->inputs, rope_heads = spec.heads + spec.kv_heads;
+        add_norm(residual, update, layer->attention_norm, eps, rows, width, residual, a, scales);
+        linear(layer->qkv, rows, a, hidden, x_int8, scales, b);
+        if (layer->query_norm) {
+#pragma omp parallel for if (rows * token_size(spec) > PARALLEL_WORK)
             for (i64 r = 0; r < rows; r++) {
-                real *queries = b + r * token_size(h);
-                norm_heads(queries, h.heads, h.dim, block->query_norm, eps);
-                norm_heads(queries + h.heads * h.dim, h.kv_heads, h.dim, block->key_norm, eps);
+                real *queries = b + r * token_size(spec);
+                norm_heads(queries, spec.heads, spec.dim, layer->query_norm, eps);
+                norm_heads(queries + spec.heads * spec.dim, spec.kv_heads, spec.dim,
+                           layer->key_norm, eps);
             }
         }
-        apply_rope(b, cos, sin, 1, rows, turning + h.kv_heads, turning, h.dim, a);
-        if (!decode(pools + (block - blocks), a, heads, table, rows, b)) return false;
-        linear(block->attention_out, rows, b, hidden, x_int8, scales, update);
+        apply_rope(b, cos, sin, 1, rows, rope_heads + spec.kv_heads, rope_heads, spec.dim, a);
+        if (!decode(pools + i, a, &spec, NULL, table, rows, b)) return false;
+        linear(layer->attention_out, rows, b, hidden, x_int8, scales, update);
 
-        add_norm(stream, update, block->mlp_norm, eps, rows, width, stream, a, scales);
-        linear(block->gate_up, rows, a, hidden, x_int8, scales, b);
-        swiglu(b, rows, block->mlp_out->inputs, a);
-        linear(block->mlp_out, rows, a, hidden, x_int8, scales, update);
+        add_norm(residual, update, layer->mlp_norm, eps, rows, width, residual, a, scales);
+        linear(layer->gate_up, rows, a, hidden, x_int8, scales, b);
+        swiglu(b, rows, layer->mlp_out->inputs, a);
+        linear(layer->mlp_out, rows, a, hidden, x_int8, scales, update);
     }
     return true;
 }

@@ -1,11 +1,12 @@
-// Attention over a prefix tree. Pages that hold no ancestor of a block's queries are skipped.
+// Attention over a prefix tree. A block of queries skips the pages that none of them can see.
 #include "attention.h"
 
 typedef struct {
     const real *qkv;
-    Heads h;
+    AttentionSpec spec;
+    const float *sinks;
     i64 nodes;
-    const int32_t *ends;
+    const int32_t *ends, *window_starts;
     word *pages;  // [kv_heads, pages, sides, page_words].
     i64 sides;    // The backward pass has a second page, with the roles swapped.
 } Tree;
@@ -20,59 +21,80 @@ EXPORT void find_ends(const i64 *depths, i64 nodes, int32_t *ends) {
     }
 }
 
+// window_starts [nodes]: each node's earliest ancestor in its window, which counts depths.
+// A node's other ancestors come after that one, so a window can be checked on nodes alone.
+EXPORT void find_window_starts(const i64 *depths, const int32_t *ends, i64 nodes, i64 window,
+                               int32_t *window_starts) {
+    for (i64 root = 0; root < nodes; root = ends[root]) window_starts[root] = root;
+    for (i64 parent = 0; parent < nodes; parent++) {
+        i64 start = window_starts[parent];
+        if (window && depths[parent] + 1 >= window) start++;  // A full window moves one node down.
+        for (i64 child = parent + 1; child < ends[parent]; child = ends[child]) {
+            while (ends[start] <= child) start = ends[start];
+            window_starts[child] = start;
+        }
+    }
+}
+
 static word *page_at(const Tree *t, i64 kv_head, i64 node) {
     i64 index = kv_head * ceil_div(t->nodes, PAGE) + node / PAGE;
-    return t->pages + index * t->sides * page_words(t->h.dim);
+    return t->pages + index * t->sides * page_words(t->spec.dim);
 }
 
 static void fill_pages(const Tree *t) {
 #pragma omp for collapse(2)
-    for (i64 kv_head = 0; kv_head < t->h.kv_heads; kv_head++) {
+    for (i64 kv_head = 0; kv_head < t->spec.kv_heads; kv_head++) {
         for (i64 node = 0; node < t->nodes; node += PAGE) {
-            Matrix keys = keys_of(t->qkv, t->h, node, kv_head);
-            Matrix values = values_of(t->qkv, t->h, node, kv_head);
+            Matrix keys = keys_of(t->qkv, t->spec, node, kv_head);
+            Matrix values = values_of(t->qkv, t->spec, node, kv_head);
             word *page = page_at(t, kv_head, node);
-            i64 count = min(PAGE, t->nodes - node), dim = t->h.dim;
+            i64 count = min(PAGE, t->nodes - node), dim = t->spec.dim;
             fill_page(page, keys, values, count, dim);
             if (t->sides == 2) fill_page(page + page_words(dim), values, keys, count, dim);
         }
     }
 }
 
-static i64 block_nodes(Heads h) { return MAX_QUERIES / group_size(h); }
+static i64 block_nodes(AttentionSpec spec) { return MAX_QUERIES / group_size(spec); }
 
 // Take the block of queries that starts at a node. Returns where it ends.
 static i64 take_block(Queries *q, const Tree *t, i64 kv_head, i64 first) {
-    i64 end = min(first + block_nodes(t->h), t->nodes);
-    q->count = 0;
-    for (i64 node = first; node < end; node++) add_queries(q, t->qkv, t->h, node, kv_head);
+    i64 end = min(first + block_nodes(t->spec), t->nodes);
+    init_queries(q, t->spec, t->qkv, t->sinks);
+    for (i64 node = first; node < end; node++)
+        add_queries(q, node, kv_head, t->window_starts[node]);
     return end;
 }
 
-// The part of the page at a node that any of the nodes from `first` to `end` can see.
-static Keys keys_for(const Tree *t, i64 kv_head, i64 node, i64 first, i64 end) {
-    i64 start = 0, stop = min(PAGE, end - node);
+// The part of the page at a node that any of the nodes from `first` to `end` can see, if
+// their windows start at `earliest` or later. `stop` is 0 if there is none.
+static Keys keys_for(const Tree *t, i64 kv_head, i64 node, i64 earliest, i64 first, i64 end) {
+    i64 start = max(0, earliest - node), stop = min(PAGE, end - node);
     while (stop > 0 && t->ends[node + stop - 1] <= first) stop--;
+    if (stop <= start) return (Keys){};
     while (start < stop && t->ends[node + start] <= first) start++;
     return (Keys){page_at(t, kv_head, node), start / LANES * LANES, stop, node, t->ends};
 }
 
-EXPORT void attend(const real *qkv, const Heads *heads, const int32_t *ends, i64 nodes, word *pages,
-                   real *outputs, float *log_masses) {
-    Tree t = {qkv, *heads, nodes, ends, pages, 1};
+// `sinks` [heads] may be null.
+EXPORT void attend(const real *qkv, const AttentionSpec *layer_spec, const float *sinks,
+                   const int32_t *ends, const int32_t *window_starts, i64 nodes, word *pages,
+                   real *outputs, float *logsumexps) {
+    Tree t = {qkv, *layer_spec, sinks, nodes, ends, window_starts, pages, 1};
 #pragma omp parallel
     {
         fill_pages(&t);
 #pragma omp for collapse(2) schedule(dynamic, 4)
-        for (i64 kv_head = 0; kv_head < t.h.kv_heads; kv_head++) {
-            for (i64 first = 0; first < nodes; first += block_nodes(t.h)) {
+        for (i64 kv_head = 0; kv_head < t.spec.kv_heads; kv_head++) {
+            for (i64 first = 0; first < nodes; first += block_nodes(t.spec)) {
                 Queries q;
                 i64 end = take_block(&q, &t, kv_head, first);
-                for (i64 node = 0; node < end; node += PAGE) {
-                    Keys keys = keys_for(&t, kv_head, node, first, end);
-                    if (keys.stop) absorb(&q, 0, q.count, &keys);
+                i64 earliest = earliest_key(&q, 0, q.count);
+                for (i64 node = earliest / PAGE * PAGE; node < end; node += PAGE) {
+                    Keys keys = keys_for(&t, kv_head, node, earliest, first, end);
+                    if (keys.stop) attend_page(&q, 0, q.count, &keys);
                 }
-                finish(&q, t.h, outputs, log_masses);
+                write_outputs(&q, outputs, logsumexps);
             }
         }
     }
@@ -81,50 +103,62 @@ EXPORT void attend(const real *qkv, const Heads *heads, const int32_t *ends, i64
 // What the backward pass knows of a block of queries. The query gradients gather in q.sums.
 typedef struct {
     Queries q;
-    float log_masses[MAX_QUERIES];
-    float overlaps[MAX_QUERIES];  // Each output . its gradient.
+    float logsumexps[MAX_QUERIES];
+    float deltas[MAX_QUERIES];  // Each output . its gradient.
     _Alignas(64) real grads[MAX_QUERIES * MAX_HEAD_DIM];
     _Alignas(64) real queries_t[MAX_HEAD_DIM][MAX_QUERIES], grads_t[MAX_HEAD_DIM][MAX_QUERIES];
 } Backward;
 
-static void take_gradients(Backward *b, Heads h, const real *outputs, const real *output_grads,
-                           const float *log_masses) {
-    i64 dim = h.dim, stride = padded(dim);
+static void take_gradients(Backward *b, AttentionSpec spec, const real *outputs,
+                           const real *output_grads, const float *logsumexps) {
+    i64 dim = spec.dim, stride = padded(dim);
     for (i64 i = 0; i < b->q.count; i++) {
-        i64 at = b->q.tokens[i] * h.heads + b->q.heads[i];
-        floats overlap = {};
+        i64 at = b->q.tokens[i] * spec.heads + b->q.heads[i];
+        floats delta = {};
         for (i64 j = 0; j < dim; j += LANES) {
             floats grad = load(output_grads + at * dim + j, dim - j);
             store(b->grads + i * stride + j, grad, LANES);
-            overlap += grad * load(outputs + at * dim + j, dim - j);
+            delta += grad * load(outputs + at * dim + j, dim - j);
         }
-        b->overlaps[i] = sum_lanes(overlap);
-        b->log_masses[i] = log_masses[at];
+        b->deltas[i] = sum_lanes(delta);
+        b->logsumexps[i] = logsumexps[at];
     }
-    transpose(*b->queries_t, MAX_QUERIES, (Matrix){b->q.values, stride}, b->q.count, dim);
+    transpose(*b->queries_t, MAX_QUERIES, (Matrix){b->q.vectors, stride}, b->q.count, dim);
     transpose(*b->grads_t, MAX_QUERIES, (Matrix){b->grads, stride}, b->q.count, dim);
 }
 
+// sink_grads [nodes, heads]: what each query adds to the gradient of its head's sink.
+static void write_sink_grads(const Backward *b, float *sink_grads) {
+    for (i64 i = 0; i < b->q.count; i++) {
+        i64 head = b->q.heads[i];
+        float weight = expf(b->q.sinks[head] - b->logsumexps[i]);
+        sink_grads[b->q.tokens[i] * b->q.spec.heads + head] = -weight * b->deltas[i];
+    }
+}
+
 // Add to the queries' gradients, and to the page's: kv_grads [2, dim, PAGE].
-static void absorb_backward(Backward *b, const Keys *keys, float *kv_grads) {
+static void attend_page_backward(Backward *b, const Keys *keys, float *kv_grads) {
     _Alignas(64) float scores[MAX_QUERIES][PAGE], weight_grads[MAX_QUERIES][PAGE];
     _Alignas(64) real weights[MAX_QUERIES][PAGE], score_grads[MAX_QUERIES][PAGE];
     _Alignas(64) word buffer[MAX_QUERIES / PACK][PAGE];
-    i64 count = b->q.count, dim = b->q.dim, stride = padded(dim);
+    i64 count = b->q.count, dim = b->q.spec.dim, stride = padded(dim);
     i64 start = keys->start, width = keys->stop - start;
     word *swapped = keys->page + page_words(dim);
-    float scale = 1 / sqrtf(dim);
+    float scale = b->q.spec.scale, softcap = b->q.spec.softcap;
 
-    multiply((Sums){*scores, PAGE}, (Matrix){b->q.values, stride}, to_score(keys->page, start),
-             count, width, dim, false, NULL);
+    float factor = score_page(&b->q, 0, count, keys, scores);
     multiply((Sums){*weight_grads, PAGE}, (Matrix){b->grads, stride}, to_score(swapped, start),
              count, width, dim, false, NULL);
     for (i64 i = 0; i < count; i++) {
         for (i64 j = 0; j < width; j += LANES) {
             ints seen = visible(keys, start + j, b->q.tokens[i]);
-            floats weight =
-                exponential(load_floats(scores[i] + j, LANES) * scale - b->log_masses[i]);
-            floats grad = (load_floats(weight_grads[i] + j, LANES) - b->overlaps[i]) * scale;
+            floats score = load_floats(scores[i] + j, LANES);
+            floats weight = exponential(score * factor - b->logsumexps[i]);
+            floats grad = (load_floats(weight_grads[i] + j, LANES) - b->deltas[i]) * scale;
+            if (softcap) {
+                floats tanh = score * (1 / softcap);
+                grad *= larger(splat(0), 1 - tanh * tanh);  // Before the window, a score is -inf.
+            }
             store(weights[i] + j, where(seen, weight, splat(0)), LANES);
             store(score_grads[i] + j, where(seen, weight * grad, splat(0)), LANES);
         }
@@ -142,53 +176,60 @@ static void absorb_backward(Backward *b, const Keys *keys, float *kv_grads) {
 }
 
 // Sum the parts' [dim, PAGE] gradients, which lie `apart`, into rows of qkv_grad.
-static void join_parts(float *first, i64 parts, i64 apart, Heads h, i64 count, real *to) {
+static void join_parts(float *first, i64 parts, i64 apart, AttentionSpec spec, i64 count,
+                       real *to) {
     _Alignas(64) real joined[MAX_HEAD_DIM * PAGE];
-    for (i64 at = 0; at < h.dim * PAGE; at += LANES) {
+    for (i64 at = 0; at < spec.dim * PAGE; at += LANES) {
         floats sum = {};
         for (i64 part = 0; part < parts; part++)
             sum += load_floats(first + part * apart + at, LANES);
         store(joined + at, sum, LANES);
     }
-    transpose(to, token_size(h), (Matrix){joined, PAGE}, h.dim, count);
+    transpose(to, token_size(spec), (Matrix){joined, PAGE}, spec.dim, count);
 }
 
 // Each head's blocks are dealt into `parts`, which sum their key and value gradients apart, so
 // that no two threads write to one place. kv_grads is [kv_heads, parts, pages, 2, dim, PAGE].
-EXPORT void attend_backward(const real *qkv, const Heads *heads, const int32_t *ends, i64 nodes,
-                            word *pages, const real *outputs, const float *log_masses,
-                            const real *output_grads, i64 parts, float *kv_grads, real *qkv_grad) {
-    Heads h = *heads;
-    Tree t = {qkv, h, nodes, ends, pages, 2};
-    i64 part_size = round_up(nodes, PAGE) * 2 * h.dim, block = block_nodes(h);
+EXPORT void attend_backward(const real *qkv, const AttentionSpec *layer_spec, const float *sinks,
+                            const int32_t *ends, const int32_t *window_starts, i64 nodes,
+                            word *pages, const real *outputs, const float *logsumexps,
+                            const real *output_grads, i64 parts, float *kv_grads, real *qkv_grad,
+                            float *sink_grads) {
+    AttentionSpec spec = *layer_spec;
+    Tree t = {qkv, spec, sinks, nodes, ends, window_starts, pages, 2};
+    i64 part_size = round_up(nodes, PAGE) * 2 * spec.dim, block = block_nodes(spec);
 #pragma omp parallel
     {
         fill_pages(&t);
 #pragma omp for schedule(dynamic)
-        for (i64 task = 0; task < h.kv_heads * parts; task++) {
-            float *own = memset(kv_grads + task * part_size, 0, part_size * sizeof(float));
+        for (i64 task = 0; task < spec.kv_heads * parts; task++) {
+            float *part_grads = memset(kv_grads + task * part_size, 0, part_size * sizeof(float));
             i64 kv_head = task / parts;
             for (i64 first = task % parts * block; first < nodes; first += parts * block) {
                 Backward b;
                 i64 end = take_block(&b.q, &t, kv_head, first);
-                take_gradients(&b, h, outputs, output_grads, log_masses);
-                for (i64 node = 0; node < end; node += PAGE) {
-                    Keys keys = keys_for(&t, kv_head, node, first, end);
-                    if (keys.stop) absorb_backward(&b, &keys, own + node * 2 * h.dim);
+                take_gradients(&b, spec, outputs, output_grads, logsumexps);
+                if (sinks) write_sink_grads(&b, sink_grads);
+                i64 earliest = earliest_key(&b.q, 0, b.q.count);
+                for (i64 node = earliest / PAGE * PAGE; node < end; node += PAGE) {
+                    Keys keys = keys_for(&t, kv_head, node, earliest, first, end);
+                    if (keys.stop)
+                        attend_page_backward(&b, &keys, part_grads + node * 2 * spec.dim);
                 }
                 for (i64 i = 0; i < b.q.count; i++)
-                    store_scaled(qkv_grad + b.q.tokens[i] * token_size(h) + b.q.heads[i] * h.dim,
-                                 b.q.sums + i * padded(h.dim), 1, h.dim);
+                    store_scaled(
+                        qkv_grad + b.q.tokens[i] * token_size(spec) + b.q.heads[i] * spec.dim,
+                        b.q.sums + i * padded(spec.dim), 1, spec.dim);
             }
         }
 #pragma omp for collapse(2)
         for (i64 node = 0; node < nodes; node += PAGE) {
-            for (i64 head = 0; head < 2 * h.kv_heads; head++) {
-                i64 kv_head = head % h.kv_heads, side = head / h.kv_heads;
+            for (i64 head = 0; head < 2 * spec.kv_heads; head++) {
+                i64 kv_head = head % spec.kv_heads, side = head / spec.kv_heads;
                 float *first =
-                    kv_grads + kv_head * parts * part_size + (2 * node + side * PAGE) * h.dim;
-                join_parts(first, parts, part_size, h, min(PAGE, nodes - node),
-                           qkv_grad + node * token_size(h) + (h.heads + head) * h.dim);
+                    kv_grads + kv_head * parts * part_size + (2 * node + side * PAGE) * spec.dim;
+                join_parts(first, parts, part_size, spec, min(PAGE, nodes - node),
+                           qkv_grad + node * token_size(spec) + (spec.heads + head) * spec.dim);
             }
         }
     }

@@ -9,7 +9,7 @@ typedef struct {
     word *pages;
     const int32_t *table;
     i64 count, slots, width;
-} Pool;
+} KVPool;
 
 // As `DecodeRow` in kernels/kv_cache.py.
 typedef struct {
@@ -17,6 +17,6 @@ typedef struct {
 } DecodeRow;
 
 // Store each row's key and value, and attend. Returns false, having done nothing, if a row does
-// not fit.
-EXPORT bool decode(const Pool *pool, const real *qkv, const Heads *heads, const i64 *table,
-                   i64 count, real *outputs);
+// not fit. `sinks` [heads] may be null.
+EXPORT bool decode(const KVPool *pool, const real *qkv, const AttentionSpec *layer_spec,
+                   const float *sinks, const i64 *table, i64 count, real *outputs);
