@@ -20,6 +20,8 @@ class Workload:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     shape: str | None = None
     """A key of `random_models.SHAPES`: use a random model of it, with `model`'s tokenizer."""
+    targets: tuple[str, ...] = ()
+    """The modules that get an adapter, if not all the linear layers."""
 
     def config(self) -> dict[str, Any]:
         return {
@@ -28,16 +30,19 @@ class Workload:
             "rewards": [{"name": "benchmarks.sides.common:crc", "in_process": True}],
             "data": {"shuffle": False},
             "rollout": {"prompts": self.prompts, "group_size": 8, "max_tokens": self.max_tokens},
-            "lora": {"rank": 32},
+            "lora": {"rank": 32, "targets": list(self.targets) or "all-linear"},
         }
 
+
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 WORKLOADS = {
     "W1": Workload(prompts=8, max_tokens=128),
     "W2": Workload(prompts=2, max_tokens=32, prompt_tokens=1000),
     "W3": Workload(prompts=2, max_tokens=512),
     "W5-gemma3": Workload(prompts=2, max_tokens=128, shape="gemma3"),
-    "W5-qwen3_moe": Workload(prompts=2, max_tokens=128, shape="qwen3_moe"),
+    # PEFT adds an adapter to every expert's weights at each token, which would swamp TRL's time.
+    "W5-qwen3_moe": Workload(prompts=2, max_tokens=128, shape="qwen3_moe", targets=_ATTENTION),
     "W5-qwen3_5": Workload(prompts=2, max_tokens=128, shape="qwen3_5"),
 }
 W4 = Workload(prompts=32, max_tokens=2048, prompt_tokens=100)

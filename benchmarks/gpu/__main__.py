@@ -85,7 +85,10 @@ class Benchmark:
             self._say("There is no GPU, so no kernel is checked.")
             return
         command = [sys.executable, "-m", "benchmarks.gpu.kernel_check"]
-        self._say(self._watch("kernels", command, {}, {}, self._keep_check)["output"].strip())
+        dtype = str(self._dtype).removeprefix("torch.")
+        job = {"shapes": self._args.shapes, "device": "cuda", "dtype": dtype}
+        output = self._watch("kernels", command, job, {}, self._keep_check)["output"]
+        self._say(f"The kernels' check:\n{output.strip()}")
 
     def _keep_check(self, run: Record) -> None:
         self._keep({"side": "kernels", "output": run["output"]})
