@@ -77,14 +77,16 @@ def merge_saved(model: Any, adapter: str, updates: dict[str, tuple[Tensor, Tenso
 
 
 def _refuse_unless_weights(adapter: str, config: Any) -> None:
-    """Refuse an adapter that acts in `PeftModel.forward`, which covey never calls."""
+    """Refuse an adapter that no change of the model's weights could stand for."""
     if config.is_prompt_learning or config.is_adaption_prompt:
         reason = f"is of the kind {config.peft_type.value}, which adds virtual tokens"
     elif getattr(config, "alora_invocation_tokens", None):
         reason = "is an activated LoRA, which acts only after certain tokens"
+    elif getattr(config, "layer_replication", None):
+        reason = "repeats layers, whose copies share their weights"
     else:
         return
-    raise InputError(f"adapters: {adapter!r} {reason}. covey needs one that changes the weights.")
+    raise InputError(f"adapters: {adapter!r} {reason}. covey needs one that can be merged.")
 
 
 def _refuse_blank_rows(adapter: str, model: Any, tensors: Mapping[str, Tensor]) -> None:
@@ -104,7 +106,8 @@ def _rename_for(model: Any, config: Any, keys: list[str]) -> dict[str, str]:
     moved = {key: rename(key) for key in keys if rename(key) != key}
     if getattr(config, "target_modules", None) and (moved or _strays(model, config, towers, keys)):
         marker = f".{PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]}"
-        adapted = {key.partition(marker)[0] for key in keys if marker in key}
+        # Adapters on two parameters of one module are nested, the inner one in `base_layer`.
+        adapted = {k.partition(marker)[0].replace(".base_layer", "") for k in keys if marker in k}
         _retarget(model, config, {rename(old): old for old in adapted})
     for setting in _LISTS_OF_NAMES if moved else ():
         if isinstance(names := getattr(config, setting, None), list | set):

@@ -123,7 +123,7 @@ def export_checkpoint(
     if error <= export.MAX_ROUNDING_ERROR:
         export.save_whole(model, source, folder, getattr(torch, name))
         return name
-    loss = f"the error of rounding to {name} is {error:.0%} of what training changed"
+    loss = f"rounding to {name} undoes part of the training"
     if dtype != "auto":
         export.save_whole(model, source, folder, getattr(torch, name))
         return f"{name}, although {loss}"

@@ -19,8 +19,12 @@ from covey.errors import InputError
 from covey.models import hub
 from covey.models.source import ModelSource
 
-MAX_ROUNDING_ERROR = 0.25
-"""The largest norm of the rounding error, as a fraction of the update's, that keeps the policy."""
+MAX_ROUNDING_ERROR = 0.5
+"""The largest norm of the rounding error, as a fraction of the update's, that keeps the policy.
+
+An error this small is noise, which moves the policy far less than the update does. Near 1, most
+weights round back to their starting values. docs/benchmarks.md has the measurements.
+"""
 
 _SAMPLE_ONE_IN = 64
 _PROCESSOR_FILES = (
@@ -53,7 +57,7 @@ def rounding_error(start: Mapping[str, Tensor], model: Any, dtype: torch.dtype) 
     for name, trained in sample_weights(model).items():
         error += float((trained.to(dtype).float() - trained).square().sum())
         update += float((trained - start[name]).square().sum())
-    return math.sqrt(error / update) if update else 0.0
+    return math.sqrt(error / max(update, 1e-30))
 
 
 def save_whole(

@@ -128,7 +128,8 @@ def _config(label: str, value: Any) -> Identity:
     for key, item in values.items():
         if key in _NO_EFFECT or str(key).startswith("_"):
             continue
-        nested = getattr(value, key, None) if is_config else None
+        # Not `getattr`, which raises for a value that differs by layer, as in Gemma 4.
+        nested = vars(value).get(key) if is_config else None
         table |= _config(f"{label}.{key}", nested if isinstance(nested, PreTrainedConfig) else item)
         # A key that the class declares always has an entry, and a new release may declare more.
         if item is not None and not (is_config and hasattr(type(value), key)):

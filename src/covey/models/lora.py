@@ -78,15 +78,16 @@ def with_new_adapter(
 
 
 def is_read_without_a_call(model: Any, name: str) -> bool:
-    """Whether a linear layer is a Mamba block's `dt_proj`, whose weight the block reads itself.
+    """Whether a linear layer's owner reads its weight itself, and never calls it.
 
     An adapter on such a layer would never act, and 4-bit codes would be read as numbers.
     """
-    block, _, key = name.rpartition(".")
-    if key != "dt_proj" or not hasattr(model.get_submodule(block), "A_log"):
-        return False
-    # Jamba and FalconMamba do call it once they are quantised.
-    return model.config.model_type == "mamba" or not hasattr(model.config, "_is_quantized")
+    path, _, key = name.rpartition(".")
+    owner = model.get_submodule(path)
+    if key == "dt_proj" and hasattr(owner, "A_log"):  # A Mamba block.
+        # Jamba and FalconMamba do call it once they are quantised.
+        return model.config.model_type == "mamba" or not hasattr(model.config, "_is_quantized")
+    return key == "classifier" and type(owner).__name__.endswith("Router")  # LongCat's.
 
 
 def unadaptable_layers(model: Any) -> Iterator[str]:

@@ -66,9 +66,12 @@ def find_towers(model: Any) -> list[str]:
 
 
 def remove_towers(model: Any, towers: Iterable[str]) -> None:
-    """Free the towers' weights."""
-    for name in towers:
-        unwrap(model).set_submodule(name, RemovedTower(name))
+    """Free the towers' weights, and refuse a model that cannot run without them."""
+    model, stand_ins = unwrap(model), [RemovedTower(name) for name in towers]
+    for stand_in in stand_ins:
+        model.set_submodule(stand_in.name, stand_in)
+    if stand_ins:
+        _called_before(text_decoder(model), model, stand_ins)
 
 
 def text_only_name(name: str) -> str:
@@ -79,9 +82,17 @@ def text_only_name(name: str) -> str:
 class RemovedTower(nn.Module):
     """Stands in for a tower. A model that needs the tower might skip a None unnoticed."""
 
+    _empty: torch.Tensor
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
+        self.register_buffer("_empty", torch.empty(0), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        """Qwen2-Audio asks for it, even if there is no audio."""
+        return self._empty.device
 
     def forward(self, *_args: Any, **_kwargs: Any) -> NoReturn:
         raise InputError(f"model: it needs its {self.name} for text, and covey trains only text.")

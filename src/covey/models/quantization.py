@@ -51,11 +51,8 @@ def stored_dtype(config: Any) -> torch.dtype:
 
 def refuse_untrainable(name: str, config: Any) -> None:
     """Refuse a checkpoint whose quantised weights covey can neither train beside nor convert."""
-    if (method := quant_method(config)) not in (
-        None,
-        "bitsandbytes",
-        *_DEQUANTIZED_BY_TRANSFORMERS,
-    ):
+    method = quant_method(config)
+    if method not in (None, "bitsandbytes", *_DEQUANTIZED_BY_TRANSFORMERS):
         raise InputError(
             f"model: {name!r} is quantised with {method}, whose layers are made for inference, and "
             "which covey cannot turn back into weights. Train the checkpoint that it was made "
@@ -64,7 +61,7 @@ def refuse_untrainable(name: str, config: Any) -> None:
 
 
 def prepare_config(config: Any) -> None:
-    """Have `from_pretrained` dequantise this config's checkpoint, if it is of a kind that it can."""
+    """Have `from_pretrained` dequantise this config's checkpoint, where it can."""
     method = quant_method(config)
     if method in _DEQUANTIZED_BY_TRANSFORMERS:
         _settings(config)["dequantize"] = True
