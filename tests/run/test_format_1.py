@@ -6,6 +6,8 @@ Never write them anew: a later format gets a folder of its own.
 - `stopped`: stages, balancing, an environment and merging, stopped between the two updates of
   step 3. `unbroken-step-3.safetensors` is what the same run had merged without the stop.
 - `whole`: all weights under SGD, killed before it wrote `model/`.
+- `multimodal`: one step of LoRA on Gemma 3, with adapters on its vision tower too, and on Qwen3.5,
+  under the text-only class's names. `*-unbroken-step-2` are the adapters after a second step.
 """
 
 import json
@@ -108,3 +110,22 @@ def test_merged_and_whole_weights_are_exported(name, file, suffix):
     start = load_file("start/model.safetensors")
     assert not any(map(torch.equal, trained.values(), map(start.get, trained)))
     torch.testing.assert_close(load_file("exported/model.safetensors"), start | trained)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_run_on_a_multimodal_checkpoint_opens_and_resumes(family, monkeypatch, capsys):
+    monkeypatch.chdir("multimodal")
+    name, tokens = f"{family}-lora", torch.tensor([[0, 5, 9, 30]])
+    start = AutoModelForCausalLM.from_pretrained(family, dtype=torch.float32)
+    expected = PeftModel.from_pretrained(start, f"{name}/model")(tokens).logits
+    assert command("export", name, "exported") == 0
+    for model in (AutoModelForCausalLM.from_pretrained("exported"), covey.Run(name).load()[0]):
+        torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=0)
+
+    def text_layers(tensors):
+        return {key.partition(".layers.")[2]: t for key, t in tensors.items() if "vision" not in key}
+
+    adapter = runs.trained_tensors(resumed(name, 2, capsys))
+    assert all(".language_model." in key for key in adapter)
+    unbroken = load_file(f"{family}-unbroken-step-2.safetensors")
+    torch.testing.assert_close(text_layers(adapter), text_layers(unbroken), atol=1e-4, rtol=0)
