@@ -2,15 +2,20 @@ import json
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlavaForConditionalGeneration
 
 import covey
+from covey.backends.vllm.weight_sync import WeightPublisher
+from covey.config.sections import SamplerSettings
+from covey.config.serve import ServeSettings
 from covey.config.settings import LoraSettings
-from covey.models.loading import CPU, load_model
+from covey.models.loading import CPU, load_model, trained_parameters
 from covey.models.multimodal import text_decoder
 from covey.models.source import inspect_model
+from covey.serve.model import ServedModel
+from covey.types import Weights
 from tests import published, runs, tiny
 from tests.models.test_source import IDS, assert_sampled_by, logits
 from tests.published import is_tower
@@ -41,7 +46,8 @@ def test_an_adapter_acts_on_the_checkpoints_own_class(tmp_path, family):
     assert not any(map(is_tower, runs.trained_tensors(first)))
     adapted = PeftModel.from_pretrained(type(whole).from_pretrained(base), first.path / "model")
     assert not torch.allclose(logits(adapted), logits(whole), atol=1e-3)
-    torch.testing.assert_close(logits(first.load()[0]), logits(adapted))
+    for loaded in (first.load()[0], AutoPeftModelForCausalLM.from_pretrained(first.path / "model")):
+        torch.testing.assert_close(logits(loaded), logits(adapted))
     assert_sampled_by(adapted, runs.rollouts(runs.train(base, first.path, **SMALL), 2))
 
 
@@ -126,3 +132,37 @@ def test_a_part_of_a_tower_that_text_needs_is_kept():
 def test_a_model_that_needs_an_image_is_refused():
     with pytest.raises(covey.InputError, match="does not run on text alone"):
         _loaded(NeedsAnImage)
+
+
+def test_an_adapter_of_covey_serve_acts_on_the_checkpoints_own_class(tmp_path):
+    whole = published.multimodal("qwen3_5")
+    base = published.save(whole, tmp_path / "base")
+    served = ServedModel(ServeSettings(model=base, device="cpu", dtype="float32"))
+    adapter = served.new_adapter(2, 0, attn=True, mlp=True, unembed=False)
+    for parameter in adapter.parameters.values():
+        parameter += 0.1
+    adapter.export(tmp_path / "adapter")
+    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert not torch.allclose(logits(loaded), logits(whole), atol=1e-3)
+    policy = served.network(adapter.spec).bind(served.read_adapter(tmp_path / "adapter"))
+    hidden_states, [rows] = policy.hidden_states([tuple(IDS[0].tolist())])
+    torch.testing.assert_close(
+        policy.logits(hidden_states[rows]), logits(loaded)[0], atol=1e-4, rtol=0
+    )
+
+
+def test_vllm_gets_the_checkpoints_own_names(tmp_path):
+    whole, lora = published.multimodal("qwen3_5"), LoraSettings(rank=2)
+    source = inspect_model(published.save(whole, tmp_path / "base"))
+    tensors = trained_parameters(load_model(source, lora, CPU, torch.float32))
+    weights = Weights(1, {name: tensor.detach() + 0.1 for name, tensor in tensors.items()})
+
+    def publish(sync):
+        sampler = SamplerSettings(sync=sync)
+        publisher = WeightPublisher(source, lora, sampler, tmp_path, dtype=torch.float32, nf4=False)
+        return publisher.publish(weights)
+
+    full = type(whole).from_pretrained(publish("merged").full_model)
+    assert not torch.allclose(logits(full), logits(whole), atol=1e-3)
+    adapted = PeftModel.from_pretrained(whole, publish("adapter").adapter)
+    torch.testing.assert_close(full.state_dict(), adapted.merge_and_unload().state_dict())

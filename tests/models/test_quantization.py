@@ -1,5 +1,7 @@
 """Checkpoints that come quantised, and saved adapters beside 4-bit weights."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
@@ -7,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import covey
+from covey.backends.vllm.weight_sync import WeightPublisher
+from covey.config.sections import SamplerSettings
 from covey.config.settings import LoraSettings
 from covey.models.loading import CPU, load_model
 from covey.models.source import inspect_model
@@ -145,7 +149,9 @@ def test_a_saved_adapter_acts_on_the_4_bit_weights_as_in_qlora(
     if comes_quantised:
         folder = published.save(rounded, tmp_path / "base")
     given = {"adapters": [adapter], "quantize": None if comes_quantised else "nf4"}
-    assert_trains_and_exports(PeftModel.from_pretrained(rounded, adapter), folder, tmp_path, **given)
+    assert_trains_and_exports(
+        PeftModel.from_pretrained(rounded, adapter), folder, tmp_path, **given
+    )
     source = inspect_model(folder, adapters=[str(adapter)])
     model = load_model(source, LoraSettings(), CPU, torch.bfloat16, nf4=True)
     assert packed_layers(model) == 14
@@ -168,3 +174,12 @@ def test_nf4_on_layers_that_are_transposed_or_read_directly(tiny_model, tmp_path
     skip = {"llm_int8_skip_modules": ["dt_proj", "lm_head"]} if family == "mamba" else {}
     start = with_bitsandbytes(tiny_model(family), **NF4, **skip)
     assert_trains_and_exports(start, tiny_model(family), tmp_path, quantize="nf4")
+
+
+def test_a_quantised_vllm_server_is_sent_no_full_weights(tmp_path):
+    fp8_checkpoint(tmp_path)
+    source, sampler = inspect_model(str(tmp_path)), SamplerSettings()
+    publisher = WeightPublisher(source, LoraSettings(), sampler, tmp_path, dtype=None, nf4=False)
+    publisher.refuse_quantized(SimpleNamespace(name="a", root=str(tmp_path / "meant")), "why")
+    with pytest.raises(covey.InputError, match="quantised with fp8"):
+        publisher.refuse_quantized(SimpleNamespace(name="b", root=str(tmp_path)), "why")

@@ -118,12 +118,14 @@ def test_a_run_on_a_multimodal_checkpoint_opens_and_resumes(family, monkeypatch,
     name, tokens = f"{family}-lora", torch.tensor([[0, 5, 9, 30]])
     start = AutoModelForCausalLM.from_pretrained(family, dtype=torch.float32)
     expected = PeftModel.from_pretrained(start, f"{name}/model")(tokens).logits
-    assert command("export", name, "exported") == 0
+    assert command("export", name, "exported", "--dtype", "float32") == 0
     for model in (AutoModelForCausalLM.from_pretrained("exported"), covey.Run(name).load()[0]):
         torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=0)
 
     def text_layers(tensors):
-        return {key.partition(".layers.")[2]: t for key, t in tensors.items() if "vision" not in key}
+        return {
+            key.partition(".layers.")[2]: t for key, t in tensors.items() if "vision" not in key
+        }
 
     adapter = runs.trained_tensors(resumed(name, 2, capsys))
     assert all(".language_model." in key for key in adapter)

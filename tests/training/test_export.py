@@ -51,7 +51,9 @@ def test_a_run_from_a_loaded_model_exports_and_a_full_folder_is_refused(tmp_path
 
 def exported(folder):
     """An export as it loads by default, and the dtypes of the matrices in its file."""
-    matrices = {n: t.dtype for n, t in load_file(folder / "model.safetensors").items() if t.ndim > 1}
+    matrices = {
+        n: t.dtype for n, t in load_file(folder / "model.safetensors").items() if t.ndim > 1
+    }
     return AutoModelForCausalLM.from_pretrained(folder), matrices
 
 
@@ -97,7 +99,9 @@ def test_weights_that_were_rounded_for_sampling_are_written_rounded(tmp_path):
     assert covey_export(run.path, tmp_path / "out") == 0
     model, dtypes = exported(tmp_path / "out")
     assert {*(p.dtype for p in model.parameters()), *dtypes.values()} == {torch.bfloat16}
-    assert json.loads((tmp_path / "out/config.json").read_text())["text_config"]["dtype"] == "bfloat16"
+    assert (
+        json.loads((tmp_path / "out/config.json").read_text())["text_config"]["dtype"] == "bfloat16"
+    )
     torch.testing.assert_close(model.state_dict(), run.load()[0].bfloat16().state_dict())
 
 

@@ -78,8 +78,8 @@ class LoraSettings(Section):
     alpha: PositiveFloat | None = None
     """The adapter's output is scaled by alpha / rank. By default alpha equals the rank."""
     targets: Literal["all-linear"] | list[str] = "all-linear"
-    """The names of the modules to adapt. `all-linear` is every linear layer except the output
-    layer."""
+    """The names of the modules to adapt. `all-linear` is every linear text layer except the
+    output layer."""
     merge: bool = False
     """Merge the adapter into the model after each step. The next step starts from the merged model,
     uses it as the KL reference, and has a new adapter, optimizer and schedule."""

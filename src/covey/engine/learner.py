@@ -96,7 +96,7 @@ class BuiltinLearner:
         if self._model.merged:
             self._network.refresh()
         state = checkpoint.read(folder / OPTIMIZER_FILE)
-        self._optimizer.restore(checkpoint.optimizer_state_for(state, self._parameters))
+        self._optimizer.restore(checkpoint.tensors_for(state, self._parameters))
 
     def export(self, folder: Path) -> None:
         with self._network.lock:

@@ -131,9 +131,9 @@ def export_checkpoint(
     return f"float32, since {loss}"
 
 
-def optimizer_state_for(state: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
-    """The part of a saved optimizer's state that belongs to the parameters that are trained now."""
-    renamed = _renamed(state, names).items()
+def tensors_for(saved: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
+    """The saved weights, or optimizer state, of the parameters that are now trained as `names`."""
+    renamed = _renamed(saved, names).items()
     return {key: tensor for key, tensor in renamed if key.partition("/")[0] in names}
 
 

@@ -59,7 +59,8 @@ def with_new_adapter(
         _check_targets(model, lora.targets, towers)
     alpha = lora.alpha or lora.rank
     config = LoraConfig(
-        task_type=None if isinstance(model, PlainModel) else "CAUSAL_LM",
+        # With no task, PEFT records the model's class, and its auto classes then load that one.
+        task_type=None if towers or isinstance(model, PlainModel) else "CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         target_modules=lora.targets,

@@ -55,7 +55,7 @@ class ClientAdapter:
         """Write the adapter as PEFT saves one."""
         alpha = self.spec.alpha
         LoraConfig(
-            task_type="CAUSAL_LM",
+            **self.model.peft_task,
             base_model_name_or_path=self.model.name,
             r=self.spec.rank,
             lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
@@ -66,7 +66,7 @@ class ClientAdapter:
     save = export
 
     def restore(self, folder: Path) -> None:
-        for name, tensor in read_adapter(folder).items():
+        for name, tensor in self.model.read_adapter(folder).items():
             self.parameters[name].detach().copy_(tensor)
 
     def merge(self, step: int) -> None:
@@ -76,11 +76,6 @@ class ClientAdapter:
         """Copy the adapter to a device."""
         copies = {name: tensor.to(device, copy=True) for name, tensor in self.parameters.items()}
         return replace(self, parameters=copies)
-
-
-def read_adapter(folder: Path) -> dict[str, Tensor]:
-    """Read the parameters that `ClientAdapter.export` wrote."""
-    return lora.from_peft_keys(checkpoint.read(folder / lora.PEFT_WEIGHTS_FILE))
 
 
 class ServedModel:
@@ -117,6 +112,20 @@ class ServedModel:
             self._layers[self._lm_head] = lm_head
             if isinstance(self.engine.network, GeneralNetwork):
                 self._add_lm_head_slots(self.engine.network, lm_head)
+
+    @property
+    def peft_task(self) -> dict[str, Any]:
+        """The entries of an adapter's config by which PEFT chooses the class of its base."""
+        if task := self.engine.model.peft_config["default"].task_type:
+            return {"task_type": task}
+        kind = type(lora.unwrap(self.engine.model))
+        origin = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+        return {"auto_mapping": origin}
+
+    def read_adapter(self, folder: Path) -> dict[str, Tensor]:
+        """Read the parameters that `ClientAdapter.export` wrote."""
+        saved = lora.from_peft_keys(checkpoint.read(folder / lora.PEFT_WEIGHTS_FILE))
+        return checkpoint.tensors_for(saved, {n for key in self._layers for n in _lora_names(key)})
 
     def check_name(self, name: str | None) -> None:
         """Raise if a client asks for another model than the one that is served."""

@@ -20,7 +20,7 @@ from covey.config.serve import ServeLimits, ServeSettings
 from covey.errors import InputError
 from covey.serve.checkpoints import CheckpointInfo, SavedWeights, expiry
 from covey.serve.limits import RequestLimits, StatusError
-from covey.serve.model import ClientAdapter, ServedModel, read_adapter
+from covey.serve.model import ClientAdapter, ServedModel
 from covey.serve.sampling import Snapshot, SnapshotSampler, parse_sample_request
 from covey.serve.scheduling import EngineThread, Futures, Json, Result, Work
 from covey.serve.training import TrainingClient, decode_request, parse_batch
@@ -205,7 +205,8 @@ class TinkerService:
     def _load_adapter(self, info: CheckpointInfo) -> ClientAdapter:
         if self.store.info(info.path).time != info.time:
             raise StatusError(404, f"{info.path} has been overwritten. Make a new client from it.")
-        return ClientAdapter(self.model, info.spec, read_adapter(self.store.folder(info.path)))
+        parameters = self.model.read_adapter(self.store.folder(info.path))
+        return ClientAdapter(self.model, info.spec, parameters)
 
 
 def _sampler_id(session_id: str, request: Any) -> str:
