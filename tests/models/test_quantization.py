@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -68,6 +69,16 @@ def test_a_checkpoint_in_4_bits_stays_so_and_has_no_int8_sampler(tiny_model, tmp
     assert not engine.int8
     with pytest.raises(covey.InputError, match="4 bits"):
         engines.build(folder, precision="int8")
+
+
+def test_a_checkpoint_in_4_bits_and_bfloat16_trains_in_float32(tmp_path):
+    dense = published.save(tiny.model(**WIDE).bfloat16(), tmp_path / "dense")
+    rounded, start = with_bitsandbytes(dense, **NF4), tiny.model(**WIDE)
+    for name, parameter in rounded.named_parameters():
+        state = getattr(parameter, "quant_state", None)
+        values = dequantize_4bit(parameter.data, state) if state else parameter.data
+        start.get_parameter(name).data = values.float()
+    assert_trains_and_exports(start, published.save(rounded, tmp_path / "base"), tmp_path)
 
 
 def test_a_checkpoint_in_8_bits(tiny_model, tmp_path):

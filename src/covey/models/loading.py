@@ -131,7 +131,10 @@ def load_saved(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
                 **options,
             )
         if not (missing := sorted(report["missing_keys"])):
-            quantization.adopt_bitsandbytes(model)
+            if quantization.quant_method(source.config) in quantization.TRAINABLE_METHODS:
+                # `transformers` leaves the weights that are not quantised in their saved dtype.
+                cast_parameters(model, dtype)
+                quantization.adopt_bitsandbytes(model)
             return model
         del model
     # transformers would fill these with noise, and the run would train a broken model.

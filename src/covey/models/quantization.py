@@ -26,6 +26,7 @@ from covey.errors import InputError
 from covey.models.lora import is_read_without_a_call, is_within
 
 _DEQUANTIZED_BY_TRANSFORMERS = ("fp8", "mxfp8", "mxfp4")
+TRAINABLE_METHODS = ("bitsandbytes", *_DEQUANTIZED_BY_TRANSFORMERS)
 
 
 def quant_method(config: Any) -> str | None:
@@ -52,7 +53,7 @@ def stored_dtype(config: Any) -> torch.dtype:
 def refuse_untrainable(name: str, config: Any) -> None:
     """Refuse a checkpoint whose quantised weights covey can neither train beside nor convert."""
     method = quant_method(config)
-    if method not in (None, "bitsandbytes", *_DEQUANTIZED_BY_TRANSFORMERS):
+    if method and method not in TRAINABLE_METHODS:
         raise InputError(
             f"model: {name!r} is quantised with {method}, whose layers are made for inference, and "
             "which covey cannot turn back into weights. Train the checkpoint that it was made "
