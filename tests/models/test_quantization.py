@@ -71,13 +71,19 @@ def test_a_checkpoint_in_4_bits_stays_so_and_has_no_int8_sampler(tiny_model, tmp
         engines.build(folder, precision="int8")
 
 
-def test_a_checkpoint_in_4_bits_and_bfloat16_trains_in_float32(tmp_path):
+def test_a_checkpoint_partly_in_4_bits_and_partly_in_bfloat16_trains_in_float32(tmp_path):
     dense = published.save(tiny.model(**WIDE).bfloat16(), tmp_path / "dense")
-    rounded, start = with_bitsandbytes(dense, **NF4), tiny.model(**WIDE)
+    exact = ["lm_head", "layers.0.self_attn.q_proj", "layers.1.mlp.up_proj"]
+    rounded, start = (
+        with_bitsandbytes(dense, llm_int8_skip_modules=exact, **NF4),
+        tiny.model(**WIDE),
+    )
     for name, parameter in rounded.named_parameters():
-        state = getattr(parameter, "quant_state", None)
+        if state := getattr(parameter, "quant_state", None):
+            state.dtype = torch.float32
         values = dequantize_4bit(parameter.data, state) if state else parameter.data
         start.get_parameter(name).data = values.float()
+    assert packed_layers(rounded) == 12
     assert_trains_and_exports(start, published.save(rounded, tmp_path / "base"), tmp_path)
 
 

@@ -27,6 +27,7 @@ from covey.models.general import GeneralNetwork
 from covey.models.loading import load_model
 from covey.models.lora import unwrap
 from covey.models.network import Network
+from covey.models.quantization import is_quantized
 from covey.models.source import ModelSource, PlainModel
 from covey.types import Weights
 
@@ -89,6 +90,10 @@ class Engine:
         self._parameters = self.trained.parameters
         self.trained_weights = sum(p.numel() for p in self._parameters.values())
         self.all_weights = int(unwrap(self.model).num_parameters())
+        if is_quantized(unwrap(self.model)):
+            if precision == "int8":
+                raise InputError('sampler.precision: the weights are in 4 bits. Use "same".')
+            precision = "same"
         self.int8 = precision == "int8" or (precision == "auto" and self._can_int8(chosen.result()))
         self._unsupported_reason: str | None = None
         packing = Packing(chosen.result(), self.dtype, self.int8, bool(lora and lora.merge))

@@ -135,6 +135,8 @@ class NF4Linear(Linear):
 def _nf4_product(x: Tensor, layer: Any) -> Tensor:
     from bitsandbytes import matmul_4bit
 
+    if not hasattr(layer.weight, "quant_state"):  # A checkpoint may keep some layers exact.
+        return x @ layer.weight.T
     y = matmul_4bit(x, layer.weight.data, layer.weight.quant_state)
     if not hasattr(layer, "frozen_down"):
         return y

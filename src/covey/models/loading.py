@@ -18,8 +18,6 @@ from covey.models.adapters import merge_saved, with_saved_adapter
 from covey.models.hub import explained
 from covey.models.lora import PEFT_CONFIG_FILE, unwrap, with_new_adapter
 from covey.models.multimodal import find_towers, remove_towers
-from covey.models.multimodal import text_decoder as text_decoder
-from covey.models.quantization import is_nf4 as is_nf4
 from covey.models.source import (
     ModelSource,
     auto_classes,

@@ -80,6 +80,7 @@ def adopt_bitsandbytes(model: Any) -> None:
         model.is_loaded_in_8bit = False
         dequantize(model)
     for name, layer in _quantized_layers(model).items():
+        layer.weight.quant_state.dtype = model.dtype  # What its weights are dequantised to.
         if is_read_without_a_call(model, name):
             model.set_submodule(name, _dense(layer, model.dtype))
 

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from covey.kernels.linear import Linear, LoraWeights, NF4Linear
 from covey.kernels.prefix_tree import offsets
 from covey.kernels.reference import Kernels
-from covey.models.loading import is_nf4
+from covey.models.quantization import is_nf4
 
 Lookup = Callable[[Tensor], Tensor]
 """Maps a model's parameter to the tensor to use for it in the policy being bound."""
@@ -49,7 +49,7 @@ class Projection:
         self._frozen: Linear | None = None
         self._frozen_int8: Linear | None = None
         self._views: list[int] = []
-        if is_nf4(self._bases[0]):
+        if any(map(is_nf4, self._bases)):
             self._frozen = NF4Linear(self._bases, self._bias(Tensor.detach), packing.dtype)
         elif not self._bases[0].weight.requires_grad:
             self._join_frozen()
