@@ -1,7 +1,8 @@
 """`Kernels.sample` in Triton.
 
 The logits are read once to summarise their spans. One program a row then picks a span from the
-summaries, and a token from that span. Top-k, top-p and the top-k head add the work of `cutoff.py`.
+summaries, a group from that span, and a token from that group. Top-k, top-p and the top-k head add
+the work of `cutoff.py`.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,15 @@ from covey.kernels.native.library import require_shape
 from covey.kernels.reference import UNTRUNCATED, Kernels, SampledTokens
 from covey.kernels.triton.checks import Twin
 from covey.kernels.triton.cutoff import example_logits, find_nucleus, find_top
-from covey.kernels.triton.spans import SPAN, Logits, load_figure, load_logits, summarize, truncate
+from covey.kernels.triton.spans import (
+    GROUP,
+    SPAN,
+    Logits,
+    load_figure,
+    load_logits,
+    summarize,
+    truncate,
+)
 from covey.maths.truncation import reshape
 from covey.types import NO_TOKEN, Sampling
 
@@ -25,18 +34,17 @@ _UNTRUNCATED = tl.constexpr(UNTRUNCATED)
 
 
 @triton.jit
-def _invert_cdf(weights: tl.tensor, threshold: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The first index whose running weight passes the threshold, but never one of weight 0."""
-    indices = tl.arange(0, SIZE)
-    last_possible = tl.max(tl.where(weights > 0, indices, 0))
-    passed = (tl.cumsum(weights.to(tl.float64)) > threshold) & (weights > 0)
-    return tl.min(tl.where(passed, indices, last_possible))
+def _pick(masses: tl.tensor, has_peak: tl.tensor, threshold: tl.tensor, greedy: tl.tensor) -> tuple:
+    """Choose among the parts of a row, and return the index and what is left of the threshold.
 
-
-@triton.jit
-def _first(flags: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The index of the first flag that is set, or 0 if none is."""
-    return tl.min(tl.where(flags, tl.arange(0, SIZE), SIZE)) % SIZE
+    It is the first part whose running mass passes the threshold, but never one of mass 0. If
+    `greedy`, it is the first that has the row's peak. With NaNs it is any part.
+    """
+    indices, masses = tl.arange(0, masses.shape[0]), masses.to(tl.float64)
+    passed = (tl.cumsum(masses) > threshold) & (masses > 0)
+    last_possible = tl.max(tl.where(masses > 0, indices, 0))
+    index = tl.min(tl.where(tl.where(greedy != 0, has_peak, passed), indices, last_possible))
+    return index, threshold - tl.sum(tl.where(indices < index, masses, 0.0))
 
 
 @triton.jit(do_not_specialize=["uniforms_ptr", "head_size", "greedy", "truncates"])
@@ -80,21 +88,18 @@ def _draw(
     tl.store(entropy_ptr + row, log_mass - moment / mass.to(tl.float32))
     tl.store(kept_ptr + row, tl.where(truncates != 0, tl.sum(counts.to(tl.int32)), _UNTRUNCATED))
 
-    threshold = tl.load(uniforms_ptr + row) * mass
-    if greedy != 0:
-        span = _first(peaks == peak, SPAN_BLOCK)
-    else:
-        span = _invert_cdf(masses, threshold, SPAN_BLOCK)
-    threshold -= tl.sum(tl.where(tl.arange(0, SPAN_BLOCK) < span, masses, 0.0).to(tl.float64))
-    ids = span * SPAN + tl.arange(0, SPAN)
+    span, threshold = _pick(masses, peaks == peak, tl.load(uniforms_ptr + row) * mass, greedy)
+    in_group = tl.arange(0, GROUP)
+    span_ids = span * SPAN + tl.arange(0, SPAN // GROUP)[:, None] * GROUP + in_group[None, :]
+    groups = load_logits(logits_ptr, seen_ptr, penalty, row, span_ids, VOCABULARY)
+    weights = tl.where(groups < cutoff, 0.0, tl.exp((groups - peak) * inverse_temperature))
+    group, threshold = _pick(tl.sum(weights, 1), tl.max(groups, 1) == peak, threshold, greedy)
+    start = span * SPAN + group * GROUP
+    ids = start + in_group
     logits = load_logits(logits_ptr, seen_ptr, penalty, row, ids, VOCABULARY)
     log_weights = (tl.where(logits < cutoff, -float("inf"), logits) - peak) * inverse_temperature
-    if greedy != 0:
-        offset = _first(logits == peak, SPAN)
-    else:
-        offset = _invert_cdf(tl.exp(log_weights), threshold, SPAN)
-    # With NaNs, the index of a padding slot can come out.
-    token = tl.minimum(span * SPAN + offset, VOCABULARY - 1)
+    offset, _ = _pick(tl.exp(log_weights), logits == peak, threshold, greedy)
+    token = tl.minimum(start + offset, VOCABULARY - 1)
     tl.store(tokens_ptr + row, token)
     tl.store(logprobs_ptr + row, tl.sum(tl.where(ids == token, log_weights, 0.0)) - log_mass)
 
