@@ -42,6 +42,8 @@ def plain_twin(folder, built):
     )
     if built.rank:
         config = LoraConfig(r=built.rank, lora_alpha=2 * built.rank, target_modules="all-linear")
+        if model.config.model_type in ("nemotron_h", "falcon_h1"):
+            config.exclude_modules = {"out_proj"}  # PEFT refuses to adapt it.
         model = get_peft_model(model, config).get_base_model()
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for name, parameter in trained.items():

@@ -21,6 +21,39 @@ SIZES = {
 }
 FAST_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma2"]
 GENERAL_FAMILIES = ["bloom"]
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA_NET_MOE = _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET
+    | {"num_hidden_layers": 3, "layer_types": [*_DELTA_NET["layer_types"], "linear_attention"]},
+    "qwen3_5_moe_text": _DELTA_NET_MOE,
+    "qwen3_next": _DELTA_NET_MOE,
+    "olmo_hybrid": _DELTA_NET,
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "lfm2_moe": _EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "nemotron_h": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["linear_attention", "full_attention", "mlp"],
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 12,
+        "n_groups": 2,
+        "ssm_state_size": 8,
+        "chunk_size": 16,
+        "time_step_limit": (0.005, 10.0),
+    },
+    "granitemoehybrid": _MAMBA2
+    | {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 16},
+    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 32},
+}
+"""By model type, what the config of a model with recurrent layers needs beyond `SIZES`."""
 
 
 def tokenizer():
@@ -48,8 +81,10 @@ def model(family="llama", **overrides):
     built = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
     with torch.no_grad():
         # At their usual start, biases are 0, norms 1 and attention uniform, which hides faults.
-        for parameter in built.parameters():
+        for name, parameter in built.named_parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1)
+            if name.endswith("A_log"):  # A recurrent state would be forgotten within a token.
+                parameter.sub_(4)
     return built.eval()
 
 

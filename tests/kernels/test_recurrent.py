@@ -175,10 +175,12 @@ def test_every_token_of_a_random_tree_continues_from_its_parent():
             torch.testing.assert_close(sums[nodes], values[nodes].cumsum(0))
 
 
+@pytest.mark.parametrize("name", ["short_conv", "mamba2"])
 @torch.no_grad()
-def test_native_decode_refuses_a_slot_that_was_released(native, dtype):
-    layer, cache = LAYERS["mamba2"], StateCache(native, 9, CPU)
-    token = [x[:1] for x in layer.tensors(dtype)[0]]
+def test_native_decode_refuses_a_slot_that_was_released(native, dtype, name):
+    layer, cache = LAYERS[name], StateCache(native, 9, CPU)
+    of_tokens, weights = layer.tensors(dtype)
+    token = [*(x[:1] for x in of_tokens), *weights]
     cache.reserve(1)
     layer.run(cache.store_prompts([1], prefix_tree.pack([(0,)], CPU)), *token)
     cache.release()

@@ -54,6 +54,7 @@ FAMILIES = {
     "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "glm4_moe": GROUPED_EXPERTS,
     "deepseek_v3": GROUPED_EXPERTS | LATENT_ATTENTION | {"first_k_dense_replace": 1},
+    **tiny.HYBRIDS,
 }
 
 

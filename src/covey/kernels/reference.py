@@ -165,7 +165,7 @@ class Kernels:
         window = torch.cat([pool.states[slots[0]], x[:, None]], dim=1)
         pool.states[slots[1]] = window[:, 1:]
         taps = torch.arange(len(x) * conv.width, device=x.device).view(len(x), -1)
-        return self.convolve(window.flatten(0, 1), taps, conv)
+        return recurrent.convolve(window.flatten(0, 1), taps, conv)
 
     def scan(self, inputs: ScanInputs, segments: Segments, states: Tensor | None = None) -> Tensor:
         """Run the recurrence of `ScanInputs` over the segments, to [T, heads, value_dim].

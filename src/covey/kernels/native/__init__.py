@@ -94,6 +94,9 @@ class NativeKernels(Kernels):
     def convolve(self, x: Tensor, taps: Tensor, conv: Convolution) -> Tensor:
         return recurrent.convolve(self._library, x, taps, conv)
 
+    def convolve_step(self, x: Tensor, conv: Convolution, pool: StatePool, slots: Tensor) -> Tensor:
+        return recurrent.convolve_step(self._library, x, conv, pool.states, slots)
+
     def scan(self, inputs: ScanInputs, segments: Segments, states: Tensor | None = None) -> Tensor:
         return recurrent.scan(self._library, inputs, segments, states)
 

@@ -22,9 +22,30 @@ _Gradients = tuple[Tensor | None, ...]
 def convolve(library: Library, x: Tensor, taps: Tensor, conv: Convolution) -> Tensor:
     """`Kernels.convolve`."""
     weight = conv.weight.T.to(torch.float32).contiguous()
-    bias = None if conv.bias is None else conv.bias.float()
     run = _Convolve.apply if torch.is_grad_enabled() else _Convolve.forward
-    return run(library, x.contiguous(), taps, weight, bias, conv.silu)
+    return run(library, x.contiguous(), taps, weight, _bias(conv), conv.silu)
+
+
+def convolve_step(
+    library: Library, x: Tensor, conv: Convolution, histories: Tensor, slots: Tensor
+) -> Tensor:
+    """`Kernels.convolve_step`."""
+    (count, channels), width, y = x.shape, conv.width, x.new_empty(x.shape)
+    require_shape(conv.weight, channels, width)
+    require_shape(histories, len(histories), width - 1, channels)
+    require_shape(slots, 2, count)
+    weights = conv.weight.float().contiguous(), _bias(conv), conv.silu
+    pool = slots, histories, len(histories)
+    if not library.convolve_step(x.contiguous(), *weights, count, width, channels, *pool, y):
+        raise IndexError("A sequence's slot has no state.")
+    return y
+
+
+def _bias(conv: Convolution) -> Tensor | None:
+    if conv.bias is None:
+        return None
+    require_shape(conv.bias, len(conv.weight))
+    return conv.bias.float()
 
 
 class _Convolve(torch.autograd.Function):
@@ -34,8 +55,6 @@ class _Convolve(torch.autograd.Function):
     ) -> Tensor:
         (tokens, width), (rows, channels) = taps.shape, x.shape
         require_shape(weight, width, channels)
-        if bias is not None:
-            require_shape(bias, channels)
         y = x.new_empty(tokens, channels)
         if not library.convolve(x, taps, weight, bias, silu, tokens, width, channels, rows, y):
             raise IndexError(f"A convolution reads past its {rows} rows.")

@@ -2,7 +2,7 @@
 // The weight is [width, channels].
 #include "simd.h"
 
-enum { STRIP = 256 };  // Channels that one thread takes in the backward pass.
+enum { STRIP = 256 };  // How many channels a thread takes, where threads divide the channels.
 
 INLINE floats weighted_sum(const real *x, const i64 *taps, const float *weight, const float *bias,
                            i64 width, i64 channels, i64 c) {
@@ -10,7 +10,8 @@ INLINE floats weighted_sum(const real *x, const i64 *taps, const float *weight, 
     floats sum = bias ? load_floats(bias + c, left) : splat(0);
     for (i64 j = 0; j < width; j++) {
         if (taps[j] < 0) continue;
-        sum += load(x + taps[j] * channels + c, left) * load_floats(weight + j * channels + c, left);
+        floats factor = load_floats(weight + j * channels + c, left);
+        sum += factor * load(x + taps[j] * channels + c, left);
     }
     return sum;
 }
@@ -29,6 +30,41 @@ EXPORT bool convolve(const real *x, const i64 *taps, const float *weight, const 
         for (i64 c = 0; c < channels; c += LANES) {
             floats sum = weighted_sum(x, taps + t * width, weight, bias, width, channels, c);
             store(y + t * channels + c, silu ? sum * sigmoid(sum) : sum, channels - c);
+        }
+    }
+    return true;
+}
+
+// `convolve` for one new token of each sequence, with the same sums. A sequence's earlier inputs
+// move from its row slots[0] of `histories` to its row slots[1]. Here the weight is [channels,
+// width], as the model has it. Returns false, having done nothing, if a slot is not in the pool.
+EXPORT bool convolve_step(const real *x, const float *weight, const float *bias, bool silu,
+                          i64 count, i64 width, i64 channels, const i64 *slots, real *histories,
+                          i64 pool_slots, real *y) {
+    for (i64 n = 0; n < 2 * count; n++)
+        if (slots[n] < 0 || slots[n] >= pool_slots) return false;
+#pragma omp parallel for if (count * channels > PARALLEL_WORK)
+    for (i64 first = 0; first < channels; first += STRIP) {
+        i64 size = min(STRIP, channels - first), past = width - 1, taps[width];
+        float factors[width * size];
+        real window[width * size];
+        for (i64 j = 0; j < width; j++) {
+            taps[j] = j;
+            for (i64 c = 0; c < size; c++) factors[j * size + c] = weight[(first + c) * width + j];
+        }
+        for (i64 n = 0; n < count; n++) {
+            const real *from = histories + slots[n] * past * channels + first;
+            real *to = histories + slots[count + n] * past * channels + first;
+            for (i64 j = 0; j < width; j++) {
+                const real *row = j < past ? from + j * channels : x + n * channels + first;
+                memcpy(window + j * size, row, size * sizeof(real));
+                if (j) memcpy(to + (j - 1) * channels, row, size * sizeof(real));
+            }
+            const float *biases = bias ? bias + first : NULL;
+            for (i64 c = 0; c < size; c += LANES) {
+                floats sum = weighted_sum(window, taps, factors, biases, width, size, c);
+                store(y + n * channels + first + c, silu ? sum * sigmoid(sum) : sum, size - c);
+            }
         }
     }
     return true;
