@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from covey.engine.decode_batch import DecodeBatch
 from covey.engine.memory import MemoryBudget
 from covey.engine.scheduler import Scheduler
 from covey.kernels.recurrent import StatePool
+from covey.models.fast.decoding import FastDecoding
 from covey.models.fast.modules import ModuleDecoder
 from covey.models.network import CacheCapacity
 from tests import engines, tiny
@@ -29,16 +29,25 @@ def folder(request, tmp_path_factory):
 one_family = pytest.mark.parametrize("folder", FAMILIES[:1], indirect=True)
 
 
+def build(folder, **options):
+    built = engines.build(folder, **options)
+    facts = built.engine.describe()
+    assert (facts["path"], facts["reason"]) == ("fast", None)
+    return built
+
+
+class EagerGraphs:
+    """Stands for `CudaGraphs`: it pads a batch with a row of zeros, and captures nothing."""
+
+    def run(self, key, function, *inputs):
+        return function(*(torch.cat([x, torch.zeros_like(x[:1])]) for x in inputs))[:-1]
+
+
 @pytest.fixture
 def late_reads(monkeypatch):
     """Launch each step before the last one's tokens are read, as with CUDA graphs."""
-    start = DecodeBatch.__init__
-
-    def start_late(self, *arguments):
-        start(self, *arguments)
-        self.has_graphs = True
-
-    monkeypatch.setattr(DecodeBatch, "__init__", start_late)
+    monkeypatch.setattr(FastDecoding, "graphs", EagerGraphs())
+    monkeypatch.setenv("COVEY_KERNELS", "plain")  # The C kernels take no padding row.
 
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
@@ -46,7 +55,7 @@ def test_preempted_sequences_are_computed_again(folder, monkeypatch, kernels):
     monkeypatch.setenv("COVEY_KERNELS", kernels)
     capacity = CacheCapacity(4, 4, pages=6, prefill_tokens=25, states=6)
     monkeypatch.setattr(MemoryBudget, "capacity", capacity)
-    built, preemptions = engines.build(folder, rank=0), spy(monkeypatch, Scheduler, "_preempt")
+    built, preemptions = build(folder, rank=0), spy(monkeypatch, Scheduler, "_preempt")
     # Each history nearly fills a page, so the replies need more pages than there are.
     requests = [
         replace(r, prompt=(*r.prompt, *[r.seed + 3] * 61), shared_prefix_len=len(r.prompt))
@@ -60,19 +69,20 @@ def test_preempted_sequences_are_computed_again(folder, monkeypatch, kernels):
 def test_a_turn_continues_from_a_state_that_has_taken_its_end_token(
     folder, monkeypatch, late_reads
 ):
-    built = engines.build(folder)
+    built = build(folder)
     passes = spy(monkeypatch, ModuleDecoder, "__call__")
     episodes = play(built.sampler, first_turns(2, end_tokens=ENDS), turns=3)
     assert_plain(folder, built, episodes)
     assert {reply.finish for turns in episodes for _, reply in turns[:-1]} == {"stop", "length"}
     # No history is computed twice. At most each episode's last token is computed for nothing.
-    computed = sum(len(tokens) for (tokens, *_), _ in passes)
+    padding = sum(int(positions[-1] == 0) for (_, positions, _), _ in passes)
+    computed = sum(len(tokens) for (tokens, *_), _ in passes) - padding
     assert computed < distinct_tokens(episodes) + len(episodes)
 
 
 @one_family
 def test_a_turn_that_replaces_the_end_token_does_not_take_that_state(folder, late_reads):
-    built, firsts = engines.build(folder), first_turns(2, end_tokens=ENDS)
+    built, firsts = build(folder), first_turns(2, end_tokens=ENDS)
     replies = sample(built.sampler, firsts)
     assert "stop" in {reply.finish for reply in replies}
     seconds = [
@@ -85,7 +95,7 @@ def test_a_turn_that_replaces_the_end_token_does_not_take_that_state(folder, lat
 
 @one_family
 def test_the_states_take_no_more_than_half_of_the_cache(folder, monkeypatch):
-    built = engines.build(folder)
+    built = build(folder)
     budget = built.engine.budget
     # Two layers, each with 4 matrices of 8 x 12, and the last 3 inputs of 80 channels.
     assert budget.footprint.state == 2 * (4 * 8 * 12 + 3 * 80) * 4
@@ -100,8 +110,7 @@ def test_the_states_take_no_more_than_half_of_the_cache(folder, monkeypatch):
 
 def test_bfloat16_is_as_near_to_float32_as_rounding_allows(folder):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    built = engines.build(folder, dtype="bfloat16", device=device)
-    assert built.engine.describe()["path"] == "fast"
+    built = build(folder, dtype="bfloat16", device=device)
     episodes = play(built.sampler, first_turns(2, end_tokens=ENDS), turns=3)
     batch = list(map(train_sequence, episodes))
     plain, parameters = engines.plain_twin(folder, built)

@@ -197,6 +197,6 @@ class Engine:
             fused=bool(fast and fast.is_fused),
             keeps_logits=isinstance(self.network, GeneralNetwork) and not self.network.transform,
         )
-        if isinstance(self.network, FastNetwork):
-            footprint = replace(footprint, state=self.network.state_bytes)
+        if fast:
+            footprint = replace(footprint, state=fast.state_bytes)
         return MemoryBudget(memory, footprint, on_gpu=self.device.type != "cpu")

@@ -10,6 +10,8 @@ from covey.models.network import CacheCapacity
 
 # Float32 copies of a row of logits that the reference softmax, top-k and sampling hold at once.
 _LOGIT_COPIES = 6
+# Float32 copies of a token's values that the reference scan of one hybrid layer holds at its peak.
+_SCAN_COPIES = 24
 _CACHE_SHARE = 0.75
 _MAX_SEQS = 512
 
@@ -67,12 +69,18 @@ class Footprint:
         layer = 8 * hidden + itemsize * (2 * hidden + 3 * queries + 2 * max(kvs) + 4 * mlp)
         if not fused:
             layer *= 2  # Autograd keeps the inputs of many small operations.
+        scanned = max(
+            size("linear_num_value_heads", 0) * size("linear_value_head_dim", 0),
+            size("mamba_num_heads", 0) * size("mamba_head_dim", 0),
+            size("mamba_n_heads", 0) * size("mamba_d_head", 0),
+        )
+        scan = 4 * _SCAN_COPIES * scanned
         logits = 4 * _LOGIT_COPIES * size("vocab_size", 1)
         kept = logits if keeps_logits else 0
         return cls(
             cache=sum(kvs) * itemsize,
-            activations=(layers + 2) * layer + kept,
-            recomputed=layers * 4 * hidden + 3 * layer + kept,
+            activations=(layers + 2) * layer + scan + kept,
+            recomputed=layers * 4 * hidden + 3 * layer + scan + kept,
             logits=logits,
             paged=attention is not None,
         )
