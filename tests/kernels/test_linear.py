@@ -158,3 +158,12 @@ def test_int8_keeps_zeros_and_does_not_hide_broken_inputs(native, dtype):
     y = native.linear(torch.randn(8, 70).to(dtype), None, int8=True)(x)
     assert (y[0] == 0).all()
     assert not y[1:].isfinite().any()
+
+
+def test_an_update_smaller_than_a_step_of_bfloat16_still_moves_the_mean_output():
+    torch.manual_seed(0)
+    x, weight = torch.rand(256, 64).bfloat16() + 1, (torch.rand(256, 64) / 32).bfloat16()
+    adapter = LoraWeights(torch.ones(1, 64) / 64, torch.full((256, 1), 1e-3), 1.0, 0)
+    layer = REFERENCE.linear(weight, None)
+    change = layer.with_lora([adapter])(x).double() - layer(x).double()
+    assert change.mean() == pytest.approx(1.5e-3, rel=0.1)

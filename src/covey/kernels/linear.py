@@ -51,11 +51,10 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Map x [tokens, inputs] to [tokens, outputs]."""
-        y = self._product(x)
         if self._low_rank is None:
-            return y
+            return self._product(x)
         down, up = self._low_rank
-        return y.addmm_(x @ down.T, up.T)
+        return self._product_plus(x, x @ down.T, up)
 
     @property
     def outputs(self) -> int:
@@ -69,13 +68,28 @@ class Linear:
     def _product(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
 
+    def _product_plus(self, x: Tensor, hidden: Tensor, up: Tensor) -> Tensor:
+        """The product, plus the adapters' `hidden @ up.T`.
+
+        The large product comes last, and adds in float32. Once it had been rounded, an update of
+        less than half a step of bfloat16 would always be lost.
+        """
+        return functional.linear(hidden, up, self.bias).addmm_(x, self.weight.T)
+
     def _padded_up(self, adapter: LoraWeights) -> Tensor:
         """The adapter's scaled `up` matrix, padded with zeros to [outputs, rank]."""
         after = self.outputs - adapter.start - len(adapter.up)
         return functional.pad(scaled(adapter.up, adapter.scale), (0, 0, adapter.start, after))
 
 
-class Int8Linear(Linear):
+class _QuantizedLinear(Linear):
+    """A layer whose product has a kernel of its own, after which the adapters are added."""
+
+    def _product_plus(self, x: Tensor, hidden: Tensor, up: Tensor) -> Tensor:
+        return self._product(x).addmm_(hidden, up.T)
+
+
+class Int8Linear(_QuantizedLinear):
     """A linear layer for sampling, which rounds its weight and inputs, but no adapter, to int8."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -113,7 +127,7 @@ def _hadamard(device: torch.device) -> Tensor:
     return (matrix / ROTATION**0.5).to(device)
 
 
-class NF4Linear(Linear):
+class NF4Linear(_QuantizedLinear):
     """Several 4-bit bitsandbytes layers with one input.
 
     On a GPU, a product with few rows reads the 4-bit weight as it is. Other products dequantize it.
