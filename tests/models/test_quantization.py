@@ -19,7 +19,7 @@ from tests import engines, published, runs, tiny
 from tests.models.test_adapters import Q_UP, saved_adapter
 from tests.models.test_multimodal import SMALL
 from tests.models.test_nf4 import WIDE
-from tests.models.test_source import assert_sampled_by, logits
+from tests.models.test_source import assert_result_is_the_policy, assert_sampled_by, logits
 from tests.run.folders import command
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
@@ -74,10 +74,8 @@ def test_a_checkpoint_in_4_bits_stays_so_and_has_no_int8_sampler(tiny_model, tmp
 def test_a_checkpoint_partly_in_4_bits_and_partly_in_bfloat16_trains_in_float32(tmp_path):
     dense = published.save(tiny.model(**WIDE).bfloat16(), tmp_path / "dense")
     exact = ["lm_head", "layers.0.self_attn.q_proj", "layers.1.mlp.up_proj"]
-    rounded, start = (
-        with_bitsandbytes(dense, llm_int8_skip_modules=exact, **NF4),
-        tiny.model(**WIDE),
-    )
+    rounded = with_bitsandbytes(dense, llm_int8_skip_modules=exact, **NF4)
+    start = tiny.model(**WIDE)
     for name, parameter in rounded.named_parameters():
         if state := getattr(parameter, "quant_state", None):
             state.dtype = torch.float32
@@ -200,3 +198,10 @@ def test_a_quantised_vllm_server_is_sent_no_full_weights(tmp_path):
     publisher.refuse_quantized(SimpleNamespace(name="a", root=str(tmp_path / "meant")), "why")
     with pytest.raises(covey.InputError, match="quantised with fp8"):
         publisher.refuse_quantized(SimpleNamespace(name="b", root=str(tmp_path)), "why")
+
+
+def test_a_loaded_model_is_quantised_as_a_saved_one_is(tiny_model, tmp_path):
+    model, given = tiny.model(), SMALL | {"tokenizer": tiny.tokenizer(), "quantize": "nf4"}
+    run = assert_result_is_the_policy(model, tmp_path, **given)
+    assert_sampled_by(with_bitsandbytes(tiny_model(), **NF4), runs.rollouts(run, 1))
+    assert torch.equal(logits(model), logits(tiny.model()))

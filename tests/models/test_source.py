@@ -133,7 +133,7 @@ def test_remote_code_runs_only_when_trusted(tiny_model, tmp_path, monkeypatch):
         runs.train(folder, tmp_path / "run")
     assert not (tmp_path / "ran").exists()
     run = assert_result_is_the_policy(folder, tmp_path / "run", trust_remote_code=True)
-    assert runs.record(run)["engine"]["path"] == "general"
+    assert runs.record(run)["engine"]["path"] == "fast"
 
 
 @pytest.mark.parametrize("naming", ["both", "last", "as model"])

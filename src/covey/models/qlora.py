@@ -20,7 +20,7 @@ class AdaptedLinear4bit(Linear4bit):
         """Take over a `Linear4bit`'s weights. `down` is [rank, inputs], `up` [outputs, rank]."""
         with torch.device("meta"):
             super().__init__(layer.in_features, layer.out_features)
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self.frozen_down = torch.nn.Parameter(down, requires_grad=False)
         self.frozen_up = torch.nn.Parameter(up, requires_grad=False)
 

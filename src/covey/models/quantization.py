@@ -216,7 +216,8 @@ def _weight(layer: Any) -> Tensor:
 def _settings(config: Any) -> dict[str, Any]:
     """A config's `quantization_config` as a dictionary, which is empty if it has none."""
     holders = (config, config.get_text_config())
-    settings = next(filter(None, (getattr(c, "quantization_config", None) for c in holders)), {})
+    found = (getattr(holder, "quantization_config", None) for holder in holders)
+    settings: Any = next(filter(None, found), {})
     return settings if isinstance(settings, dict) else settings.to_dict()
 
 
