@@ -14,6 +14,12 @@ def test_add_norm(native, dtype, rows, width):
     assert_twins(native, lambda kernels, *x: kernels.add_norm(*x, 0.1), inputs, dtype)
 
 
+@pytest.mark.parametrize(("rows", "width"), SIZES)
+def test_rms_norm(native, dtype, rows, width):
+    inputs = [torch.randn(2, rows, width).to(dtype), torch.randn(width)]
+    assert_twins(native, lambda kernels, *x: kernels.rms_norm(*x, 0.1), inputs, dtype)
+
+
 def test_add_norm_with_a_frozen_weight(native, dtype):
     weight, inputs = torch.randn(50), [torch.randn(9, 50), torch.randn(9, 50).to(dtype)]
     assert_twins(native, lambda kernels, *x: kernels.add_norm(*x, weight, 1e-5), inputs, dtype)

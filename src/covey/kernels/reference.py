@@ -100,6 +100,12 @@ class Kernels:
         residual = residual + update
         return residual, functional.rms_norm(residual, weight.shape, weight, eps).to(update.dtype)
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The RMS norm of x [..., width], computed in float32, which is the weight's dtype."""
+        rows = x.reshape(-1, x.shape[-1])
+        no_residual = rows.new_zeros(1, dtype=torch.float32).expand_as(rows)
+        return self.add_norm(no_residual, rows, weight, eps)[1].view(x.shape)
+
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """The SwiGLU activation, from gate and up [T, 2 width] to [T, width]."""
         gate, up = gate_up.chunk(2, dim=-1)
@@ -128,14 +134,8 @@ class Kernels:
         self, qkv: Tensor, kv_heads: int, query_norm: Tensor, key_norm: Tensor, eps: float
     ) -> Tensor:
         queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-
-        def norm(heads: Tensor, weight: Tensor) -> Tensor:
-            rows = heads.flatten(0, 1)
-            # The residual's norm kernel is reused, so that a fused step gives the same bits.
-            no_residual = rows.new_zeros(1, dtype=torch.float32).expand_as(rows)
-            return self.add_norm(no_residual, rows, weight, eps)[1].view_as(heads)
-
-        return torch.cat([norm(queries, query_norm), norm(keys, key_norm), values], dim=1)
+        queries, keys = self.rms_norm(queries, query_norm, eps), self.rms_norm(keys, key_norm, eps)
+        return torch.cat([queries, keys, values], dim=1)
 
     def _rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> Tensor:
         queries_and_keys, values = qkv.split([qkv.shape[1] - kv_heads, kv_heads], dim=1)

@@ -1,7 +1,7 @@
 """Find what a model applies after its output layer, so that logits can be computed in chunks."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,26 +29,38 @@ def identity(logits: Tensor) -> Tensor:
     return logits
 
 
-def output_transform(model: Any) -> Transform | None:
-    """What the model applies after its output layer, such as a soft cap. None if unknown."""
+class PlainPass(NamedTuple):
+    """What a model's own forward pass does around its output layer."""
+
+    hidden_states: Tensor
+    """The output layer's input."""
+    logits: Tensor
+    transform: Transform
+    """What the model applies after its output layer, such as a soft cap."""
+
+
+def plain_pass(model: Any, sequences: Sequence[tuple[int, ...]]) -> PlainPass | None:
+    """Run sequences of one length. None if the logits are no known function of the output layer."""
     layer = model.get_output_embeddings()
     if layer is None:
         return None
-    planted = []
+    calls = []
 
-    def plant(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+    def plant(_module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         # Real logits may be too small to show a soft cap.
-        ramp = torch.linspace(-100, 100, output.shape[-1], device=output.device)
-        planted.append(ramp.to(output.dtype).expand_as(output).clone())
-        return planted[-1].clone()
+        ramp = torch.linspace(-100, 100, output.shape[-1], device=output.device).to(output.dtype)
+        calls.append((inputs[0], output, ramp.expand_as(output)))
+        return ramp.expand_as(output).clone()
 
     with layer.register_forward_hook(plant):
-        logits = plain_logits(model, PROBE[:2])
-    if len(planted) != 1 or planted[0].shape != (1, *logits.shape):
+        ids = torch.tensor(sequences, device=model.device)
+        logits = model(input_ids=ids, use_cache=False).logits
+    if len(calls) != 1 or calls[0][1].shape != logits.shape:
         return None
+    [(hidden_states, output, planted)] = calls
     for transform in _known_transforms(model.config.get_text_config()):
-        if torch.equal(transform(planted[0][0]).float(), logits):
-            return transform
+        if torch.equal(transform(planted).float(), logits.float()):
+            return PlainPass(hidden_states, transform(output), transform)
     return None
 
 

@@ -77,6 +77,9 @@ class NativeKernels(Kernels):
         tensors = residual.contiguous(), update.contiguous(), weight.contiguous()
         return AddNorm.run(self._library, *tensors, eps)[:2]
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return RMSNorm.run(self._library, x.contiguous(), weight.contiguous(), eps)[0]
+
     def swiglu(self, gate_up: Tensor) -> Tensor:
         return SwiGLU.run(self._library, gate_up.contiguous())
 
@@ -246,6 +249,34 @@ class AddNorm(Kernel):
         ctx.library.add_norm_backward(normed, scales, weight, *grads, *normed.shape, *results)
         weight_grad = None if total is None else scales @ (total * normed_grad)
         return None, *results, weight_grad, None
+
+
+class RMSNorm(Kernel):
+    """`Kernels.rms_norm` in C. It also returns each row's 1 / RMS, for the backward pass."""
+
+    @staticmethod
+    def forward(library: Library, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        width = x.shape[-1]
+        require_shape(weight, width)
+        rows = x.numel() // width
+        results = torch.empty_like(x), weight.new_empty(rows)
+        library.rms_norm(x, weight, eps, rows, width, *results)
+        return results
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+        ctx.library, x, weight, _ = inputs
+        ctx.save_for_backward(*output, weight, x if weight.requires_grad else None)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, normed_grad: Tensor, _: Tensor) -> _Gradients:
+        normed, scales, weight, x = ctx.saved_tensors
+        normed_grad, grad = normed_grad.contiguous(), torch.empty_like(normed)
+        sizes = len(scales), len(weight)
+        ctx.library.add_norm_backward(normed, scales, weight, None, normed_grad, *sizes, None, grad)
+        weight_grad = None if x is None else scales @ (x.float() * normed_grad).view(sizes)
+        return None, grad, weight_grad, None
 
 
 class SwiGLU(Kernel):

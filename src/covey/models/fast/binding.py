@@ -5,11 +5,13 @@ threads with no lock, and the model itself never changes.
 """
 
 import copy
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from types import FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from covey.kernels.reference import Kernels
 from covey.models.fast.decoder import ForwardContext
 from covey.models.fast.projection import Lookup
 
@@ -44,11 +47,12 @@ class Pass:
     """The forward pass that a thread is running."""
 
     context: ForwardContext
+    kernels: Kernels
     recompute: bool = False
     attention_calls: int = 0
     """The attention layers are numbered in the order that they are called."""
-    products: dict[Any, tuple[Tensor, dict[int, Tensor]]] = field(default_factory=dict)
-    """By `Projection`, its last input, and the outputs that its modules have yet to return."""
+    computed: dict[Any, Any] = field(default_factory=dict)
+    """What one override has computed for others to use, under any key."""
 
 
 class _Running(threading.local):
@@ -145,6 +149,32 @@ class Binding:
         return self._copies[id(config)]
 
 
+@dataclass(frozen=True, eq=False)
+class WithFunctions(Override):
+    """Runs a module's own code, as `with_functions` has changed it."""
+
+    module: Any
+    forward: Any
+
+    def bind(self, binding: Binding) -> Forward:
+        module, forward = binding.copy(self.module), self.forward
+        return lambda _context, *args, **kwargs: forward(module, *args, **kwargs)
+
+
+def with_functions(module: Any, functions: Mapping[str, Any]) -> Callable[..., Any] | None:
+    """The `forward` of a module's class, calling these in place of its file's global functions.
+
+    Returns None if it calls none of them. `transformers` itself is not changed.
+    """
+    plain = inspect.unwrap(type(module).forward)
+    if not isinstance(plain, FunctionType) or not functions.keys() & plain.__code__.co_names:
+        return None
+    scope = {**plain.__globals__, **functions}
+    changed = FunctionType(plain.__code__, scope, None, plain.__defaults__, plain.__closure__)
+    changed.__kwdefaults__ = plain.__kwdefaults__
+    return changed
+
+
 class _Overridden:
     """Stands for an overridden module. Its parent may still read the module's attributes."""
 
@@ -171,7 +201,7 @@ def _run_layer(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     def run(*inputs: Any) -> Any:
         # The backward pass calls this again, later and perhaps on another thread.
-        inner = Pass(outer.context, attention_calls=first_call)
+        inner = Pass(outer.context, outer.kernels, attention_calls=first_call)
         with run_as(inner):
             result = forward(*inputs, **kwargs)
         outer.attention_calls = inner.attention_calls

@@ -5,11 +5,8 @@ defines under the same names. So the layer's own `forward` runs, with those name
 functions, and no family needs code of its own. `transformers` itself is not changed.
 """
 
-import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -19,7 +16,12 @@ from torch.nn import functional
 from covey.kernels import prefix_tree
 from covey.kernels.recurrent import Convolution, ScanInputs
 from covey.kernels.state_cache import StateCache
-from covey.models.fast.binding import Binding, Forward, Override, running
+from covey.models.fast.binding import (
+    Override,
+    WithFunctions,
+    running,
+    with_functions,
+)
 from covey.models.fast.decoder import Decoder, ForwardContext, Unsupported
 from covey.models.fast.projection import Packing
 from covey.models.fast.tracing import Trace
@@ -73,29 +75,13 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
 """By the name of `transformers`' function. Each takes a layer's name, then its arguments."""
 
 
-@dataclass(frozen=True, eq=False)
-class _MixerOverride(Override):
-    module: Any
-    forward: Callable[..., Any]
-    """The class's `forward`, which calls the replacements."""
-
-    def bind(self, binding: Binding) -> Forward:
-        module = binding.copy(self.module)
-        return lambda _context, *args, **kwargs: self.forward(module, *args, **kwargs)
-
-
 def mixer_overrides(backbone: Any, _trace: Trace, _packing: Packing) -> dict[Any, Override]:
     """An override for each module whose `forward` calls a function that covey replaces."""
     overrides: dict[Any, Override] = {}
     for name, module in backbone.named_modules():
-        plain = inspect.unwrap(type(module).forward)
-        if isinstance(plain, FunctionType) and _REPLACEMENTS.keys() & plain.__code__.co_names:
-            replaced = {key: partial(function, name) for key, function in _REPLACEMENTS.items()}
-            scope = plain.__globals__ | replaced
-            forward = FunctionType(
-                plain.__code__, scope, None, plain.__defaults__, plain.__closure__
-            )
-            overrides[module] = _MixerOverride(module, forward)
+        replaced = {key: partial(function, name) for key, function in _REPLACEMENTS.items()}
+        if forward := with_functions(module, replaced):
+            overrides[module] = WithFunctions(module, forward)
     return overrides
 
 

@@ -18,10 +18,11 @@ from covey.kernels.attention import AttentionSpec
 from covey.kernels.kv_cache import KVCache
 from covey.kernels.linear import Linear
 from covey.kernels.reference import Kernels
-from covey.models.fast.binding import Binding, Forward, Override, Pass, run_as, running
+from covey.models.fast.binding import Binding, Override, Pass, run_as, running
 from covey.models.fast.decoder import ForwardContext
 from covey.models.fast.hybrid import mixer_overrides
-from covey.models.fast.projection import Lookup, Packing, Projection
+from covey.models.fast.overrides import Unrotated, linear_overrides, norm_overrides, rope_overrides
+from covey.models.fast.projection import Lookup, Packing
 from covey.models.fast.tracing import Trace
 from covey.models.logits import Transform
 
@@ -45,7 +46,7 @@ class ModuleDecoder:
     def __call__(
         self, tokens: Tensor, positions: Tensor, context: ForwardContext, *, recompute: bool = False
     ) -> Tensor:
-        with run_as(Pass(context, recompute)):
+        with run_as(Pass(context, self.kernels, recompute)):
             outputs = self.modules(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False
             )
@@ -93,8 +94,8 @@ class ModuleBackbone:
 
 def _attention(
     module: Any,
-    query: Tensor,
-    key: Tensor,
+    query: Any,
+    key: Any,
     value: Tensor,
     attention_mask: None = None,
     *,
@@ -105,65 +106,29 @@ def _attention(
 
     The layer's scale, window and soft cap are already in its `AttentionSpec`.
     """
-    current, parts = running.current, [query, key, value]
+    current, rope = running.current, None
     layer, current.attention_calls = current.attention_calls, current.attention_calls + 1
-    (_, heads, count, key_dim), value_dim = query.shape, value.shape[3]
+    if isinstance(query, Unrotated):
+        rope, query, key = query, query.heads, key.heads
+    (_, heads, count, key_dim), (_, kv_heads, _, value_dim) = query.shape, value.shape
+    parts = [query, key, value]
     if key_dim != value_dim:
         width = max(key_dim, value_dim)
         parts = [functional.pad(part, (0, width - part.shape[3])) for part in parts]
-    qkv = torch.cat([part.transpose(1, 2) for part in parts], dim=2).squeeze(0)
-    mixed = current.context.attend(layer, qkv.to(value.dtype), s_aux).view(1, count, heads, -1)
+    qkv = torch.cat([part.transpose(1, 2) for part in parts], dim=2).squeeze(0).to(value.dtype)
+    if rope:
+        qkv = current.kernels.apply_rope(qkv, rope.cos, rope.sin, kv_heads)
+    mixed = current.context.attend(layer, qkv, s_aux).view(1, count, heads, -1)
     return (mixed[..., :value_dim].contiguous() if value_dim < key_dim else mixed), None
 
 
 AttentionInterface.register(_NAME, _attention)
 
 
-@dataclass(frozen=True, eq=False)
-class _LinearOverride(Override):
-    """One linear module of a `Projection`. The first of them to be called computes for them all."""
-
-    projection: Projection
-    index: int
-
-    def pack(self) -> None:
-        if self.index == 0:
-            self.projection.pack()
-
-    def bind(self, binding: Binding) -> Forward:
-        projection, index, sizes = self.projection, self.index, self.projection.sizes
-        if projection not in binding.shared:
-            binding.shared[projection] = projection.bind(binding.lookup, binding.int8)
-            binding.weights += binding.shared[projection].weights()
-        linear = binding.shared[projection]
-
-        def product(_context: ForwardContext, x: Tensor) -> Tensor:
-            return linear(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], linear.outputs)
-
-        def part_of_product(context: ForwardContext, x: Tensor) -> Tensor:
-            products = running.current.products
-            source, parts = products.get(projection, (None, {}))
-            if source is not x or index not in parts:
-                # Copies, since a module may view its output in any shape, or change it in place.
-                parts = dict(enumerate(torch.split_with_sizes_copy(product(context, x), sizes, -1)))
-                products[projection] = x, parts
-            if len(parts) == 1:
-                del products[projection]
-            return parts.pop(index)
-
-        return product if len(sizes) == 1 else part_of_product
-
-
-def _linear_overrides(_backbone: Any, trace: Trace, packing: Packing) -> dict[Any, Override]:
-    overrides: dict[Any, Override] = {}
-    for modules in trace.projections:
-        projection = Projection(modules, packing)
-        overrides |= {each: _LinearOverride(projection, i) for i, each in enumerate(modules)}
-    return overrides
-
-
 OVERRIDES: list[Callable[[Any, Trace, Packing], Mapping[Any, Override]]] = [
-    _linear_overrides,
+    linear_overrides,
+    norm_overrides,
+    rope_overrides,
     mixer_overrides,
 ]
 """Each finds the modules of one kind in a backbone, and returns their overrides. The last wins."""

@@ -26,7 +26,7 @@ from covey.models.fast.modules import ModuleBackbone
 from covey.models.fast.projection import Packing, is_plain_linear
 from covey.models.fast.tracing import trace
 from covey.models.loading import trained_parameters
-from covey.models.logits import agree, identity, output_transform
+from covey.models.logits import Transform, agree, identity, plain_pass
 from covey.models.multimodal import text_decoder
 from covey.models.network import CacheCapacity, DecodeSequence
 from covey.types import Request
@@ -63,10 +63,7 @@ def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
     traced = trace(backbone, packing.dtype, longest)
     if not traced.attention:
         raise Unsupported("it does not call `transformers`' attention interface")
-    transform = output_transform(model)
-    if transform is None or not is_plain_linear(model.get_output_embeddings()):
-        raise Unsupported("its logits are not a plain linear layer's")
-    expected = _plain_logits(model, backbone)
+    expected, transform = _plain_logits(model, backbone)
 
     def probed(candidate: FusedBackbone | ModuleBackbone) -> FastNetwork:
         network = FastNetwork(model, candidate, packing)
@@ -86,18 +83,16 @@ def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
     return probed(ModuleBackbone(backbone, traced, packing, transform))
 
 
-def _plain_logits(model: Any, backbone: Any) -> Tensor:
-    """The model's own logits for `_SEQUENCES`: [sequences, tokens, vocabulary]."""
-    seen = []
-    with (
-        backbone.register_forward_hook(lambda _, __, outputs: seen.append(outputs[0])),
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, x: seen.append(x[0])),
-    ):
-        ids = torch.tensor(_SEQUENCES, device=backbone.device)
-        logits = model(input_ids=ids, use_cache=False).logits
-    if len(seen) != 2 or not torch.equal(*seen):
+def _plain_logits(model: Any, backbone: Any) -> tuple[Tensor, Transform]:
+    """The model's logits [sequences, tokens, vocabulary] for `_SEQUENCES`, and its transform."""
+    outputs = []
+    with backbone.register_forward_hook(lambda _, __, output: outputs.append(output[0])):
+        plain = plain_pass(model, _SEQUENCES)
+    if plain is None or not is_plain_linear(model.get_output_embeddings()):
+        raise Unsupported("its logits are not a plain linear layer's")
+    if len(outputs) != 1 or not torch.equal(outputs[0], plain.hidden_states):
         raise Unsupported("it changes the hidden states between its decoder and its output layer")
-    return logits
+    return plain.logits, plain.transform
 
 
 def _check_branches(policy: FastPolicy, embeddings: Any) -> None:
@@ -146,13 +141,11 @@ def _check_decoding(policy: FastPolicy, expected: Tensor, *, wants_graphs: bool)
     turn = Request(_SEQUENCES[0][: len(_PROMPT) + 3], 0, 5, 0, shared_prefix_len=len(_PROMPT))
     seqs.append(DecodeSequence(turn, [], first.slot, first.prompt_slot, first.cached))
     step({})
-    if wants_graphs:
-        wants_graphs = _never_waits(lambda: step({}))
-    else:
-        step({})
+    # The earlier steps have compiled the kernels, which may wait.
+    graphs = wants_graphs and _never_waits(lambda: step({}))
     if not agree(torch.stack(found), torch.stack(wanted), policy.decoder.output.dtype):
         raise Unsupported("its logits differ when it decodes from covey's KV cache")
-    return wants_graphs
+    return graphs
 
 
 def _never_waits(step: Callable[[], None]) -> bool:

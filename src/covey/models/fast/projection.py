@@ -41,6 +41,9 @@ class Projection:
         self._bases = [base_layer(module) for module in modules]
         self.sizes = [b.nf if isinstance(b, Conv1D) else b.out_features for b in self._bases]
         """How many outputs each module has."""
+        first = self._bases[0]
+        self.inputs = first.nx if isinstance(first, Conv1D) else first.in_features
+        self.outputs = sum(self.sizes)
         self._adapted = [
             (module, start)
             for module, start in zip(modules, offsets(self.sizes), strict=False)

@@ -3,12 +3,13 @@
 It also looks for what a short comparison of outputs would miss, and raises `Unsupported` for it.
 """
 
+import inspect
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,9 +18,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from covey.kernels.attention import AttentionSpec, visible
-from covey.models.fast.binding import Binding, Pass, run_as
+from covey.kernels.reference import Kernels
+from covey.models.fast.binding import Binding, Pass, run_as, with_functions
 from covey.models.fast.decoder import Unsupported
 from covey.models.fast.projection import base_layer, is_plain_linear, kind_of_linear
+from covey.models.fast.rotary import APPLY_ROPE, depends_on_length, is_usual_rotation
 
 _NAME = "covey_trace"
 _NO_CONTEXT: Any = None
@@ -47,6 +50,8 @@ class Trace:
     inputs: dict[Any, Tensor] = field(default_factory=dict)
     """The input of each module that takes one tensor, and whose weights nothing else reads."""
     hidden_size: int = 0
+    rotating: list[Any] = field(default_factory=list)
+    """The attention modules whose last step before attention is what `Kernels.apply_rope` does."""
 
 
 def trace(backbone: Any, dtype: torch.dtype, longest: int) -> Trace:
@@ -59,10 +64,10 @@ def trace(backbone: Any, dtype: torch.dtype, longest: int) -> Trace:
     positions = torch.arange(_TOKENS, device=backbone.device)[None]
     tokens, reset = positions + 4, _tracer.set(tracer)
     try:
-        with torch.no_grad(), run_as(Pass(_NO_CONTEXT)), tracer:
+        with torch.no_grad(), run_as(Pass(_NO_CONTEXT, Kernels())), tracer:
             output = modules(input_ids=tokens, position_ids=positions, use_cache=False)
-        for check in tracer.rotations:
-            check(tracer.longest)
+        if any(depends(tracer.longest) for depends in tracer.rotary_checks):
+            raise Unsupported(f"its rotary frequencies change within {longest:,} tokens")
     finally:
         _tracer.reset(reset)
         for module in backbone.modules():
@@ -78,11 +83,14 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self.longest = longest
         self.attention: list[AttentionSpec] = []
-        self.attention_modules: set[Any] = set()
         self.stack: list[Any] = []
         self.windows: dict[_Mask, int] = {}
-        self.rotations: list[Callable[[int], None]] = []
-        """A check of each call of a rotary embedding, which takes the longest length."""
+        self.rotary_checks: list[Callable[[int], bool]] = []
+        """`depends_on_length` for each call of a rotary embedding."""
+        self.rotated: tuple[Any, ...] = ()
+        """The queries and keys of the last usual rotation, until any other operation runs."""
+        self.attention_modules: dict[Any, bool] = {}
+        """The modules that call attention, and whether each belongs in `Trace.rotating`."""
         self._calls: list[tuple[Any, Any, Tensor | None]] = []
         """Each call's module and caller, and its input if that is one tensor."""
         self._owners: dict[int, list[Any]] = {}
@@ -94,6 +102,8 @@ class _Tracer(TorchFunctionMode):
     def watch(self, module: Any, copied: Any) -> None:
         """Record the calls of a module's copy."""
         forward = copied.forward
+        if spied := with_functions(module, {APPLY_ROPE: partial(self._rotate, module)}):
+            forward = partial(spied, copied)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             takes_one = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
@@ -101,7 +111,7 @@ class _Tracer(TorchFunctionMode):
             self._calls.append((module, caller, args[0] if takes_one else None))
             self.stack.append(module)
             if any("inv_freq" in name for name in copied._buffers):
-                self.rotations.append(partial(_check_rotation, forward, args, kwargs))
+                self.rotary_checks.append(partial(depends_on_length, forward, args, kwargs))
             try:
                 return forward(*args, **kwargs)
             finally:
@@ -112,6 +122,13 @@ class _Tracer(TorchFunctionMode):
             if weight is not None:
                 self._owners.setdefault(id(weight), []).append(module)
 
+    def _rotate(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        function = inspect.unwrap(type(module).forward).__globals__[APPLY_ROPE]
+        is_usual = not kwargs and is_usual_rotation(function, args)
+        result = function(*args, **kwargs)
+        self.rotated = result if is_usual else ()
+        return result
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not isinstance(result, Tensor) or not self.stack:
@@ -119,6 +136,7 @@ class _Tracer(TorchFunctionMode):
         if func is torch.arange and len(result) == _TOKENS:
             in_layer = any(isinstance(each, GradientCheckpointingLayer) for each in self.stack)
             self._counting[self.stack[-1]] = in_layer
+        self.rotated = ()
         for argument in args:
             if isinstance(argument, torch.nn.Parameter) and argument.requires_grad:
                 # The copy has other tensors, so this module reaches past it to the model's own.
@@ -147,44 +165,31 @@ class _Tracer(TorchFunctionMode):
                 alone = counts.pop(module) > 1
                 key = module if alone else (id(x), caller, kind_of_linear(module))
                 groups.setdefault(key, []).append(module)
-        return Trace(self.attention, list(groups.values()), inputs, hidden_size)
+        rotating = [module for module, rotates in self.attention_modules.items() if rotates]
+        return Trace(self.attention, list(groups.values()), inputs, hidden_size, rotating)
 
 
 _tracer: ContextVar[_Tracer] = ContextVar("tracer")
 
 
-def _check_rotation(
-    forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], longest: int
-) -> None:
-    """Check that a rotary embedding treats a position alike whatever else is in the batch.
-
-    "dynamic" and "longrope" embeddings change all their frequencies once any position is far.
-    """
-
-    def with_far_end(value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.is_floating_point():
-            return value
-        return torch.cat([value[..., :-1], torch.full_like(value[..., -1:], longest - 1)], dim=-1)
-
-    near = forward(*args, **kwargs)
-    far = forward(*map(with_far_end, args), **{k: with_far_end(v) for k, v in kwargs.items()})
-    near, far = (output if isinstance(output, Tensor) else output[0] for output in (near, far))
-    axis = near.shape.index(_TOKENS)
-    if not torch.equal(near.narrow(axis, 0, _TOKENS - 1), far.narrow(axis, 0, _TOKENS - 1)):
-        raise Unsupported(f"its rotary frequencies change within {longest:,} tokens")
-
-
 @dataclass(frozen=True)
 class _Mask:
-    """Stands for an attention mask. A model that computes with its mask fails on this."""
+    """Stands for an attention mask, which a model must only pass on to its attention function."""
 
     allows: Callable[..., Tensor]
     """Maps the indices of a batch, a head, a query and a key to whether they may attend."""
 
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise Unsupported("its attention is its own code")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self.__torch_function__()
+
     def __getitem__(self, index: Any) -> "_Mask":
         slices = index if isinstance(index, tuple) else (index,)
         if any(each not in (slice(None), slice(0, None)) for each in slices):
-            raise Unsupported("it cuts its attention mask")
+            self.__torch_function__()
         return self
 
     def window(self, longest: int, device: torch.device) -> int:
@@ -224,7 +229,9 @@ def _attention(
     (batch, heads, count, head_dim), (_, kv_heads, keys, value_dim) = query.shape, value.shape
     if (batch, count, keys, key.shape[1]) != (1, _TOKENS, _TOKENS, kv_heads):
         raise Unsupported("its attention has other keys than one for each token")
-    tracer.attention_modules.add(tracer.stack[-1])
+    just_rotated = list(map(id, tracer.rotated)) == [id(query), id(key)] and head_dim == value_dim
+    caller = tracer.stack[-1]
+    tracer.attention_modules[caller] = just_rotated and caller not in tracer.attention_modules
     if attention_mask not in tracer.windows:
         tracer.windows[attention_mask] = attention_mask.window(tracer.longest, query.device)
     window = tracer.windows[attention_mask]

@@ -26,7 +26,7 @@ from covey.models.general.decoding import (
 )
 from covey.models.general.probes import is_causal, replays
 from covey.models.general.routers import Routers, refusal
-from covey.models.logits import PROBE, Transform, output_transform
+from covey.models.logits import PROBE, Transform, plain_pass
 from covey.models.network import CacheCapacity, Decoding, Routes
 from covey.runtime.plugins import explain
 
@@ -65,7 +65,8 @@ class GeneralNetwork:
                     f"model: this {type(model).__name__} looks at later tokens, so it cannot be "
                     "sampled from. Use a causal language model."
                 )
-            self.transform = output_transform(model)
+            if plain := plain_pass(model, [PROBE]):
+                self.transform = plain.transform
             self.caches = cache_is_exact(model, partial(cached_forward, model, self.arguments))
             if self.routers and not (self.continuous_batching() and replays(model, self.routers)):
                 raise refusal(model, "gives other logits when its routes are cached and replayed")

@@ -11,14 +11,17 @@ float add_norm_row(const float *residual, const real *update, const float *weigh
                    i64 width, float *total, real *normed) {
     floats squares = {};
     for (i64 j = 0; j < width; j += LANES) {
-        floats x = load_floats(residual + j, width - j) + load(update + j, width - j);
-        store_floats(total + j, x, width - j);
+        floats x = load(update + j, width - j);
+        if (residual) {
+            x += load_floats(residual + j, width - j);
+            store_floats(total + j, x, width - j);
+        }
         squares += x * x;
     }
     float scale = 1 / sqrtf(sum_lanes(squares) / width + eps);
     for (i64 j = 0; j < width; j += LANES) {
-        floats unit = load_floats(total + j, width - j) * scale;
-        store(normed + j, unit * load_gain(weight + j, width - j), width - j);
+        floats x = residual ? load_floats(total + j, width - j) : load(update + j, width - j);
+        store(normed + j, x * scale * load_gain(weight + j, width - j), width - j);
     }
     return scale;
 }
@@ -33,8 +36,17 @@ EXPORT void add_norm(const float *residual, const real *update, const float *wei
     }
 }
 
+// `add_norm` with no residual.
+EXPORT void rms_norm(const real *x, const float *weight, double eps, i64 rows, i64 width,
+                     real *normed, float *scales) {
+#pragma omp parallel for if (rows * width > PARALLEL_WORK)
+    for (i64 r = 0; r < rows; r++)
+        scales[r] = add_norm_row(NULL, x + r * width, weight, eps, width, NULL, normed + r * width);
+}
+
 // Works from the norm's output, which the next product keeps anyway, so no residual is kept.
 // The residual and the update have one gradient, in two dtypes.
+// After `rms_norm`, `total_grad` and `residual_grad` are null.
 EXPORT void add_norm_backward(const real *normed, const float *scales, const float *weight,
                               const float *total_grad, const real *normed_grad, i64 rows, i64 width,
                               float *residual_grad, real *update_grad) {
@@ -50,8 +62,10 @@ EXPORT void add_norm_backward(const real *normed, const float *scales, const flo
             i64 at = r * width + j, left = width - j;
             floats gain = load_gain(weight + j, left), unit = load(normed + at, left) / gain;
             floats grad = (load(normed_grad + at, left) * gain - unit * along) * scales[r];
-            grad += load_floats(total_grad + at, left);
-            store_floats(residual_grad + at, grad, left);
+            if (total_grad) {
+                grad += load_floats(total_grad + at, left);
+                store_floats(residual_grad + at, grad, left);
+            }
             store(update_grad + at, grad, left);
         }
     }

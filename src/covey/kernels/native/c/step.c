@@ -11,10 +11,8 @@ typedef struct {
 } LayerWeights;
 
 static void norm_heads(real *heads, i64 count, i64 dim, const float *weight, double eps) {
-    static const float no_residual[MAX_HEAD_DIM];
-    float total[MAX_HEAD_DIM];
     for (real *head = heads; head < heads + count * dim; head += dim)
-        add_norm_row(no_residual, head, weight, eps, dim, total, head);
+        add_norm_row(NULL, head, weight, eps, dim, NULL, head);
 }
 
 // Changes `residual` and `update` [rows, width]. The other tensors are scratch: `a`, `b`, `hidden`
