@@ -104,7 +104,8 @@ class DecodeBatch:
             sample = partial(self._sample_rows, *settings)
             records = decoding.graphs.run(settings, sample, rows, *self._draw(seqs))
             return [(seqs, Download(records))]
-        logits, launched = decoding.logits(rows), []
+        logits = decoding.logits(rows)
+        launched: _Launched = []
         for settings, indices in alike.items():
             members = [seqs[index] for index in indices]
             part = logits if len(alike) == 1 else logits[indices]

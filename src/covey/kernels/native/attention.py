@@ -130,7 +130,8 @@ class NativeKVCache(KVCache):
         super().assign(new_pages)
         table = self.block_table
         for layer, pool in enumerate(self.pools):
-            self.pool_array[layer] = pool.data_ptr(), table.data_ptr(), len(pool), *table.shape
+            pointers = pool.data_ptr(), table.data_ptr()
+            self.pool_array[layer] = _KVPool(*pointers, len(pool), *table.shape)
 
     def release(self) -> None:
         self._forget_pools()

@@ -29,6 +29,8 @@ PROGRAMS = 1024
 TILE_BYTES = 16 * 1024
 """The most that one tile of keys may take of shared memory."""
 WARPS, STAGES = 4, 3
+REGISTERS = 168
+"""Three programs then fit a multiprocessor. Left to choose, the assembler spills a few."""
 
 _MAX_SPLITS = tl.constexpr(16)
 _PAGE = tl.constexpr(PAGE_TOKENS)
@@ -294,6 +296,7 @@ def decode(
         tile,
         num_warps=2 * WARPS if wide else WARPS,
         num_stages=STAGES,
+        maxnreg=255 if wide or qkv.itemsize == 4 or block_dim > 128 else REGISTERS,
     )
     _merge_parts[(count * spec.heads,)](
         *tensors, sinks, outputs, *numbers, *sizes, num_warps=max(2, block_dim // 64)
@@ -336,7 +339,7 @@ class TritonKVCache(KVCache):
 
         return attend
 
-    def _attend_branches(  # type: ignore[override]
+    def _attend_branches(
         self,
         queries: Tensor,
         kv: Tensor,
