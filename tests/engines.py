@@ -1,6 +1,7 @@
 """Build the built-in sampler and learner on a model folder, and their plain counterpart."""
 
 import asyncio
+from copy import deepcopy
 from types import SimpleNamespace
 
 import torch
@@ -20,7 +21,7 @@ def build(folder, *, rank=4, optimizer=None, stir=True, dtype="float32", device=
     `stir` moves the trained weights off their start, which stays as the reference. A new adapter
     is zero on one side, and would hide faults on the other.
     """
-    lora = LoraSettings(rank=rank, alpha=2 * rank or None)
+    lora = LoraSettings(rank=rank, alpha=2 * rank or None, experts=options.pop("experts", True))
     options = {"longest": 128, "dtype": dtype, "device": device} | options
     engine = Engine(inspect_model(folder), lora, **options)
     optimizer = optimizer or OptimizerSettings(name="sgd", max_grad_norm=0)
@@ -44,6 +45,8 @@ def plain_twin(folder, built):
         config = LoraConfig(r=built.rank, lora_alpha=2 * built.rank, target_modules="all-linear")
         if model.config.model_type in ("nemotron_h", "falcon_h1"):
             config.exclude_modules = {"out_proj"}  # PEFT refuses to adapt it.
+        if (used := built.engine.model.peft_config["default"]).target_parameters:
+            config = deepcopy(used)  # For fused experts, PEFT's `all-linear` is not covey's.
         model = get_peft_model(model, config).get_base_model()
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for name, parameter in trained.items():

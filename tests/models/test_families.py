@@ -50,6 +50,7 @@ FAMILIES = {
     "glm4": {},
     "starcoder2": WINDOW,
     "qwen3_moe": EXPERTS | {"num_experts": 4},
+    "granitemoe": {"num_local_experts": 4},
     "mixtral": {"num_local_experts": 4},
     "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "glm4_moe": GROUPED_EXPERTS,

@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from covey.engine.scheduler import Scheduler
 from covey.errors import InputError
-from covey.models.general import GeneralPolicy
+from covey.models.fast import FastPolicy
+from covey.models.fast.modules import ModuleDecoder
 from covey.types import Request
 from tests import engines, runs, tiny
 from tests.engines import plain_logprobs, sample, spy, trace
+from tests.models.test_families import GEMMA4
 
 SIX = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SIGMOID = SIX | {"n_routed_experts": 6, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
@@ -24,8 +27,13 @@ OTHERS = {
     "olmoe": {"num_experts": 6, "num_experts_per_tok": 2},
     "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 4},
     "deepseek_v3": SIGMOID | LATENT | {"v_head_dim": 8, "num_key_value_heads": 4},
-    "glm4_moe": SIGMOID,
+    "glm4_moe": SIGMOID | {"n_group": 3, "topk_group": 2},
+    "granitemoe": {"num_local_experts": 6},
+    "gemma4_text": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+    | {"moe_intermediate_size": 16},
 }
+GROUP_LIMITED = {"topk_method": "group_limited_greedy", "n_group": 3}
 REQUESTS = [
     Request((0, *range(5, 7 + 3 * (n // 2))), n, 4 + 2 * n, 0, routes=True) for n in range(6)
 ]
@@ -54,6 +62,17 @@ class Choosing(torch.overrides.TorchFunctionMode):
             experts[: len(self.routes)] = self.routes[:, len(self.chosen)]
         self.chosen.append(experts)
         return args[0].gather(1, experts).clone(), experts
+
+
+class OtherwiseInPrefill(torch.overrides.TorchFunctionMode):
+    """Has a long pass pick other experts than decode steps do, as rounding can on a GPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is not torch.topk or len(args[0]) < 32:
+            return result
+        experts = (result.indices + 1) % args[0].shape[1]
+        return type(result)((args[0].gather(1, experts), experts))
 
 
 def plain_scores(model, asked):
@@ -86,14 +105,16 @@ def test_the_sampler_records_the_experts_of_every_token_and_turn(folder):
 
 @pytest.mark.parametrize(("rank", "recompute"), [(0, False), (4, True)])
 def test_the_learner_follows_the_routes_with_its_own_gates(folder, monkeypatch, rank, recompute):
-    built = engines.build(folder, rank=rank, routes=True, memory=1 if recompute else None)
+    # PEFT's own choice of targets gives the routers adapters, through which they are trained.
+    options = {"routes": True, "memory": 1 if recompute else None, "experts": "peft"}
+    built = engines.build(folder, rank=rank, **options)
     plain, parameters = engines.plain_twin(folder, built)
     batch = [
         # As from a sampler that disagreed about every token. One trace keeps the learner's own.
         replace(trace(r.prompt, c.tokens), routes=(c.routes + 1) % 6 if r.seed else None)
         for r, c in zip(REQUESTS, sample(built.sampler, REQUESTS), strict=True)
     ]
-    passes = spy(monkeypatch, GeneralPolicy, "hidden_states")
+    passes = spy(monkeypatch, FastPolicy, "hidden_states")
     found = built.learner.backward(batch, lambda index, scores: (index - 2) * scores.logprobs.sum())
     assert {options["recompute"] for _, options in passes} == {recompute}
     for index, (asked, scores) in enumerate(zip(batch, found, strict=True)):
@@ -111,6 +132,41 @@ def test_the_learner_follows_the_routes_with_its_own_gates(folder, monkeypatch, 
         torch.testing.assert_close(
             built.parameters[name].grad, parameters[name].grad, atol=1e-3, rtol=0
         )
+
+
+def test_sequences_share_a_token_only_while_their_routes_agree(tiny_model, monkeypatch):
+    folder = tiny_model(MODELS["qwen3"][0], **MODELS["qwen3"][1])
+    built = engines.build(folder, routes=True)
+    plain, _ = engines.plain_twin(folder, built)
+    free = trace((0, 5, 6, 7), (8, 9, 10, 11))
+    _, routes = plain_scores(plain, free)
+    parting = routes.clone()
+    parting[4, 1] = (parting[4, 1] + 1) % 6
+    batch = [replace(free, routes=each.short()) for each in (routes, parting, routes)]
+    passes = spy(monkeypatch, ModuleDecoder, "__call__")
+    found = built.learner.logprobs(batch)
+    assert [len(tokens) for (tokens, *_), _ in passes] == [7 + 3]
+    assert (found[0].logprobs - found[1].logprobs).abs().max() > 1e-3
+    for asked, scores in zip(batch, found, strict=True):
+        torch.testing.assert_close(
+            scores.logprobs, plain_scores(plain, asked)[0], atol=1e-4, rtol=0
+        )
+
+
+def test_a_preempted_sequence_keeps_the_routes_that_it_was_sampled_with(tiny_model, monkeypatch):
+    folder = tiny_model(MODELS["qwen3"][0], **MODELS["qwen3"][1])
+    built = engines.build(folder, routes=True)
+    plain, _ = engines.plain_twin(folder, built)
+    built.engine.budget = replace(built.engine.budget, memory=built.engine.budget.of_cache(6, 4))
+    preempted = spy(monkeypatch, Scheduler, "_preempt")
+    asked = [Request((0, 5), n, 80, 0, routes=True, end_tokens=frozenset()) for n in range(4)]
+    with OtherwiseInPrefill():
+        completions = sample(built.engine.exact_sampler(), asked)
+    assert preempted
+    for request, completion in zip(asked, completions, strict=True):
+        replayed = replace(trace(request.prompt, completion.tokens), routes=completion.routes)
+        expected, _ = plain_scores(plain, replayed)
+        torch.testing.assert_close(completion.logprobs, expected[:, 0], atol=1e-4, rtol=0)
 
 
 def test_the_reference_picks_its_own_experts(folder):
@@ -135,19 +191,30 @@ def test_other_families_replay_what_they_record(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "why"),
-    [("llama", "no mixture"), ("gpt2", "no mixture"), ("granitemoe", "it knows Mixtral")],
+    ("family", "config", "why"),
+    [
+        ("llama", {}, "no mixture"),
+        ("gpt2", {}, "no mixture"),
+        # Its router finds the best two without `topk`.
+        ("phimoe", {"num_local_experts": 6}, "cannot be made to"),
+        # Its router gives no weight to an expert of a group that it has rejected.
+        ("deepseek_v2", OTHERS["deepseek_v3"] | GROUP_LIMITED, "cannot be made to"),
+    ],
 )
-def test_a_model_that_cannot_replay_is_refused_as_the_run_starts(tiny_model, tmp_path, family, why):
+def test_a_model_that_cannot_replay_is_refused_as_the_run_starts(
+    tiny_model, tmp_path, family, config, why
+):
     with pytest.raises(InputError, match=f"algorithm.router_replay.*{why}"):
-        runs.train(tiny_model(family), tmp_path / "run", algorithm={"router_replay": True})
+        runs.train(
+            tiny_model(family, **config), tmp_path / "run", algorithm={"router_replay": True}
+        )
 
 
 def test_a_run_replays_what_it_sampled(tiny_model, tmp_path, monkeypatch):
     family, config = MODELS["qwen3"]
-    passes = spy(monkeypatch, GeneralPolicy, "hidden_states")
+    passes = spy(monkeypatch, FastPolicy, "hidden_states")
     algorithm = {"router_replay": True, "minibatches": 2}
     run = runs.train(tiny_model(family, **config), tmp_path / "run", algorithm=algorithm)
-    _probe, *learning = passes
+    learning = [call for call in passes if "routes" in call[1]]  # The probe gives none.
     assert learning and all(each is not None for _, given in learning for each in given["routes"])
     assert all(line["gap/abs_max"] < 1e-3 and line["grad_norm"] > 0 for line in run.metrics)

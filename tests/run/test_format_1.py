@@ -8,6 +8,8 @@ Never write them anew: a later format gets a folder of its own.
 - `whole`: all weights under SGD, killed before it wrote `model/`.
 - `multimodal`: one step of LoRA on Gemma 3, with adapters on its vision tower too, and on Qwen3.5,
   under the text-only class's names. `*-unbroken-step-2` are the adapters after a second step.
+- `experts`: one step on Qwen3-MoE with router replay. Its router has an adapter, its experts' first
+  product has twice the rank, and `quantize` left its experts alone.
 """
 
 import json
@@ -131,3 +133,18 @@ def test_a_run_on_a_multimodal_checkpoint_opens_and_resumes(family, monkeypatch,
     assert all(".language_model." in key for key in adapter)
     unbroken = load_file(f"{family}-unbroken-step-2.safetensors")
     torch.testing.assert_close(text_layers(adapter), text_layers(unbroken), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("config", ["run.toml", "run"])
+def test_a_run_on_a_mixture_of_experts_resumes_with_the_adapter_that_it_had(
+    config, monkeypatch, capsys
+):
+    monkeypatch.chdir("experts")
+    tokens = torch.tensor([[0, 5, 9, 30]])
+    assert command("export", "run", "exported", "--dtype", "float32") == 0
+    models = AutoModelForCausalLM.from_pretrained("exported"), covey.Run("run").load()[0]
+    torch.testing.assert_close(*(model(tokens).logits for model in models), atol=1e-4, rtol=0)
+    run = resumed(config, 2, capsys)
+    assert runs.record(run)["engine"]["path"] == "fast"
+    unbroken = load_file("unbroken-step-2.safetensors")
+    torch.testing.assert_close(runs.trained_tensors(run), unbroken, atol=1e-5, rtol=0)

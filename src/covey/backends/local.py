@@ -5,6 +5,9 @@ from typing import Any
 from covey.backends.spec import Backend, BackendSpec
 from covey.config.settings import Settings
 from covey.engine.assembly import Engine
+from covey.models.experts import expert_weights
+from covey.models.lora import unwrap
+from covey.models.quantization import is_packed, is_quantized
 
 
 def start(spec: BackendSpec) -> Backend:
@@ -48,10 +51,16 @@ def summary(settings: Settings, loaded: Engine) -> dict[str, str]:
         device.append(f"{facts['threads']} threads" if facts["threads"] > 1 else "1 thread")
     if settings.quantize:
         device.append(f"{settings.quantize} base")
+    model = unwrap(loaded.model)
+    experts = list(expert_weights(model))
+    if is_quantized(model) and (dense := sum(not is_packed(weight) for _, weight in experts)):
+        device.append(f"{dense} of the experts' {len(experts)} tensors not in 4 bits")
     if loaded.int8:
         device.append("int8 sampler")
     why = f"since {facts['reason']}" if facts["reason"] else f"{facts['kernels']} kernels"
     how = f"LoRA of rank {settings.lora.rank}" if settings.lora.rank else "all weights"
+    if settings.lora.rank and (bare := sum(adapter is None for adapter, _ in experts)):
+        how += f"; none on {bare} of the experts' {len(experts)} tensors"
     return {
         "device": ", ".join(device),
         "path": f"{facts['path']}, {why}",

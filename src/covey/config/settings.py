@@ -79,7 +79,10 @@ class LoraSettings(Section):
     """The adapter's output is scaled by alpha / rank. By default alpha equals the rank."""
     targets: Literal["all-linear"] | list[str] = "all-linear"
     """The names of the modules to adapt. `all-linear` is every linear text layer except the
-    output layer."""
+    output layer and routers. In a list, `experts` stands for a mixture's fused experts."""
+    experts: bool | Literal["peft"] = True
+    """Whether `all-linear` includes a mixture of experts' fused experts. `peft` leaves experts and
+    routers to PEFT's own `all-linear`, which differs by family."""
     merge: bool = False
     """Merge the adapter into the model after each step. The next step starts from the merged model,
     uses it as the KL reference, and has a new adapter, optimizer and schedule."""
@@ -199,6 +202,8 @@ class Settings(Section):
     Trained weights and optimizer state stay float32."""
     quantize: Literal["nf4"] | None = None
     """Keep the frozen weights in 4 bits with bitsandbytes (QLoRA). Needs LoRA."""
+    quantize_experts: bool = True
+    """Whether `quantize` includes a mixture of experts' fused experts."""
     rewards: list[RewardSettings] = Field(default_factory=list)
     """The reward functions. An episode is one completion, or one conversation with an environment,
     and its reward is the weighted sum of their scores."""

@@ -71,6 +71,9 @@ def settings_of(record: dict[str, Any]) -> dict[str, Any]:
     """A record's settings as the user gave them, so that overrides act as on the first config."""
     values = {name: value for name, value in record.items() if name not in NOT_SETTINGS}
     values["algorithm"] = record.get("algorithm_given", {})
+    if "quantize_experts" not in values:  # covey 0.1 had neither setting, and behaved like this.
+        values["quantize_experts"] = False
+        values["lora"] = {"experts": "peft"} | values.get("lora", {})
     sum_of_stages = sum(stage["steps"] for stage in values.get("stages", []))
     if values.get("epochs") is not None or values.get("steps") == sum_of_stages:
         values.pop("steps", None)

@@ -20,6 +20,7 @@ from covey.errors import InputError
 from covey.kernels import hardware
 from covey.kernels.reference import Kernels
 from covey.models.checkpoint import TrainedModel
+from covey.models.experts import find_experts
 from covey.models.fast import FastNetwork, probe
 from covey.models.fast.decoder import Unsupported
 from covey.models.fast.projection import Packing
@@ -96,8 +97,9 @@ class Engine:
             precision = "same"
         self.int8 = precision == "int8" or (precision == "auto" and self._can_int8(chosen.result()))
         self._unsupported_reason: str | None = None
-        packing = Packing(chosen.result(), self.dtype, self.int8, bool(lora and lora.merge))
-        self.network = self._build_network(packing, longest, routes=routes)
+        merges = bool(lora and lora.merge)
+        packing = Packing(chosen.result(), self.dtype, self.int8, merges, routes)
+        self.network = self._build_network(packing, longest)
         if precision == "int8" and self._unsupported_reason:
             raise InputError(
                 'sampler.precision: "int8" needs the fast path, '
@@ -166,18 +168,20 @@ class Engine:
         has_room = 4 * self.all_weights < hardware.free_memory(self.device)
         return chosen.fast_int8 and has_room
 
-    def _build_network(self, packing: Packing, longest: int, *, routes: bool) -> Network:
+    def _build_network(self, packing: Packing, longest: int) -> Network:
         model = unwrap(self.model)
+        if packing.routes and not find_experts(model):
+            raise _cannot_replay(model, "is no mixture of experts with fused experts")
         try:
-            if routes:
-                raise Unsupported("its routes are replayed")
             network = probe.choose(model, packing, longest)
         except Unsupported as reason:
+            if packing.routes:
+                raise _cannot_replay(model, f"cannot replay routes, since {reason}") from None
             self._unsupported_reason = str(reason)
         else:
             network.pack()
             return network
-        return GeneralNetwork(model, packing.kernels, self.dtype, routes=routes)
+        return GeneralNetwork(model, packing.kernels, self.dtype)
 
     def _fit_budget(self, wanted: int | None, copies: float, share: float) -> MemoryBudget:
         free = hardware.free_memory(self.device) * share - copies * 4 * self.trained_weights
@@ -200,3 +204,7 @@ class Engine:
         if fast:
             footprint = replace(footprint, state=fast.state_bytes)
         return MemoryBudget(memory, footprint, on_gpu=self.device.type != "cpu")
+
+
+def _cannot_replay(model: Any, why: str) -> InputError:
+    return InputError(f"algorithm.router_replay: {type(model).__name__} {why}. Set it to false.")

@@ -18,7 +18,7 @@ from covey.engine.scheduler import Schedule, Scheduler
 from covey.errors import BrokenWeights
 from covey.kernels.reference import Kernels
 from covey.kernels.transfers import Download, upload
-from covey.models.network import CacheCapacity, DecodeSequence, Policy
+from covey.models.network import CacheCapacity, DecodeSequence, Decoding, Policy
 from covey.types import NO_TOKEN, Completion, Finish, Sampling, TopK
 
 _Launched = list[tuple[Sequence[DecodeSequence], Download]]
@@ -56,7 +56,8 @@ class DecodeBatch:
 
     def clear(self) -> None:
         """Forget every sequence, and free the KV cache."""
-        self.scheduler = Scheduler(self._capacity, self._waiting)
+        save_routes = partial(_save_routes, self._decoding)
+        self.scheduler = Scheduler(self._capacity, self._waiting, save_routes)
         self._progress: dict[DecodeSequence, _Progress] = {}
         self._launched: _Launched = []
         self._decoding.release()
@@ -177,6 +178,12 @@ class DecodeBatch:
             decoding.keep(seq)
         self.scheduler.retire(seq, keep=keep)
         return completion
+
+
+def _save_routes(decoding: Decoding, seq: DecodeSequence) -> None:
+    """Take a sequence's routes out of the pages that it is about to lose."""
+    if seq.request.routes and seq.tokens:
+        seq.routes = decoding.routes(seq)
 
 
 def _completion(seq: DecodeSequence, records: Tensor, finish: Finish) -> Completion:

@@ -18,6 +18,7 @@ from covey.kernels.prefix_tree import Tokens, offsets
 from covey.kernels.reference import Kernels
 from covey.kernels.transfers import upload
 from covey.maths.truncation import reshape
+from covey.models.fast.routes import keyed_by_routes
 from covey.models.network import Network, Policy
 from covey.types import Logprobs, TrainSequence
 
@@ -94,6 +95,8 @@ class MicroBatchRunner:
         inputs = [input_tokens(seq) for seq in sequences.values()]
         recompute = any(len(tokens) > budget.token_limit(recompute=False) for tokens in inputs)
         limit = budget.token_limit(recompute=recompute)
+        # Tokens whose routes differ are computed apart, and so are counted apart.
+        inputs, _ = keyed_by_routes(inputs, [seq.routes for seq in sequences.values()])
         parts = self._network.split(inputs, limit=limit, enough=budget.enough_tokens)
         return [_MicroBatch(dict(entries[at] for at in part), recompute) for part in parts]
 

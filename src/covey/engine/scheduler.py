@@ -5,6 +5,7 @@ It holds no tensors. `kernels/kv_cache.py` explains the slots and pages.
 
 import heapq
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from covey.kernels.kv_cache import PAGE_TOKENS, NewPage, pages_for
@@ -54,12 +55,18 @@ class Scheduler:
     to the head of the queue, and its keys and values are computed again.
     """
 
-    def __init__(self, capacity: CacheCapacity, waiting: deque[DecodeSequence]) -> None:
+    def __init__(
+        self,
+        capacity: CacheCapacity,
+        waiting: deque[DecodeSequence],
+        before_preempting: Callable[[DecodeSequence], None] = lambda _: None,
+    ) -> None:
         self.running: list[DecodeSequence] = []
         self.kept: dict[DecodeSequence, int] = {}
         """The finished turns that still hold a slot, and the step at which each finished."""
         self._capacity = capacity
         self._waiting = waiting
+        self._before_preempting = before_preempting
         self._slots, self._pages = _Numbers(), _Numbers()
         self._block_table: dict[int, list[int]] = {}
         self._prompt_slots: dict[Tokens, int] = {}
@@ -207,6 +214,7 @@ class Scheduler:
             step.new_pages.append(NewPage(slot, number, pages[-1]))
 
     def _preempt(self, seq: DecodeSequence) -> None:
+        self._before_preempting(seq)
         self.retire(seq)
         seq.slot, seq.prompt_slot, seq.cached = -1, -1, 0
         self._waiting.appendleft(seq)

@@ -119,7 +119,7 @@ class KVCache:
     ) -> Callable[[int, Tensor], None]:
         """Return a function of a layer and the tree's qkv, which stores a sequence in each slot."""
         nodes = torch.cat(tree.nodes)
-        places = self._places([(s, 0, len(n)) for s, n in zip(slots, tree.nodes, strict=True)])
+        places = self.places([(s, 0, len(n)) for s, n in zip(slots, tree.nodes, strict=True)])
 
         def store(layer: int, qkv: Tensor) -> None:
             self._tokens(layer)[places] = self.layers[layer].split(qkv)[1][nodes]
@@ -129,7 +129,7 @@ class KVCache:
     def decode(self, rows: Tensor) -> Attend:
         """Attention that stores one new token for each `DecodeRow`, and attends from it."""
         seqs = [DecodeRow(*row) for row in rows.tolist()]
-        new = self._places([(seq.slot, seq.length, seq.length + 1) for seq in seqs])
+        new = self.places([(seq.slot, seq.length, seq.length + 1) for seq in seqs])
         paths = self._branches([PrefillChunk(s.slot, s.length, 1, *s[3:5]) for s in seqs])
         sizes = paths.path_sizes
         # Padding repeats each path's first token, so nothing is read that was not written.
@@ -155,7 +155,7 @@ class KVCache:
 
     def extend(self, chunks: Sequence[PrefillChunk]) -> Attend:
         """Like `decode`, for a chunk of tokens in each sequence. qkv holds the chunks in order."""
-        new = self._places([(chunk.slot, chunk.start, chunk.end) for chunk in chunks])
+        new = self.places([(chunk.slot, chunk.start, chunk.end) for chunk in chunks])
         branches = self._branches(chunks)
 
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -183,7 +183,7 @@ class KVCache:
         """A layer's pool as one row for each token."""
         return self.pools[layer].flatten(0, 1)
 
-    def _places(self, runs: Sequence[tuple[int, int, int]]) -> Tensor:
+    def places(self, runs: Sequence[tuple[int, int, int]]) -> Tensor:
         """The rows of `_tokens` that hold these runs, each a (slot, start, end), in order."""
         slots, starts, ends = torch.tensor(runs).T
         sizes = ends - starts
@@ -199,4 +199,4 @@ class KVCache:
         for chunk in chunks:
             runs += [(chunk.prompt_slot, 0, chunk.prompt_length), (chunk.slot, 0, chunk.end)]
         path_sizes = [chunk.prompt_length + chunk.end for chunk in chunks]
-        return Branches([chunk.tokens for chunk in chunks], path_sizes, self._places(runs))
+        return Branches([chunk.tokens for chunk in chunks], path_sizes, self.places(runs))

@@ -1,6 +1,7 @@
 """Load a model's weights, and decide which of them are trained."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 from covey.config.settings import LoraSettings
 from covey.config.stored import is_placeholder
 from covey.errors import InputError
-from covey.models import quantization
+from covey.models import nf4_experts, quantization
 from covey.models.adapters import merge_saved, with_saved_adapter
 from covey.models.hub import explained
 from covey.models.lora import PEFT_CONFIG_FILE, unwrap, with_new_adapter
@@ -65,6 +66,7 @@ def load_model(
         model = with_saved_adapter(model, unmerged, source.commits.get(unmerged))
     elif lora and lora.rank:
         model = with_new_adapter(model, lora, seed, source.commit, towers)
+    nf4_experts.install(unwrap(model), dtype)
     if not keep_towers:
         remove_towers(model, towers)
     return model.to(device).eval()
@@ -99,6 +101,8 @@ def load_start(
         model = merge_saved(model, source.name, {})
     if rounds:
         quantization.quantize(model, find_towers(model), stored, CPU if merges else device)
+    if rounds and source.quantize_experts:
+        nf4_experts.quantize(model, stored, device, rounds=bool(adapters) or writable)
     packed = quantization.dequantize(model) if adapters or writable else {}
     updates: dict[str, tuple[Tensor, Tensor]] = {}
     for adapter in adapters:
@@ -106,6 +110,8 @@ def load_start(
         model = merge_saved(adapted, adapter, updates)
     if packed and not writable:
         quantization.requantize(model, packed, updates)
+    if writable:
+        nf4_experts.discard(model)
     if first_dtype != dtype:
         cast_parameters(model, dtype)
     quantization.keep_trainable(model, dtype)
@@ -142,7 +148,9 @@ def load_saved(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
     )
 
 
-def load_result(folder: Path, start: Any, trust_remote_code: bool, *, nf4: bool) -> tuple[Any, Any]:
+def load_result(
+    folder: Path, start: Any, trust_remote_code: bool, *, nf4: bool, quantize_experts: bool = True
+) -> tuple[Any, Any]:
     """Load the model and tokenizer that a run exported.
 
     `start` is the run's starting model. It is needed only to rebuild a plain module's class.
@@ -150,6 +158,7 @@ def load_result(folder: Path, start: Any, trust_remote_code: bool, *, nf4: bool)
     is_adapter = (folder / PEFT_CONFIG_FILE).exists()
     if is_adapter or (folder / "config.json").exists():
         source = inspect_model(str(folder), trust_remote_code=trust_remote_code)
+        source = replace(source, quantize_experts=quantize_experts)
         model = load_model(
             source, None, CPU, torch.float32, nf4=nf4 and is_adapter, keep_towers=True
         )

@@ -12,6 +12,8 @@ PEFT creates the matrices, on the modules of `lora.targets`. The general path ru
 The fast path hands the matrices to its kernels as `LoraWeights`. Neither merges them to compute,
 because a small update would round away in bfloat16.
 
+Fused experts have an A and a B for each expert, in PEFT's `ParamWrapper`.
+
 With `lora.merge`, the adapter is added into W at intervals and started again, so that the total
 change can exceed the rank. `lora.rank = 0` trains every weight, with no adapter.
 """
@@ -26,12 +28,13 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import Linear as LoraLinear
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from covey.config.settings import LoraSettings
 from covey.errors import InputError, suggest
+from covey.models import experts
 from covey.models.source import PlainModel
 from covey.seeds import derive
 
@@ -57,25 +60,70 @@ def with_new_adapter(
         excluded += map(re.escape, unadaptable_layers(model))
     else:
         _check_targets(model, lora.targets, towers)
-    alpha = lora.alpha or lora.rank
+    targets = _targets(model, lora, excluded)
     config = LoraConfig(
         # With no task, PEFT records the model's class, and its auto classes then load that one.
         task_type=None if towers or isinstance(model, PlainModel) else "CAUSAL_LM",
         r=lora.rank,
-        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
-        target_modules=lora.targets,
+        lora_alpha=_alpha(lora),
         # It is saved with the adapter, whose targets, such as `q_proj`, a tower may have too.
         exclude_modules="|".join(excluded) or None,
+        **targets,
     )
     with seeded(seed, 0), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right by itself.
         try:
-            return get_peft_model(model, config, revision=commit)
+            adapted = get_peft_model(model, config, revision=commit)
         except ValueError as error:
             raise InputError(
                 f"lora.targets: PEFT cannot adapt these modules. Name others, or set lora.rank = 0."
                 f"\n  {str(error).splitlines()[0]}"
             ) from error
+    if "target_parameters" in targets:
+        # PEFT has shortened the names, and on loading would take `up_proj` to mean the experts too.
+        adapted.peft_config["default"].target_modules = set(targets["target_modules"])
+    return adapted
+
+
+def _targets(model: Any, lora: LoraSettings, excluded: Sequence[str]) -> dict[str, Any]:
+    """The arguments of `LoraConfig` that say what to adapt.
+
+    With fused experts they name every layer. PEFT reads `all-linear` and short names in its own way
+    for each family: it skips the experts of some, and adapts the routers of others.
+    """
+    fused = experts.find_experts(model)
+    is_all = lora.targets == "all-linear"
+    if not fused or (lora.experts == "peft" if is_all else "experts" not in lora.targets):
+        return {"target_modules": lora.targets}
+    routers, output = experts.routers(model), model.get_output_embeddings()
+
+    def is_target(name: str, module: Any) -> bool:
+        if name in fused or any(re.fullmatch(pattern, name) for pattern in excluded):
+            return False
+        if not is_all:
+            return any(f".{name}".endswith(f".{target}") for target in lora.targets)
+        is_linear = isinstance(module, torch.nn.Linear) and module is not output
+        return is_linear and not is_within(name, routers)
+
+    weights = {
+        f"{name.rpartition('.')[2]}.{product}"
+        for name, module in fused.items()
+        for product in experts.product_names(module)
+        if lora.experts or not is_all
+    }
+    # If an adapter is loaded and saved again, PEFT adds patterns that double a rank. These win.
+    patterns = [f"({re.escape(weight)})" for weight in sorted(weights)]
+    return {
+        "target_modules": [n for n, module in model.named_modules() if is_target(n, module)],
+        "target_parameters": sorted(weights) or None,
+        "rank_pattern": dict.fromkeys(patterns, lora.rank),
+        "alpha_pattern": dict.fromkeys(patterns, _alpha(lora)),
+    }
+
+
+def _alpha(lora: LoraSettings) -> Any:
+    alpha = lora.alpha or lora.rank
+    return int(alpha) if alpha == int(alpha) else alpha
 
 
 def is_read_without_a_call(model: Any, name: str) -> bool:
@@ -141,7 +189,7 @@ def merge_and_restart(model: Any, weights: dict[str, Tensor], seed: int, step: i
     """
     with torch.no_grad(), seeded(seed, step):
         for name, layer in lora_layers(model).items():
-            before = weights.get(name, layer.base_layer.weight).to("cpu", torch.float32)
+            before = weights.get(name, _base_weight(layer)).to("cpu", torch.float32)
             weights[name] = before + layer.get_delta_weight("default").cpu()
             down = layer.lora_A["default"].weight
             down.copy_(torch.nn.init.kaiming_uniform_(torch.empty(down.shape), a=5**0.5))
@@ -150,10 +198,10 @@ def merge_and_restart(model: Any, weights: dict[str, Tensor], seed: int, step: i
 
 
 def check_mergeable(model: Any) -> None:
-    """Refuse `lora.merge` unless every adapted module is an inner linear layer."""
+    """Refuse `lora.merge` unless every adapted module is an inner linear layer, or experts."""
     output = unwrap(model).get_output_embeddings()
     for name, layer in lora_layers(model).items():
-        if type(layer) is not LoraLinear or layer is output:
+        if type(layer) not in (LoraLinear, ParamWrapper) or layer is output:
             raise InputError(
                 f"lora.merge works on a model's inner linear layers, and {name} is none. "
                 "Leave it out of lora.targets."
@@ -164,8 +212,12 @@ def set_base_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
     """Replace the frozen weights of the named LoRA layers."""
     layers = lora_layers(model)
     for name, tensor in weights.items():
-        weight = layers[name].base_layer.weight
+        weight = _base_weight(layers[name])
         weight.data = tensor.to(weight.device, weight.dtype, copy=True)
+
+
+def _base_weight(layer: Any) -> Any:
+    return layer.get_param() if isinstance(layer, ParamWrapper) else layer.base_layer.weight
 
 
 def lora_layers(model: Any) -> dict[str, Any]:

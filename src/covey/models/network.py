@@ -33,6 +33,8 @@ class DecodeSequence:
     """How many tokens of the history and the reply have their keys and values in the slot."""
     pending: int = 0
     """How many tokens the device has been asked to sample, and the host has not yet read."""
+    routes: Tensor | None = None
+    """If it was preempted under router replay, the routes that its tokens had taken by then."""
     shared_prefix: tuple[int, ...] = field(init=False)
     """The first turn's prompt, which the whole group shares."""
     history: tuple[int, ...] = field(init=False)
@@ -53,6 +55,7 @@ class DecodeSequence:
 
     def restart(self) -> None:
         self.tokens, self.slot, self.prompt_slot, self.cached, self.pending = [], -1, -1, 0, 0
+        self.routes = None
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class Decoding(Protocol):
         return None
 
     def routes(self, seq: DecodeSequence) -> Tensor | None:
-        """The `Completion.routes` of a sequence that finished in this step."""
+        """The `Completion.routes` of a sequence that has just finished, or is being preempted."""
         return None
 
 

@@ -54,6 +54,8 @@ class ModelSource:
     trust_remote_code: bool = False
     commits: Mapping[str, str | None] = field(default_factory=dict)
     """By name, the commit of the model and of each adapter that is on the hub."""
+    quantize_experts: bool = True
+    """Whether nf4, if it is asked for, includes fused experts."""
 
     @property
     def commit(self) -> str | None:

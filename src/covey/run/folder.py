@@ -288,4 +288,10 @@ class Run:
 
         settings = load(self.path)
         model = settings.model if self._model is None else self._model
-        return load_result(folder, model, settings.trust_remote_code, nf4=bool(settings.quantize))
+        return load_result(
+            folder,
+            model,
+            settings.trust_remote_code,
+            nf4=bool(settings.quantize),
+            quantize_experts=settings.quantize_experts,
+        )

@@ -47,7 +47,7 @@ _FIRST_DEFAULTS = {
         "repetition_penalty": 1.0,
         "max_turns": 1,
     },
-    "lora": {"rank": 32, "targets": "all-linear"},
+    "lora": {"rank": 32, "targets": "all-linear", "experts": "peft"},
     "optimizer": {
         "name": "adamw",
         "lr": 1e-05,

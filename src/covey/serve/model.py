@@ -91,7 +91,7 @@ class ServedModel:
         self.vocab_size = int(source.config.get_text_config().vocab_size)
         self.engine = Engine(
             source,
-            LoraSettings(rank=1),
+            LoraSettings(rank=1, experts=False),
             longest=self.max_tokens,
             device=settings.device,
             dtype=settings.dtype,
@@ -103,8 +103,7 @@ class ServedModel:
         self._layers = {
             name: module
             for name, module in model.named_modules()
-            if type(module) is not peft_lora.ParamWrapper
-            and isinstance(module, peft_lora.LoraLayer)
+            if isinstance(module, peft_lora.LoraLayer)
         }
         lm_head = model.get_output_embeddings()
         self._lm_head = next((name for name, m in model.named_modules() if m is lm_head), "")

@@ -80,13 +80,14 @@ def prefixed_errors(prefix: str) -> Iterator[None]:
 
 def model_source(settings: Settings) -> ModelSource:
     """Inspect the settings' model, without loading its weights."""
-    return inspect_model(
+    source = inspect_model(
         settings.model,
         settings.tokenizer,
         settings.adapters,
         settings.trust_remote_code,
         settings.revision,
     )
+    return replace(source, quantize_experts=settings.quantize_experts)
 
 
 def require_reward(settings: Settings) -> None:

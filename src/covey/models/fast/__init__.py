@@ -3,6 +3,7 @@
 - `decoder.py` says what a forward pass must do. `modules.py` does it with the model's own modules,
   and `fused.py` with one fused block, for Llama-like models.
 - `hybrid.py` runs the layers that mix tokens outside attention.
+- `experts.py` runs a mixture of experts, and `routes.py` records and replays its routing.
 - `decoding.py` is prefill and decode.
 - `probe.py` chooses at start-up, by comparing each with the model's plain forward pass.
 """
@@ -15,20 +16,20 @@ from typing import Any
 from torch import Tensor
 
 from covey.kernels import hardware, prefix_tree
-from covey.kernels.prefix_tree import Tokens
+from covey.kernels.prefix_tree import PrefixTree, Tokens
 from covey.kernels.state_cache import TreeRecurrence
 from covey.models.fast.decoder import Decoder, ForwardContext
 from covey.models.fast.decoding import FastDecoding
 from covey.models.fast.fused import FusedBackbone
 from covey.models.fast.modules import ModuleBackbone
 from covey.models.fast.projection import Packing, Projection, base_layer
+from covey.models.fast.routes import RouteShape, Routing, pack_with_routes
 from covey.models.network import CacheCapacity, Routes
 
 
 class FastNetwork:
     """The fast path's `Network`. `probe.choose` builds it."""
 
-    has_routes = False
     lock: AbstractContextManager[Any] = nullcontext()
 
     def __init__(
@@ -39,6 +40,8 @@ class FastNetwork:
         self.is_fused = isinstance(backbone, FusedBackbone)
         self.graphs = False
         """Whether decode steps are CUDA graphs."""
+        self.route_shape: RouteShape | None = None
+        """Set if the network records and replays routes."""
         self.state_bytes = 0
         """The size of one sequence's recurrent states, in a hybrid model."""
         self._names = {parameter: name for name, parameter in model.named_parameters()}
@@ -46,6 +49,10 @@ class FastNetwork:
         weights = [weight for _, weight in model.named_parameters(remove_duplicate=False)]
         is_tied = sum(weight is base_layer(output).weight for weight in weights) > 1
         self._output = Projection([output], replace(packing, keep_originals=is_tied))
+
+    @property
+    def has_routes(self) -> bool:
+        return self.route_shape is not None
 
     def pack(self) -> None:
         """Hand the frozen weights to the kernels. The `transformers` model may no longer run."""
@@ -65,7 +72,7 @@ class FastNetwork:
             return tensors[self._names[parameter]] if parameter.requires_grad else parameter
 
         decoder = self.backbone.bind(lookup, self._output.bind(lookup, int8), int8=int8)
-        return FastPolicy(decoder, self.graphs)
+        return FastPolicy(decoder, self.graphs, self.route_shape)
 
     def split(self, sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[int]]:
         return prefix_tree.split(sequences, limit=limit, enough=enough)
@@ -80,27 +87,36 @@ class FastPolicy:
 
     decoder: Decoder
     graphs: bool = False
+    route_shape: RouteShape | None = None
 
     def hidden_states(
         self, sequences: Sequence[Tokens], *, recompute: bool = False, routes: Routes = ()
     ) -> tuple[Tensor, list[Tensor]]:
+        device = self.decoder.device
         if routes:
-            raise ValueError("This model has no routes to replay.")
+            tree, routing = pack_with_routes(sequences, routes, self.route_shape, device)
+        else:
+            tree, routing = prefix_tree.pack(sequences, device), None
+        return self.run(tree, routing, recompute=recompute), tree.nodes
+
+    def run(self, tree: PrefixTree, routing: Routing | None, *, recompute: bool = False) -> Tensor:
+        """The last hidden states [T, hidden] of a prefix tree's nodes."""
         decoder = self.decoder
         hardware.make_current(decoder.device)
-        tree = prefix_tree.pack(sequences, decoder.device)
 
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
             return decoder.kernels.attend(qkv, tree, decoder.attention[layer], sinks)
 
-        context = ForwardContext(attend, TreeRecurrence(decoder.kernels, tree))
-        return decoder(tree.tokens, tree.positions, context, recompute=recompute), tree.nodes
+        context = ForwardContext(attend, TreeRecurrence(decoder.kernels, tree), routing)
+        return decoder(tree.tokens, tree.positions, context, recompute=recompute)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.decoder.logits(hidden_states)
 
     def decoding(self, capacity: CacheCapacity) -> FastDecoding:
-        return FastDecoding(self.decoder, capacity, graphs=self.graphs)
+        return FastDecoding(
+            self.decoder, capacity, graphs=self.graphs, route_shape=self.route_shape
+        )
 
     def weights(self) -> list[Tensor]:
         return self.decoder.weights()

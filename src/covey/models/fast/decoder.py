@@ -12,6 +12,7 @@ from covey.kernels.kv_cache import KVCache
 from covey.kernels.linear import Linear
 from covey.kernels.reference import Kernels
 from covey.kernels.state_cache import Recurrence
+from covey.models.fast.routes import Routing
 
 DecodeStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 """A whole decode step: tokens [B], positions [B] and `DecodeRow`s to hidden states [B, hidden]."""
@@ -28,6 +29,8 @@ class ForwardContext:
     attend: Attend
     recurrence: Recurrence
     """The convolutions and scans of a hybrid model."""
+    routing: Routing | None = None
+    """Under router replay, the experts to choose, and where to record those chosen."""
 
 
 class Decoder(Protocol):

@@ -12,6 +12,7 @@ from covey.kernels.prefix_tree import Tokens
 from covey.kernels.state_cache import StateCache
 from covey.kernels.transfers import upload
 from covey.models.fast.decoder import Decoder, ForwardContext
+from covey.models.fast.routes import RouteCache, RouteShape, Routing
 from covey.models.network import CacheCapacity, DecodeSequence, Decoding
 from covey.types import NO_TOKEN
 
@@ -21,14 +22,22 @@ class FastDecoding(Decoding):
 
     continuous_batching = True
 
-    def __init__(self, decoder: Decoder, capacity: CacheCapacity, *, graphs: bool) -> None:
-        """With `graphs`, a decode step is a CUDA graph."""
+    def __init__(
+        self,
+        decoder: Decoder,
+        capacity: CacheCapacity,
+        *,
+        graphs: bool,
+        route_shape: RouteShape | None = None,
+    ) -> None:
+        """With `graphs`, a decode step is a CUDA graph. With `route_shape`, routes are recorded."""
         self._decoder = decoder
         self._prefill_tokens = capacity.prefill_tokens
         self._device = device = decoder.device
         kernels, dtype, slots = decoder.kernels, decoder.output.dtype, capacity.slots
         self._cache = kernels.kv_cache(decoder.attention, slots, capacity.pages, dtype, device)
         self._states = StateCache(kernels, capacity.states or slots, device)
+        self._routes = RouteCache(self._cache, slots, route_shape) if route_shape else None
         self._fused = decoder.fuse(self._cache)
         if graphs:
             self.graphs = cuda_graphs.CudaGraphs(device, lambda: kernels.capturable)
@@ -38,6 +47,8 @@ class FastDecoding(Decoding):
 
     def assign(self, new_pages: Sequence[NewPage]) -> None:
         self._cache.assign(new_pages)
+        if self._routes:
+            self._routes.assign(new_pages)
         self._states.reserve(max(page.slot for page in new_pages))
 
     def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
@@ -71,6 +82,11 @@ class FastDecoding(Decoding):
     def release(self) -> None:
         self._cache.release()
         self._states.release()
+        if self._routes:
+            self._routes.release()
+
+    def routes(self, seq: DecodeSequence) -> Tensor | None:
+        return self._routes.read(seq) if self._routes else None
 
     def _prefill(self, slots: Sequence[int], prompts: Sequence[Tokens]) -> None:
         """Store the prompts' keys and values in their slots, and keep their last hidden states."""
@@ -81,16 +97,23 @@ class FastDecoding(Decoding):
             store(layer, qkv)
             return decoder.kernels.attend(qkv, tree, decoder.attention[layer], sinks)
 
-        context = ForwardContext(attend, self._states.store_prompts(slots, tree))
+        routing = Routing() if self._routes else None
+        context = ForwardContext(attend, self._states.store_prompts(slots, tree), routing)
         hidden_states = decoder(tree.tokens, tree.positions, context)
+        if self._routes and routing:
+            self._routes.store_prompts(slots, tree, routing)
         last_nodes = torch.stack([nodes[-1] for nodes in tree.nodes])
         self._after_prompt[self._upload(slots)] = hidden_states[last_nodes]
 
     def _decode(self, seqs: Sequence[DecodeSequence]) -> Tensor:
         """Run one token of each sequence, and return their hidden states."""
         if self.graphs:
-            return self.graphs.run("decode", self._decode_rows, _rows(seqs))
-        return self._decode_rows(upload(_rows(seqs), self._device))
+            hidden_states = self.graphs.run("decode", self._decode_rows, _rows(seqs))
+        else:
+            hidden_states = self._decode_rows(upload(_rows(seqs), self._device))
+        if self._routes:
+            self._routes.store_newest(seqs)
+        return hidden_states
 
     def _decode_rows(self, rows: Tensor) -> Tensor:
         decoder, (tokens, slots, lengths, _, prompt_lengths, _) = self._decoder, rows.T
@@ -98,8 +121,12 @@ class FastDecoding(Decoding):
         positions = prompt_lengths + lengths
         if self._fused:
             return self._fused(tokens, positions, rows)
-        context = ForwardContext(self._cache.decode(rows), self._states.decode(rows))
-        return decoder(tokens, positions, context)
+        routing = Routing() if self._routes else None
+        context = ForwardContext(self._cache.decode(rows), self._states.decode(rows), routing)
+        hidden_states = decoder(tokens, positions, context)
+        if self._routes and routing:
+            self._routes.newest[slots] = routing.recorded()
+        return hidden_states
 
     def _extend(
         self, chunks: Mapping[DecodeSequence, PrefillChunk], stepping: Sequence[DecodeSequence]
@@ -121,8 +148,11 @@ class FastDecoding(Decoding):
             extended = extend(layer, qkv[count:], sinks)
             return torch.cat([decode(layer, qkv[:count], sinks), extended]) if decode else extended
 
-        context = ForwardContext(attend, self._states.extend(rows, list(chunks.values())))
+        routing = self._routes.routing_for(count, chunks) if self._routes else None
+        context = ForwardContext(attend, self._states.extend(rows, list(chunks.values())), routing)
         hidden_states = self._decoder(self._upload(tokens), self._upload(positions), context)
+        if self._routes and routing:
+            self._routes.store_chunks(stepping, chunks, routing)
         sizes = [1] * count + [chunk.tokens for chunk in chunks.values()]
         return hidden_states[self._upload([end - 1 for end in accumulate(sizes)])]
 

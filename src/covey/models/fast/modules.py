@@ -20,6 +20,7 @@ from covey.kernels.linear import Linear
 from covey.kernels.reference import Kernels
 from covey.models.fast.binding import Binding, Override, Pass, run_as, running
 from covey.models.fast.decoder import ForwardContext
+from covey.models.fast.experts import expert_overrides
 from covey.models.fast.hybrid import mixer_overrides
 from covey.models.fast.overrides import Unrotated, linear_overrides, norm_overrides, rope_overrides
 from covey.models.fast.projection import Lookup, Packing
@@ -130,5 +131,6 @@ OVERRIDES: list[Callable[[Any, Trace, Packing], Mapping[Any, Override]]] = [
     norm_overrides,
     rope_overrides,
     mixer_overrides,
+    expert_overrides,
 ]
 """Each finds the modules of one kind in a backbone, and returns their overrides. The last wins."""

@@ -9,21 +9,24 @@ hide a small error. So `tracing.py` and `_check_branches` make exact checks as w
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from covey.kernels import cuda_graphs
+from covey.kernels import cuda_graphs, prefix_tree
 from covey.kernels.hardware import is_out_of_memory
 from covey.kernels.kv_cache import NewPage
+from covey.models.experts import find_experts, without_adapters
 from covey.models.fast import FastNetwork, FastPolicy
 from covey.models.fast.decoder import Unsupported
 from covey.models.fast.fused import FusedBackbone
 from covey.models.fast.hybrid import state_bytes
 from covey.models.fast.modules import ModuleBackbone
 from covey.models.fast.projection import Packing, is_plain_linear
+from covey.models.fast.routes import RouteShape, Routing
 from covey.models.fast.tracing import trace
 from covey.models.loading import trained_parameters
 from covey.models.logits import Transform, agree, identity, plain_pass
@@ -73,6 +76,9 @@ def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
             _check_branches(policy, backbone.get_input_embeddings())
             network.state_bytes = state_bytes(policy.decoder)
         _check_tree(policy, expected)
+        if packing.routes:
+            network.route_shape = _check_routes(policy, backbone)
+            policy = replace(policy, route_shape=network.route_shape)
         wants_graphs = packing.kernels.capturable and cuda_graphs.enabled()
         network.graphs = _check_decoding(policy, expected, wants_graphs=wants_graphs)
         return network
@@ -117,6 +123,24 @@ def _check_tree(policy: FastPolicy, expected: Tensor) -> None:
     logits = policy.logits(hidden_states)[torch.stack(nodes)]
     if not agree(logits, expected, policy.decoder.output.dtype):
         raise Unsupported("its logits differ when sequences are packed")
+
+
+def _check_routes(policy: FastPolicy, backbone: Any) -> RouteShape:
+    """Check that every router can be made to choose any experts, and return the routes' shape."""
+    tree = prefix_tree.pack(_SEQUENCES, backbone.device)
+    policy.run(tree, free := Routing())
+    routes = free.recorded()
+    experts = min(without_adapters(each).num_experts for each in find_experts(backbone).values())
+    shifts = torch.arange(len(routes), device=routes.device)[:, None, None] * (experts // 8 or 1)
+    others = ((routes + shifts) % experts).to(routes.dtype)
+    policy.run(tree, forced := Routing(others))
+    # A router that masks the scores of the groups that it rejects gives such experts no weight.
+    has_gates = all(
+        bool((gates.isfinite() & (gates != 0)).all()) for gates in forced.gates.values()
+    )
+    if not (has_gates and torch.equal(forced.recorded(), others)):
+        raise Unsupported("its routers cannot be made to choose given experts")
+    return routes.shape[1], routes.shape[2]
 
 
 def _check_decoding(policy: FastPolicy, expected: Tensor, *, wants_graphs: bool) -> bool:

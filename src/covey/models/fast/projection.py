@@ -27,6 +27,8 @@ class Packing:
     int8_sampler: bool = False
     keep_originals: bool = False
     """If false, a frozen module's weight is freed once the kernels have their own copy."""
+    routes: bool = False
+    """Whether a mixture of experts' routers must be able to replay routes."""
 
 
 class Projection:

@@ -24,8 +24,7 @@ from covey.models.general.decoding import (
     cached_forward,
     continuous_batching_is_exact,
 )
-from covey.models.general.probes import is_causal, replays
-from covey.models.general.routers import Routers, refusal
+from covey.models.general.probes import is_causal
 from covey.models.logits import PROBE, Transform, plain_pass
 from covey.models.network import CacheCapacity, Decoding, Routes
 from covey.runtime.plugins import explain
@@ -37,11 +36,9 @@ class GeneralNetwork:
     Every policy swaps its tensors into the same modules, so forward passes take turns under `lock`.
     """
 
-    def __init__(
-        self, model: Any, kernels: Kernels, dtype: torch.dtype, *, routes: bool = False
-    ) -> None:
-        self.has_routes = routes
-        self.routers = Routers(model) if routes else None
+    has_routes = False
+
+    def __init__(self, model: Any, kernels: Kernels, dtype: torch.dtype) -> None:
         self.lock: AbstractContextManager[Any] = threading.RLock()
         self.kernels = kernels
         self.model = model
@@ -68,8 +65,6 @@ class GeneralNetwork:
             if plain := plain_pass(model, [PROBE]):
                 self.transform = plain.transform
             self.caches = cache_is_exact(model, partial(cached_forward, model, self.arguments))
-            if self.routers and not (self.continuous_batching() and replays(model, self.routers)):
-                raise refusal(model, "gives other logits when its routes are cached and replayed")
 
     def continuous_batching(self) -> bool:
         """Whether the model's cache allows continuous batching. Few runs ask, so this is lazy."""
@@ -122,15 +117,12 @@ class GeneralPolicy:
     def hidden_states(
         self, sequences: Sequence[Tokens], *, recompute: bool = False, routes: Routes = ()
     ) -> tuple[Tensor, list[Tensor]]:
+        if routes:
+            raise ValueError("The general path cannot replay routes.")
         # Padding on the right needs no mask: no real token can see it.
         longest, device = max(map(len, sequences)), self._model.device
         padded = [tokens + tokens[-1:] * (longest - len(tokens)) for tokens in sequences]
         call, intercepted = self._call, []
-        if routes:
-            if not (routers := self._network.routers):
-                raise ValueError("This learner was not started to replay routes.")
-            forced = routers.padded(routes, list(map(len, sequences))).to(device)
-            call = partial(self._call_with_routes, routers, forced)
 
         def intercept(_module: Any, inputs: tuple[Tensor, ...]) -> Tensor:
             intercepted.append(inputs[0])
@@ -160,7 +152,7 @@ class GeneralPolicy:
         forward = partial(cached_forward, partial(self._call, self._model), network.arguments)
         if not self._call(network.continuous_batching):
             return CachedDecoding(forward, device)
-        return ContinuousDecoding(forward, device, capacity.prefill_tokens, network.routers)
+        return ContinuousDecoding(forward, device, capacity.prefill_tokens)
 
     def weights(self) -> list[Tensor]:
         return list(self._tensors.values())
@@ -177,12 +169,6 @@ class GeneralPolicy:
             finally:
                 for (holder, key, _), tensor in zip(slots, before, strict=True):
                     holder[key] = tensor
-
-    def _call_with_routes(
-        self, routers: Routers, routes: Tensor, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        with routers.forcing(routes):
-            return self._call(*args, **kwargs)
 
     @contextmanager
     def _recomputing(self, call: Callable[..., Any]) -> Iterator[None]:

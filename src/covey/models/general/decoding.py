@@ -6,7 +6,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from transformers import DynamicCache
 
 from covey.kernels.hardware import is_out_of_memory
 from covey.kernels.prefix_tree import Tokens
-from covey.models.general.routers import Routers
 from covey.models.logits import PROBE, agree, plain_logits
 from covey.models.network import DecodeSequence, Decoding, Network, Policy
 from covey.types import Request
@@ -164,20 +162,14 @@ def cache_is_exact(model: Any, forward: Forward) -> bool:
 
 
 class ContinuousDecoding(Decoding):
-    """Continuous batching, for a model whose cache holds only keys and values.
-
-    Recorded routes are stored as one more tensor of the cache.
-    """
+    """Continuous batching, for a model whose cache holds only keys and values."""
 
     continuous_batching = True
 
-    def __init__(
-        self, forward: Forward, device: torch.device, at_once: int, routers: Routers | None = None
-    ) -> None:
+    def __init__(self, forward: Forward, device: torch.device, at_once: int) -> None:
         self._forward = forward
         self._device = device
         self._at_once = at_once
-        self._routers = routers
         self._seqs: list[DecodeSequence] = []
         self._past = self._blank = self._run(None, [PROBE[:1]])[1].single(0, drop=1)
         self._prompts: dict[int, PastKeyValues] = {}
@@ -200,11 +192,6 @@ class ContinuousDecoding(Decoding):
 
     def keep(self, seq: DecodeSequence) -> None:
         self._kept[seq.slot] = self._past.select([self._seqs.index(seq)])
-
-    def routes(self, seq: DecodeSequence) -> Tensor:
-        at = self._seqs.index(seq)
-        routes = self._past.tensors[-1][at, :, -self._past.lengths[at] :]
-        return routes.transpose(0, 1).cpu().clone(memory_format=torch.contiguous_format)
 
     def _start(self, seq: DecodeSequence) -> tuple[PastKeyValues, Tokens]:
         """A joining sequence's cached prefix, and the rest of its prompt except the last token."""
@@ -243,15 +230,9 @@ class ContinuousDecoding(Decoding):
         starts, ends = torch.tensor(bounds, device=device).T[..., None]
         columns = torch.arange(width + new, device=device)
         mask = ((columns >= starts) & (columns < ends)).long()
-        forward = partial(self._forward, ids, mask, _cache(past))
-        if self._routers:
-            (logits, cache), routes = self._routers.record(forward)
-            routes = routes.unflatten(0, ids.shape).transpose(1, 2)
-            more = [torch.cat([past.tensors[-1], routes], dim=2) if past else routes]
-        else:
-            (logits, cache), more = forward(), []
+        logits, cache = self._forward(ids, mask, _cache(past))
         tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-        return logits, PastKeyValues(tensors + more, [length + new for length in lengths])
+        return logits, PastKeyValues(tensors, [length + new for length in lengths])
 
 
 def _cache(past: PastKeyValues | None) -> Any:

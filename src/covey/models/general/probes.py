@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from covey.models.general.routers import Routers
 from covey.models.logits import PROBE, agree, plain_logits
 
 
@@ -10,10 +9,3 @@ def is_causal(model: Any) -> bool:
     """Whether changing later tokens leaves the earlier logits unchanged."""
     changed = (*PROBE[:4], *PROBE[:4])
     return agree(plain_logits(model, changed)[:4], plain_logits(model, PROBE)[:4], model.dtype)
-
-
-def replays(model: Any, routers: Routers) -> bool:
-    """Whether replaying the routers' recorded choices reproduces the model's logits."""
-    logits, routes = routers.record(lambda: plain_logits(model, PROBE))
-    with routers.forcing(routes):
-        return agree(plain_logits(model, PROBE), logits, model.dtype)
