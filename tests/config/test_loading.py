@@ -99,7 +99,7 @@ def test_a_column_adjusts_the_rule_that_was_named():
         ("rollout.groupsize=3", "Did you mean 'rollout.group_size'?"),
         ("rolout.group_size=3", "Did you mean 'rollout'?"),
         ("rollout.lr=3", "Did you mean 'optimizer.lr'?"),
-        ("lora.zzz=3", "Choose from: alpha, merge, rank, targets"),
+        ("lora.zzz=3", "Choose from: alpha, experts, merge, rank, targets"),
         ("algorithm.weight.hihg=3", "Did you mean 'algorithm.weight.high'?"),
         ("rewards=[{name=number,wieght=2}]", "Did you mean 'rewards[0].weight'?"),
         ("rewards=[{weight=2}]", "rewards[0] needs a name"),
