@@ -123,3 +123,14 @@ def test_bfloat16_is_as_near_to_float32_as_rounding_allows(folder):
     built.learner.backward(batch, lambda _, scores: scores.logprobs.sum())
     wanted = engines.gradient(parameters)
     assert (engines.gradient(built.parameters) - wanted).norm() < 0.1 * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("folder", "replaced"),
+    [("qwen3_5_text", True), ("granitemoehybrid", True), ("nemotron_h", False)],
+    indirect=["folder"],
+)
+def test_a_gated_norm_runs_on_the_kernels_unless_it_has_groups(folder, replaced):
+    engine = build(folder).engine
+    norms = [module for module in engine.model.modules() if "NormGated" in type(module).__name__]
+    assert {norm in engine.network.backbone.overrides for norm in norms} == {replaced}

@@ -64,7 +64,7 @@ def _mamba2_scan(
     log_decay = -mixer.A_log.float().exp() * step
     inputs = ScanInputs(queries, keys, values, log_decay, step, delta_rule=False)
     outputs = running.current.context.recurrence.scan(name, inputs)
-    return outputs.addcmul(values, mixer.D[:, None]).reshape(x.shape)
+    return outputs.addcmul(values, mixer.D[:, None].to(x.dtype)).reshape(x.shape)
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
@@ -93,8 +93,7 @@ def state_bytes(decoder: Decoder) -> int:
     def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
         return qkv[:, : decoder.attention[layer].heads].flatten(1)
 
+    context = ForwardContext(attend, states.store_prompts([0], tree))
     with torch.no_grad():
-        decoder(
-            tree.tokens, tree.positions, ForwardContext(attend, states.store_prompts([0], tree))
-        )
+        decoder(tree.tokens, tree.positions, context)
     return states.slot_bytes

@@ -22,7 +22,13 @@ from covey.models.fast.binding import Binding, Override, Pass, run_as, running
 from covey.models.fast.decoder import ForwardContext
 from covey.models.fast.experts import expert_overrides
 from covey.models.fast.hybrid import mixer_overrides
-from covey.models.fast.overrides import Unrotated, linear_overrides, norm_overrides, rope_overrides
+from covey.models.fast.overrides import (
+    Unrotated,
+    gated_norm_overrides,
+    linear_overrides,
+    norm_overrides,
+    rope_overrides,
+)
 from covey.models.fast.projection import Lookup, Packing
 from covey.models.fast.tracing import Trace
 from covey.models.logits import Transform
@@ -129,6 +135,7 @@ AttentionInterface.register(_NAME, _attention)
 OVERRIDES: list[Callable[[Any, Trace, Packing], Mapping[Any, Override]]] = [
     linear_overrides,
     norm_overrides,
+    gated_norm_overrides,
     rope_overrides,
     mixer_overrides,
     expert_overrides,

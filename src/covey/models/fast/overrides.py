@@ -5,8 +5,10 @@ small operations, so what counts is how few of them are left.
 """
 
 import copy
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -174,6 +176,49 @@ class _NormOverride(Override):
             return rms_norm(x, gain, eps)
 
         return norm
+
+
+def gated_norm_overrides(backbone: Any, _trace: Trace, packing: Packing) -> dict[Any, Override]:
+    """Two kernels for each RMS norm that also multiplies by `silu(gate)`, as follows a scan."""
+    overrides: dict[Any, Override] = {}
+    for module in backbone.modules():
+        eps = getattr(module, "variance_epsilon", None)
+        if eps and list(inspect.signature(module.forward).parameters)[1:] == ["gate"]:
+            gates_first = _gates_first(module, eps)
+            if gates_first is not None:
+                norm = _NormOverride(module.weight, 0.0, eps, packing.kernels)
+                overrides[module] = _GatedNormOverride(norm, gates_first)
+    return overrides
+
+
+def _gates_first(module: Any, eps: float) -> bool | None:
+    """Whether the gate comes before the norm, as in Mamba 2, or after. None if neither fits."""
+    if [(name, weight.ndim) for name, weight in module.named_parameters()] != [("weight", 1)]:
+        return None
+    weight, stubbed = torch.linspace(-2, 3, len(module.weight)), copy.copy(module)
+    stubbed._parameters = {"weight": weight}
+    x, gate = _wide_ranging(2, 7, len(weight))
+    x = x * torch.logspace(-6, 0, 7)[:, None]
+    norm = partial(functional.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
+    results = {True: norm(x * functional.silu(gate)), False: norm(x) * functional.silu(gate)}
+    fitting = (first for first, y in results.items() if _gives(lambda: stubbed.forward(x, gate), y))
+    return next(fitting, None)
+
+
+@dataclass(frozen=True, eq=False)
+class _GatedNormOverride(Override):
+    norm: _NormOverride
+    gates_first: bool
+
+    def bind(self, binding: Binding) -> Forward:
+        norm, swiglu = self.norm.bind(binding), self.norm.kernels.swiglu
+
+        def gated(x: Tensor, gate: Tensor) -> Tensor:
+            return swiglu(torch.cat([gate, x], dim=-1).flatten(0, -2)).view(x.shape)
+
+        if self.gates_first:
+            return lambda context, x, gate: norm(context, gated(x, gate))
+        return lambda context, x, gate: gated(norm(context, x), gate)
 
 
 class Unrotated(NamedTuple):
