@@ -132,6 +132,8 @@ def load_saved(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
                 dtype=dtype,
                 device_map={"": device},
                 output_loading_info=True,
+                # On a GPU it would download kernels, and replace modules that the fast path needs.
+                use_kernels=False,
                 **options,
             )
         if not (missing := sorted(report["missing_keys"])):
