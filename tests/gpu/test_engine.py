@@ -1,0 +1,133 @@
+"""The sampler and the learner on the GPU give what plain `transformers` gives on the CPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from covey.engine.scheduler import Scheduler
+from covey.kernels import hardware
+from covey.types import Request, Sampling
+from tests import engines
+from tests.engine.test_turns import assert_plain, first_turns, play
+from tests.engines import plain_logprobs, sample, spy, trace
+from tests.models.test_paths import assert_matches_plain
+
+pytestmark = [pytest.mark.backends, pytest.mark.usefixtures("gpu")]
+
+ENDLESS = {"end_tokens": frozenset()}
+
+
+def build(folder, **options):
+    return engines.build(folder, device="cuda", **options)
+
+
+def assert_sampled_by_the_learners_weights(folder, built, requests, atol=1e-4):
+    """Returns the completions, as sequences to learn from."""
+    plain, _ = engines.plain_twin(folder, built)
+    batch = []
+    for request, completion in zip(requests, sample(built.sampler, requests), strict=True):
+        batch.append(seq := trace(request.prompt, completion.tokens))
+        expected = plain_logprobs(plain, seq.tokens, seq.mask).gather(1, seq.targets)[:, 0]
+        torch.testing.assert_close(completion.logprobs, expected, atol=atol, rtol=0)
+    return batch
+
+
+def update(built, batch, lr, version):
+    built.learner.backward(batch, lambda index, scores: scores.logprobs.sum())
+    built.learner.step(lr)
+    built.sampler.load(weights := built.learner.weights(version))
+    return weights
+
+
+@pytest.mark.parametrize("rank", [4, 0])
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("bfloat16", 0.06)])
+def test_samples_and_gradients_are_those_of_plain_autograd(tiny_model, rank, dtype, error):
+    built = build(tiny_model("qwen3"), rank=rank, dtype=dtype)
+    assert_matches_plain(tiny_model("qwen3"), built, logprobs=error, gradient=error)
+    assert {"path": "fast", "kernels": "Triton"}.items() <= built.engine.describe().items()
+
+
+@pytest.mark.parametrize("variable", ["COVEY_KERNELS=plain", "COVEY_CUDA_GRAPHS=0"])
+def test_the_fallbacks_are_right_too(tiny_model, monkeypatch, variable):
+    monkeypatch.setenv(*variable.split("="))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
+    assert_matches_plain(tiny_model(), build(tiny_model()))
+
+
+def test_the_int8_sampler_is_close(tiny_model):
+    assert_matches_plain(tiny_model(), build(tiny_model(), precision="int8"), logprobs=0.1)
+
+
+def test_the_real_kernels_graphs_outlast_an_update_and_a_released_cache(
+    tiny_model, gpu, monkeypatch
+):
+    if gpu:
+        gpu.triton = "interpreted"
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    folder = tiny_model("qwen3", **sizes)
+    built = build(folder, dtype="bfloat16")
+    first = [Request((0, 5, 6), seed, 3, 0, **ENDLESS) for seed in range(2)]
+    batch = assert_sampled_by_the_learners_weights(folder, built, first, atol=0.06)
+    before = torch.cat([scores.logprobs for scores in built.learner.logprobs(batch)])
+    update(built, batch, 0.05, 1)
+    after = torch.cat([scores.logprobs for scores in built.learner.logprobs(batch)])
+    assert (after - before).abs().max() > 0.3
+
+    hardware.reclaim()
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", None)  # Nothing may be captured again.
+    # A longer prompt takes more pages, so the block table and the pools must move.
+    second = [replace(request, prompt=(0, *[7, 8] * 33), version=1) for request in first]
+    assert_sampled_by_the_learners_weights(folder, built, second, atol=0.06)
+    assert built.engine.describe()["kernels"] == "Triton"
+
+
+@pytest.mark.parametrize("rank", [4, 0])
+def test_the_sampler_follows_updates_and_never_writes_to_a_snapshot(tiny_model, rank):
+    folder = tiny_model("qwen3")
+    built, snapshots = build(folder, rank=rank), []
+    built.sampler = built.engine.sampler()
+    built.sampler.load(weights := built.learner.weights(0))
+    for version in range(3):
+        snapshots.append((weights.tensors.values(), engines.flat(weights.tensors.values())))
+        requests = [Request((0, 5, 6), seed, 3, version) for seed in range(3)]
+        batch = assert_sampled_by_the_learners_weights(folder, built, requests)
+        weights = update(built, batch, 0.01, version + 1)
+    for tensors, values in snapshots:
+        assert torch.equal(engines.flat(tensors), values)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_later_turns_continue_from_the_cache(tiny_model, family):
+    built = build(tiny_model(family))
+    assert_plain(tiny_model(family), built, play(built.sampler, first_turns(members=2), turns=3))
+
+
+def assert_same_completions(actual, expected):
+    assert [each.tokens for each in actual] == [each.tokens for each in expected]
+    for each, expected_each in zip(actual, expected, strict=True):
+        torch.testing.assert_close(each.logprobs, expected_each.logprobs, atol=1e-4, rtol=0)
+
+
+def test_preemption_changes_no_token(tiny_model, monkeypatch):
+    folder, sampling = tiny_model(num_hidden_layers=1), Sampling(1.5, repetition_penalty=1.1)
+    requests = [Request((0, 5), seed, 70, 0, sampling, **ENDLESS) for seed in range(3)]
+    built = build(folder)
+    budget = built.engine.budget
+    capacity = replace(budget.capacity, pages=5)
+    expected = sample(engines.build(folder).sampler, requests)
+    monkeypatch.setattr(type(budget), "capacity", capacity)
+    preempted = spy(monkeypatch, Scheduler, "_preempt")
+    assert_same_completions(sample(built.sampler, requests), expected)
+    assert preempted
+
+
+def test_requests_that_sample_differently_share_a_batch(tiny_model):
+    folder = tiny_model(vocab_size=200)
+    kinds = [Sampling(0), Sampling(0.7, top_k=3), Sampling(top_p=0.8, repetition_penalty=1.3)]
+    requests = [
+        Request((0, 5 + seed % 2), seed, 3 + seed, 0, kinds[seed % 3], top_logprobs=seed % 2)
+        for seed in range(6)
+    ]
+    expected = sample(engines.build(folder).sampler, requests)
+    assert_same_completions(sample(build(folder).sampler, requests), expected)
