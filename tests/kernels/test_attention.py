@@ -70,6 +70,15 @@ def test_a_window_in_a_tree_counts_depths(native, dtype, window):
     assert_near(native.attend(qkv, tree, spec), REFERENCE.attend(qkv.float(), tree, spec), dtype)
 
 
+def test_the_reference_decodes_without_reading_before_the_window():
+    spec = spec_of(2, 1, 8, window=5)
+    cache, qkv = cache_of(REFERENCE, [spec], torch.float32, [30, 1]), torch.randn(31, 4, 8)
+    expected = plain_attention(qkv, spec, None)[30:]
+    qkv[:26] = torch.nan
+    store(cache, 0, 1, qkv[:30])
+    torch.testing.assert_close(cache.decode(rows_of([2], [0], [1], [30]))(0, qkv[30:]), expected)
+
+
 def test_pages_before_the_window_are_not_read(native, dtype):
     spec, tree = spec_of(2, 1, 8, window=20), pack([tuple(range(200))], CPU)
     qkv = random_qkv(200, spec, dtype)

@@ -16,7 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from covey.kernels.prefix_tree import Branches
 
 _QUERIES_AT_ONCE = 1024
-"""Bounds the size of a mask, and of the scores where they have to be written out."""
+"""Bounds the size of a mask."""
+_SCORES_AT_ONCE = 2**25
+"""Bounds the size of the scores, where they have to be written out."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def attend_branches(
     outputs = []
     for branch, path in zip(queries.split(branches.branch_sizes), paths, strict=True):
         end = len(path) - len(branch)
-        for block in branch.split(_QUERIES_AT_ONCE):
+        for block in branch.split(_block_size(spec, sinks, len(path))):
             start = max(0, end + 1 - spec.window) if spec.window else 0
             end += len(block)
             positions = torch.arange(start, end, device=kv.device)
@@ -100,6 +102,18 @@ def masked_attention(
             log_mass = torch.logaddexp(log_mass, of_queries)
         mixed = (scores - log_mass).exp().to(values.dtype) @ values
     return mixed.unflatten(2, (group, count)).permute(0, 3, 1, 2, 4).flatten(2)
+
+
+def _block_size(spec: AttentionSpec, sinks: Tensor | None, path_size: int) -> int:
+    """How many of a branch's queries attend at once."""
+    size, keys = _QUERIES_AT_ONCE, path_size
+    if spec.window:
+        # In a block much longer than the window, nearly every score would be masked.
+        size = min(size, max(spec.window, _QUERIES_AT_ONCE // 4))
+        keys = min(keys, size + spec.window)
+    if _needs_scores(spec, sinks):
+        size = min(size, max(1, _SCORES_AT_ONCE // (spec.heads * keys)))
+    return size
 
 
 def _needs_scores(spec: AttentionSpec, sinks: Tensor | None) -> bool:

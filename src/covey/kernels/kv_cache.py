@@ -15,19 +15,14 @@ highest page in use. Slot 0 and page 0 belong to no sequence, so a row of zeros 
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from covey.kernels.attention import (
-    Attend,
-    AttentionSpec,
-    attend_branches,
-    masked_attention,
-    visible,
-)
+from covey.kernels.attention import Attend, AttentionSpec, attend_branches, masked_attention
 from covey.kernels.prefix_tree import Branches, PrefixTree
 from covey.kernels.transfers import upload
 
@@ -132,23 +127,30 @@ class KVCache:
         new = self.places([(seq.slot, seq.length, seq.length + 1) for seq in seqs])
         paths = self._branches([PrefillChunk(s.slot, s.length, 1, *s[3:5]) for s in seqs])
         sizes = paths.path_sizes
-        # Padding repeats each path's first token, so nothing is read that was not written.
-        places = torch.nn.utils.rnn.pad_sequence(list(paths.paths.split(sizes)), True, -1)
-        places = torch.where(places < 0, places[:, :1], places)
-        positions = upload(torch.tensor(sizes) - 1, self.device)
-        at_once = max(1, _GATHERED_TOKENS // max(sizes))
+        path_sizes = upload(torch.tensor(sizes)[:, None], self.device)
+        path_ends = path_sizes.cumsum(0)
 
-        def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
-            spec, tokens, outputs = self.layers[layer], self._tokens(layer), []
-            queries, tokens[new] = spec.split(qkv)
+        @cache
+        def gathers(window: int) -> list[tuple[slice, Tensor, Tensor]]:
+            """For each part of the batch: its rows, the tokens in their windows, and the mask."""
+            limit = min(window or max(sizes), max(sizes))
+            at_once, parts = max(1, _GATHERED_TOKENS // limit), []
             for start in range(0, len(seqs), at_once):
                 part = slice(start, start + at_once)
-                span = max(sizes[part])
-                mask = visible(positions[part], torch.arange(span, device=self.device), spec)
-                kv = tokens[places[part, :span]]
-                outputs.append(
-                    masked_attention(queries[part, None], kv, mask[:, None], spec, sinks)
-                )
+                steps = torch.arange(min(limit, max(sizes[part])), device=self.device)
+                ends = path_ends[part]
+                wanted = ends - path_sizes[part].clamp(max=limit) + steps
+                # Padding repeats the newest token, so nothing is read that was not written.
+                parts.append((part, paths.paths[wanted.minimum(ends - 1)], wanted < ends))
+            return parts
+
+        def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+            spec, tokens = self.layers[layer], self._tokens(layer)
+            queries, tokens[new] = spec.split(qkv)
+            outputs = [
+                masked_attention(queries[part, None], tokens[places], mask[:, None], spec, sinks)
+                for part, places, mask in gathers(spec.window)
+            ]
             return torch.cat(outputs)[:, 0]
 
         return attend
