@@ -19,6 +19,7 @@ from covey.errors import InputError
 
 PATHS = {
     "float32": ["dtype=float32", "sampler.precision=same"],
+    "float32-int8": ["dtype=float32", "sampler.precision=int8"],
     "bfloat16": ["dtype=bfloat16", "sampler.precision=same"],
     "int8": ["dtype=bfloat16", "sampler.precision=int8"],
 }

@@ -194,7 +194,7 @@ class SamplerSettings(Section):
     Ray, or the Tinker service."""
     precision: Literal["auto", "same", "int8"] = "auto"
     """The precision of the sampler's matrix products: the `same` as `dtype`, or `int8`. `auto` is
-    `int8` for LoRA in bfloat16 on a CPU where that is faster, and otherwise `same`."""
+    `int8` for LoRA on a CPU where that is much faster, unless `dtype` is set to `float32`."""
     workers: PositiveInt = 1
     """The number of sampler replicas under Ray, or of servers that `launch` starts."""
     urls: list[str] = Field(default_factory=list)

@@ -43,10 +43,13 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def int8_pays(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether covey's int8 products beat bfloat16 here. AMX's bfloat16 has not been compared."""
+    """Whether covey's int8 products are worth their rounding here, beside products in `dtype`.
+
+    They are with AVX-512 VNNI. AMX's bfloat16 has not been compared.
+    """
     features = torch.cpu.get_capabilities()
-    suits = features.get("avx512_vnni") and not features.get("amx_bf16")
-    return device.type == "cpu" and dtype == torch.bfloat16 and bool(suits)
+    has_amx = dtype == torch.bfloat16 and features.get("amx_bf16")
+    return device.type == "cpu" and bool(features.get("avx512_vnni")) and not has_amx
 
 
 def free_memory(device: torch.device) -> int:

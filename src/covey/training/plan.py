@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from covey import data
 from covey.backends.spec import capabilities
 from covey.config.algorithm import Algorithm, resolve
@@ -21,6 +23,7 @@ from covey.rollout.evaluate import Evaluator
 from covey.rollout.teachers import Teachers, teacher_prompts
 from covey.rollout.tokenization import ChatTokenizer
 from covey.run.load_settings import with_stored_parts
+from covey.run.resuming import run_to_resume
 from covey.training import components
 from covey.training.checkpointer import Stateful
 from covey.training.teachers import TeacherPool
@@ -106,8 +109,21 @@ def sampler_precision(settings: Settings) -> str:
     if settings.device == "cuda":
         return "same"
     device = hardware.choose_device(settings.device)
-    pays = hardware.int8_pays(device, hardware.choose_dtype(settings.dtype, device))
+    dtype = hardware.choose_dtype(settings.dtype, device)
+    if dtype == torch.float32 and _wants_exact_float32(settings):
+        return "same"
+    pays = hardware.int8_pays(device, dtype)
     return "auto" if pays and settings.lora.rank and not settings.quantize else "same"
+
+
+def _wants_exact_float32(settings: Settings) -> bool:
+    """Whether float32 was asked for by name, or a resumed run did not pair it with int8 so far."""
+    if settings.dtype == "float32":
+        return True
+    engine = (run_to_resume(str(settings.out)) or {}).get("engine")
+    if not engine:
+        return False
+    return (engine.get("dtype"), engine.get("sampler_precision")) != ("float32", "int8")
 
 
 def _plan_stage(
