@@ -13,7 +13,7 @@ from covey.types import Request, Sampling
 from tests import engines, tiny
 from tests.engines import sample, spy, trace
 
-FAMILIES = [("llama", 4), ("qwen2", 0), ("gpt2", 4), ("gemma2", 0)]
+FAMILIES = [("llama", 4), ("qwen2", 0), ("gpt2", 4), ("gemma2", 0), ("bloom", 4)]
 
 
 def episodes(sampling=None):
@@ -61,7 +61,7 @@ def test_the_output_layer_sees_a_few_rows_at_a_time(
     assert max(len(hidden_states) for (hidden_states,), _ in calls) == 8
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
 def test_a_small_cache_samples_the_same(tiny_model, family):
     sampling = Sampling(temperature=1.5, repetition_penalty=1.2)
     asked = [
@@ -139,13 +139,17 @@ def test_memory_follows_the_tokens_and_not_max_tokens(tiny_model, monkeypatch, k
         ("qwen3", "plain"),
         ("gpt2", "auto"),
         ("gemma2", "auto"),
+        ("gemma3_text", "plain"),
+        ("phi3", "auto"),
+        ("mixtral", "auto"),
+        ("bloom", "auto"),
     ],
 )
 def test_the_footprint_covers_what_autograd_keeps(tiny_model, monkeypatch, family, kernels):
     monkeypatch.setenv("COVEY_KERNELS", kernels)
     built, kept = engines.build(tiny_model(family, num_hidden_layers=8)), {}
     # Where a prompt is shared, it must cost nothing more for each of its completions.
-    prompt = (7,) * 200 if family in tiny.FAST_FAMILIES else ()
+    prompt = (7,) * 200 if family not in tiny.GENERAL_FAMILIES else ()
 
     def keep(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()

@@ -97,7 +97,7 @@ def test_a_failure_anywhere_counts_each_gradient_once(
         assert "Out of memory while learning" in caplog.text
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
 def test_the_learner_shrinks_until_it_fits_and_stays_there(tiny_model, caplog, family):
     built, batch = (
         engines.build(tiny_model(family)),
@@ -114,7 +114,7 @@ def test_the_learner_shrinks_until_it_fits_and_stays_there(tiny_model, caplog, f
     assert (engines.gradient(built.parameters) / 3 - expected).norm() < 1e-5 * expected.norm()
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
 @pytest.mark.parametrize("max_episode_tokens", [0, 50])
 def test_the_sampler_goes_on_with_fewer_rows_and_the_same_tokens(
     tiny_model, monkeypatch, caplog, family, max_episode_tokens
@@ -154,7 +154,7 @@ def test_scoring_shrinks_too(tiny_model, caplog):
     assert "Out of memory while scoring" in caplog.text
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
 def test_when_nothing_fits_it_says_so_and_can_be_used_again(tiny_model, monkeypatch, family):
     built = engines.build(tiny_model(family))
     turns = [replace(request, max_episode_tokens=50) for request in REQUESTS]

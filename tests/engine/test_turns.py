@@ -80,7 +80,7 @@ def cramped(built, rows):
     return sampler
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
 @pytest.mark.parametrize("rows", [0, 3])
 def test_episodes_that_are_pushed_out_are_computed_again(tiny_model, monkeypatch, family, rows):
     monkeypatch.setattr("covey.engine.sampler._IDLE_STEP", 0)

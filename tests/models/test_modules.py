@@ -93,6 +93,6 @@ def test_one_long_prompt_among_short_ones_costs_a_gemma_what_it_costs_a_llama(ti
 
 def test_gemma_4_trains(tmp_path):
     folder = tiny.save(tmp_path / "model", "gemma4_text", **FAMILIES["gemma4_text"])
-    run = runs.train(folder, tmp_path, steps=1)
+    run = runs.train(folder, tmp_path / "run", steps=1)
     assert runs.record(run)["engine"]["path"] == "fast"
     assert run.metrics[0]["gap/abs_max"] < 1e-3

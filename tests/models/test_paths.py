@@ -61,7 +61,7 @@ def test_unusual_models(tmp_path, name):
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2", "gemma3_text", "bloom"])
 def test_bfloat16_is_close_and_trains_float32_weights(tiny_model, family, rank):
     built = engines.build(tiny_model(family), rank=rank, dtype="bfloat16")
     assert {parameter.dtype for parameter in built.parameters.values()} == {torch.float32}

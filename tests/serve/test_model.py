@@ -10,7 +10,7 @@ from tests import engines
 
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
 def test_a_scaled_adapter_has_the_same_gradient_in_micro_batches(
     tiny_model, monkeypatch, family, kernels
 ):

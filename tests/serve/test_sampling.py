@@ -116,7 +116,7 @@ def test_a_closed_session_leaves_no_sampling_for_others_to_wait_behind(served, m
     assert len(steps) < 200
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
 def test_in_lower_precision_it_samples_from_what_it_trained(connect, family):
     settings = [
         "dtype=bfloat16",

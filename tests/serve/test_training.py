@@ -68,7 +68,7 @@ def test_a_stock_loss_and_its_gradient(served, name):
     assert_step(served, trainer, model)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
 def test_dense_and_sparse_targets_of_two_dimensions_with_a_scaled_adapter(connect, family):
     dense = torch.arange(18).view(6, 3) + 3
     sparse = torch.zeros(6, 9, dtype=torch.int64).index_put(

@@ -174,9 +174,7 @@ class DecodeBatch:
         if request.routes:
             completion = replace(completion, routes=decoding.routes(seq))
         has_next_turn = len(seq.history) + len(seq.tokens) < request.max_episode_tokens
-        if keep := has_next_turn and decoding.continuous_batching:
-            decoding.keep(seq)
-        self.scheduler.retire(seq, keep=keep)
+        self.scheduler.retire(seq, keep=has_next_turn and decoding.continuous_batching)
         return completion
 
 

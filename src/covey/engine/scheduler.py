@@ -188,8 +188,8 @@ class Scheduler:
         if held in (0, capacity.seqs):
             return held == 0
         if not capacity.paged:
-            seqs = [*self.running, *self.kept, seq]
-            prompts = {each.shared_prefix for each in seqs}  # They are prefilled in one pass.
+            seqs = [*self.running, seq]
+            prompts = {each.shared_prefix for each in seqs}  # One pass may prefill them all.
             prefill = len(prompts) * max(map(len, prompts)) if len(prompts) > 1 else 0
             return prefill <= capacity.prefill_tokens and _padded_pages(seqs) <= capacity.pages
         prompt = 0 if seq.shared_prefix in self._prompt_slots else len(seq.shared_prefix)

@@ -111,10 +111,6 @@ class Decoding(Protocol):
         """Free the KV cache's memory. What the slots held is lost."""
         return None
 
-    def keep(self, seq: DecodeSequence) -> None:
-        """Keep the cache of a sequence that finished in this step, for its episode's next turn."""
-        return None
-
     def routes(self, seq: DecodeSequence) -> Tensor | None:
         """The `Completion.routes` of a sequence that has just finished, or is being preempted."""
         return None

@@ -30,7 +30,7 @@ class FastDecoding(Decoding):
         graphs: bool,
         route_shape: RouteShape | None = None,
     ) -> None:
-        """With `graphs`, a decode step is a CUDA graph. With `route_shape`, routes are recorded."""
+        """With `graphs`, a decode step is a CUDA graph, unless a kernel has failed its check. With `route_shape`, routes are recorded."""
         self._decoder = decoder
         self._prefill_tokens = capacity.prefill_tokens
         self._device = device = decoder.device
@@ -39,7 +39,7 @@ class FastDecoding(Decoding):
         self._states = StateCache(kernels, capacity.states or slots, device)
         self._routes = RouteCache(self._cache, slots, route_shape) if route_shape else None
         self._fused = decoder.fuse(self._cache)
-        if graphs:
+        if graphs and kernels.capturable:
             self.graphs = cuda_graphs.CudaGraphs(device, lambda: kernels.capturable)
         # Each prompt's last hidden state, kept for the sequences of its group that join later.
         self._after_prompt = torch.empty(slots, decoder.hidden_size, dtype=dtype, device=device)

@@ -161,7 +161,7 @@ def _check_decoding(policy: FastPolicy, expected: Tensor, *, wants_graphs: bool)
     step({1: _PROMPT})
     step({})
     # The first episode's environment adds a token, and its next turn joins the other's decode step.
-    decoding.keep(first := seqs.pop(0))
+    first = seqs.pop(0)
     turn = Request(_SEQUENCES[0][: len(_PROMPT) + 3], 0, 5, 0, shared_prefix_len=len(_PROMPT))
     seqs.append(DecodeSequence(turn, [], first.slot, first.prompt_slot, first.cached))
     step({})

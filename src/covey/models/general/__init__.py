@@ -1,4 +1,8 @@
-"""The general path: run any causal model through its own forward pass, on padded batches."""
+"""The general path: the fallback that runs any causal model through its own forward pass.
+
+It pads the learner's batches, shares nothing between sequences, and computes every turn's history
+again. `fast/probe.py` decides which models need it.
+"""
 
 import inspect
 import threading
@@ -18,14 +22,11 @@ from covey.kernels.prefix_tree import Tokens
 from covey.kernels.reference import Kernels
 from covey.models.general.decoding import (
     CachedDecoding,
-    ContinuousDecoding,
     UncachedDecoding,
     cache_is_exact,
     cached_forward,
-    continuous_batching_is_exact,
 )
-from covey.models.general.probes import is_causal
-from covey.models.logits import PROBE, Transform, plain_pass
+from covey.models.logits import PROBE, Transform, agree, plain_logits, plain_pass
 from covey.models.network import CacheCapacity, Decoding, Routes
 from covey.runtime.plugins import explain
 
@@ -43,7 +44,6 @@ class GeneralNetwork:
         self.kernels = kernels
         self.model = model
         self._dtype = dtype
-        self._continuous_batching: bool | None = None
         names = {parameter: name for name, parameter in model.named_parameters()}
         # Where each trained parameter is held. A tied weight has several holders and one name.
         self.slots = [
@@ -57,7 +57,7 @@ class GeneralNetwork:
         self.arguments = set(inspect.signature(model.forward).parameters)
         with torch.no_grad():
             self._check_runs()
-            if not is_causal(model):
+            if not self._is_causal():
                 raise InputError(
                     f"model: this {type(model).__name__} looks at later tokens, so it cannot be "
                     "sampled from. Use a causal language model."
@@ -65,15 +65,6 @@ class GeneralNetwork:
             if plain := plain_pass(model, [PROBE]):
                 self.transform = plain.transform
             self.caches = cache_is_exact(model, partial(cached_forward, model, self.arguments))
-
-    def continuous_batching(self) -> bool:
-        """Whether the model's cache allows continuous batching. Few runs ask, so this is lazy."""
-        if self._continuous_batching is None:
-            forward = partial(cached_forward, self.model, self.arguments)
-            self._continuous_batching = self.caches and continuous_batching_is_exact(
-                self.model, forward
-            )
-        return self._continuous_batching
 
     def bind(self, tensors: Mapping[str, Tensor], *, int8: bool = False) -> "GeneralPolicy":
         return GeneralPolicy(self, {name: t.to(self._dtype) for name, t in tensors.items()})
@@ -94,6 +85,11 @@ class GeneralNetwork:
 
     def count_tokens(self, sequences: Sequence[Tokens]) -> int:
         return len(sequences) * max(map(len, sequences))
+
+    def _is_causal(self) -> bool:
+        """Whether changing later tokens leaves the earlier logits unchanged."""
+        first, second = (plain_logits(self.model, ids)[:4] for ids in (PROBE, PROBE[:4] * 2))
+        return agree(first, second, self.model.dtype)
 
     def _check_runs(self) -> None:
         policy = self.bind({name: holder[key] for holder, key, name in self.slots})
@@ -150,9 +146,7 @@ class GeneralPolicy:
         if not network.caches:
             return UncachedDecoding(network, self, capacity.prefill_tokens)
         forward = partial(cached_forward, partial(self._call, self._model), network.arguments)
-        if not self._call(network.continuous_batching):
-            return CachedDecoding(forward, device)
-        return ContinuousDecoding(forward, device, capacity.prefill_tokens)
+        return CachedDecoding(forward, device)
 
     def weights(self) -> list[Tensor]:
         return list(self._tensors.values())
