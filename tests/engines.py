@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from covey.config.settings import LoraSettings, OptimizerSettings
 from covey.engine.assembly import Engine
+from covey.models.fast import probe
 from covey.models.loading import trained_parameters
 from covey.models.source import inspect_model
 from covey.types import Sampling, TrainSequence
@@ -82,6 +83,19 @@ def spy(monkeypatch, owner, name):
         return original(self, *args, **kwargs)
 
     monkeypatch.setattr(owner, name, recorded)
+    return calls
+
+
+def spy_after_probe(monkeypatch, owner, name):
+    """Like `spy`, but it forgets the calls up to the end of a start-up probe."""
+    calls, choose = spy(monkeypatch, owner, name), probe.choose
+
+    def forgetting(*args):
+        network = choose(*args)
+        calls.clear()
+        return network
+
+    monkeypatch.setattr(probe, "choose", forgetting)
     return calls
 
 

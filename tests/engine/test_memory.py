@@ -142,6 +142,7 @@ def test_memory_follows_the_tokens_and_not_max_tokens(tiny_model, monkeypatch, k
         ("gemma3_text", "plain"),
         ("phi3", "auto"),
         ("mixtral", "auto"),
+        ("lfm2", "auto"),
         ("bloom", "auto"),
     ],
 )

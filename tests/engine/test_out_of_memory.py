@@ -97,7 +97,7 @@ def test_a_failure_anywhere_counts_each_gradient_once(
         assert "Out of memory while learning" in caplog.text
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
 def test_the_learner_shrinks_until_it_fits_and_stays_there(tiny_model, caplog, family):
     built, batch = (
         engines.build(tiny_model(family)),

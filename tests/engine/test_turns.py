@@ -14,14 +14,14 @@ from covey.engine.memory import MemoryBudget
 from covey.models.fast.fused import FusedDecoder
 from covey.types import Request, Sampling
 from tests import engines
-from tests.engines import sample, spy, trace
+from tests.engines import sample, trace
 from tests.turns import after, assert_plain, distinct_tokens, first_turns, play, sum_of_prefixes
 
 
 @pytest.fixture
 def computed(monkeypatch):
     """Counts the tokens that go through the fast path."""
-    passes = spy(monkeypatch, FusedDecoder, "embed")
+    passes = engines.spy_after_probe(monkeypatch, FusedDecoder, "embed")
     return lambda: sum(len(tokens) for (tokens, *_), _ in passes)
 
 

@@ -15,7 +15,7 @@ from covey.models.fast.fused import FusedDecoder
 from covey.rollout.collect import turn_metrics
 from covey.types import Group
 from tests import runs, tiny
-from tests.engines import flat, plain_logprobs, spy
+from tests.engines import flat, plain_logprobs, spy_after_probe
 from tests.envs.playing import examples, play
 
 END, TURN = 1, 2
@@ -98,10 +98,8 @@ def test_a_step_computes_each_token_of_five_turns_once_on_each_side(
     def five(completion, turn):
         return covey.Step("go on", runs.checksum(completion), turn == 5)
 
-    entered, passes = (
-        spy(monkeypatch, FusedDecoder, "embed"),
-        spy(monkeypatch, FusedDecoder, "__call__"),
-    )
+    entered = spy_after_probe(monkeypatch, FusedDecoder, "embed")
+    passes = spy_after_probe(monkeypatch, FusedDecoder, "__call__")
     run = runs.train(tiny_model(), tmp_path, steps=1, env=five, rewards=[])
     lines = runs.rollouts(run, 1)
     assert {len(line["turns"]) for line in lines} == {5}

@@ -197,8 +197,9 @@ class Engine:
         footprint = Footprint.of(
             self._source.config,
             self.dtype.itemsize,
-            fast.backbone.attention if fast else None,
+            fast.backbone.trace if fast else None,
             fused=bool(fast and fast.is_fused),
+            has_experts=any("experts" in name for name, _ in self.model.named_parameters()),
             keeps_logits=isinstance(self.network, GeneralNetwork) and not self.network.transform,
         )
         if fast:

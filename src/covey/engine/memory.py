@@ -1,11 +1,11 @@
 """The memory budget: size the KV cache, micro-batches and chunks of logits to fit in memory."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from covey.kernels.attention import AttentionSpec
 from covey.kernels.kv_cache import PAGE_TOKENS
+from covey.models.fast.tracing import Trace
 from covey.models.network import CacheCapacity
 
 # Float32 copies of a row of logits that the reference softmax, top-k and sampling hold at once.
@@ -36,14 +36,15 @@ class Footprint:
         cls,
         config: Any,
         itemsize: int,
-        attention: Sequence[AttentionSpec] | None,
+        trace: Trace | None,
         *,
         fused: bool,
+        has_experts: bool,
         keeps_logits: bool,
     ) -> "Footprint":
         """Estimate the footprint from a `transformers` config, on the high side.
 
-        `attention` is the fast path's attention layers, and None on the general path.
+        On the fast path, the probe's `trace` has the layers' real sizes.
         """
         config = config.get_text_config()
         configs = list(config.per_layer_config) if config.is_heterogeneous else [config]
@@ -56,19 +57,20 @@ class Footprint:
         hidden, layers = size("hidden_size", 4096), size("num_hidden_layers", 32)
         heads = size("num_attention_heads", 1)
         sizes = heads, size("num_key_value_heads", heads), size("head_dim", hidden // heads)
-        specs = attention or [AttentionSpec(*sizes, scale=1.0)] * layers
+        specs = trace.attention if trace else [AttentionSpec(*sizes, scale=1.0)] * layers
         layers = max(layers, len(specs))
         queries = max(spec.heads * spec.head_dim for spec in specs)
         kvs = [2 * spec.kv_heads * spec.head_dim for spec in specs]
-        dense, routed = size("intermediate_size", 4 * hidden), size("num_experts_per_tok", 0)
-        shared = size("shared_expert_intermediate_size", size("shared_intermediate_size", 0))
-        experts = (routed + size("n_shared_experts", 0)) * size("moe_intermediate_size", dense)
-        # Each expert also has its own copy of the token's input and output.
-        mlp = max(dense, experts + shared + routed * hidden // 2)
+        inner = size("intermediate_size", 4 * hidden)
+        mlp = trace.mlp_width if trace else inner
         # Two float32 residuals, their norms, attention's inputs and output, and the MLP's middle.
         layer = 8 * hidden + itemsize * (2 * hidden + 3 * queries + 2 * max(kvs) + 4 * mlp)
         if not fused:
             layer *= 2  # Autograd keeps the inputs of many small operations.
+        if has_experts:
+            # Each chosen expert has an MLP's middle, and its own copy of the input and the output.
+            expert = 4 * size("moe_intermediate_size", inner) + 2 * hidden
+            layer += itemsize * size("num_experts_per_tok", 8) * expert
         scanned = max(
             size("linear_num_value_heads", 0) * size("linear_value_head_dim", 0),
             size("mamba_num_heads", 0) * size("mamba_head_dim", 0),
@@ -82,7 +84,7 @@ class Footprint:
             activations=(layers + 2) * layer + scan + kept,
             recomputed=layers * 4 * hidden + 3 * layer + scan + kept,
             logits=logits,
-            paged=attention is not None,
+            paged=trace is not None,
         )
 
 

@@ -30,7 +30,10 @@ class FastDecoding(Decoding):
         graphs: bool,
         route_shape: RouteShape | None = None,
     ) -> None:
-        """With `graphs`, a decode step is a CUDA graph, unless a kernel has failed its check. With `route_shape`, routes are recorded."""
+        """With `graphs`, a decode step is a CUDA graph, unless a kernel has failed its check.
+
+        With `route_shape`, routes are recorded.
+        """
         self._decoder = decoder
         self._prefill_tokens = capacity.prefill_tokens
         self._device = device = decoder.device

@@ -128,7 +128,7 @@ class FusedBackbone:
     """Takes a Llama-like backbone's weights for `FusedDecoder`."""
 
     def __init__(self, backbone: Any, trace: Trace, packing: Packing) -> None:
-        self.attention = trace.attention
+        self.trace = trace
         self._backbone = backbone
         self._kernels = packing.kernels
         self._projections = [

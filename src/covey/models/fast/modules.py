@@ -74,7 +74,7 @@ class ModuleBackbone:
 
     def __init__(self, backbone: Any, trace: Trace, packing: Packing, transform: Transform) -> None:
         self._backbone = backbone
-        self.attention, self._hidden_size = trace.attention, trace.hidden_size
+        self.trace = trace
         self._packing = packing
         self._transform = transform
         self.overrides: dict[Any, Override] = {}
@@ -89,10 +89,10 @@ class ModuleBackbone:
         binding = Binding(lookup, self._packing.dtype, self.overrides, _NAME, int8=int8)
         return ModuleDecoder(
             binding.module(self._backbone),
-            self.attention,
+            self.trace.attention,
             self._packing.kernels,
             self._backbone.device,
-            self._hidden_size,
+            self.trace.hidden_size,
             output,
             self._transform,
             binding.weights,

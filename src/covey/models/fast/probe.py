@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, logging
 
 from covey.kernels import cuda_graphs, prefix_tree
 from covey.kernels.hardware import is_out_of_memory
@@ -44,6 +44,8 @@ def choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
 
     Raises `Unsupported` if there is none. The model is left able to run, with the same weights.
     """
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # It warns of slow reference code, which only the probe runs.
     try:
         with torch.no_grad(), _eager_attention(model), _nonzero_adapters(model):
             return _choose(model, packing, max(longest, len(_SEQUENCES[0])))
@@ -54,6 +56,8 @@ def choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
             raise
         detail = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise Unsupported(f"it fails on packed tokens ({detail})") from error
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:

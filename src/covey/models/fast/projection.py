@@ -41,11 +41,9 @@ class Projection:
     def __init__(self, modules: Sequence[Any], packing: Packing) -> None:
         self._packing = packing
         self._bases = [base_layer(module) for module in modules]
-        self.sizes = [b.nf if isinstance(b, Conv1D) else b.out_features for b in self._bases]
+        self.sizes = [linear_shape(module)[1] for module in modules]
         """How many outputs each module has."""
-        first = self._bases[0]
-        self.inputs = first.nx if isinstance(first, Conv1D) else first.in_features
-        self.outputs = sum(self.sizes)
+        self.inputs, self.outputs = linear_shape(modules[0])[0], sum(self.sizes)
         self._adapted = [
             (module, start)
             for module, start in zip(modules, offsets(self.sizes), strict=False)
@@ -139,6 +137,12 @@ def is_plain_linear(module: Any) -> bool:
         and not isinstance(module.base_layer, LoraLayer)
         and is_plain_linear(module.base_layer)
     )
+
+
+def linear_shape(module: Any) -> tuple[int, int]:
+    """How many inputs and outputs a linear module has."""
+    base = base_layer(module)
+    return (base.nx, base.nf) if isinstance(base, Conv1D) else (base.in_features, base.out_features)
 
 
 def kind_of_linear(module: Any) -> tuple[bool, ...]:

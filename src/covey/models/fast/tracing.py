@@ -21,7 +21,7 @@ from covey.kernels.attention import AttentionSpec, visible
 from covey.kernels.reference import Kernels
 from covey.models.fast.binding import Binding, Pass, run_as, with_functions
 from covey.models.fast.decoder import Unsupported
-from covey.models.fast.projection import base_layer, is_plain_linear, kind_of_linear
+from covey.models.fast.projection import base_layer, is_plain_linear, kind_of_linear, linear_shape
 from covey.models.fast.rotary import APPLY_ROPE, depends_on_length, is_usual_rotation
 
 _NAME = "covey_trace"
@@ -52,6 +52,12 @@ class Trace:
     hidden_size: int = 0
     rotating: list[Any] = field(default_factory=list)
     """The attention modules whose last step before attention is what `Kernels.apply_rope` does."""
+
+    @property
+    def mlp_width(self) -> int:
+        """The most inputs of a linear layer that narrows to the residual. 0 if there is none."""
+        inputs = (linear_shape(group[0])[0] for group in self.projections)
+        return max((size for size in inputs if size > self.hidden_size), default=0)
 
 
 def trace(backbone: Any, dtype: torch.dtype, longest: int) -> Trace:
@@ -104,6 +110,8 @@ class _Tracer(TorchFunctionMode):
         forward = copied.forward
         if spied := with_functions(module, {APPLY_ROPE: partial(self._rotate, module)}):
             forward = partial(spied, copied)
+        elif is_plain_linear(module):  # No value matters here, and the products take the time.
+            forward = partial(_zeros, linear_shape(module)[1])
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             takes_one = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
@@ -170,6 +178,10 @@ class _Tracer(TorchFunctionMode):
 
 
 _tracer: ContextVar[_Tracer] = ContextVar("tracer")
+
+
+def _zeros(outputs: int, x: Tensor) -> Tensor:
+    return x.new_zeros(*x.shape[:-1], outputs)
 
 
 @dataclass(frozen=True)
