@@ -7,11 +7,13 @@ import torch
 
 from covey.engine.scheduler import Scheduler
 from covey.kernels import hardware
+from covey.kernels.cuda_graphs import CudaGraphs
+from covey.kernels.triton.cutoff import MAX_TOP
 from covey.types import Request, Sampling
-from tests import engines
-from tests.engine.test_turns import assert_plain, first_turns, play
+from tests import engines, tiny
 from tests.engines import plain_logprobs, sample, spy, trace
 from tests.models.test_paths import assert_matches_plain
+from tests.turns import assert_plain, first_turns, play
 
 pytestmark = [pytest.mark.backends, pytest.mark.usefixtures("gpu")]
 
@@ -82,6 +84,17 @@ def test_the_real_kernels_graphs_outlast_an_update_and_a_released_cache(
     assert built.engine.describe()["kernels"] == "Triton"
 
 
+def test_a_hybrids_graphs_outlast_an_update_and_its_released_states(tmp_path, monkeypatch):
+    folder = tiny.save(tmp_path, "qwen3_5_text", **tiny.HYBRIDS["qwen3_5_text"])
+    built = build(folder)
+    requests = [Request((0, 5, 6), seed, 3, 0, **ENDLESS) for seed in range(2)]
+    graphed = spy(monkeypatch, CudaGraphs, "run")
+    update(built, assert_sampled_by_the_learners_weights(folder, built, requests), 0.05, 1)
+    assert graphed
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
+    assert_sampled_by_the_learners_weights(folder, built, [replace(r, version=1) for r in requests])
+
+
 @pytest.mark.parametrize("rank", [4, 0])
 def test_the_sampler_follows_updates_and_never_writes_to_a_snapshot(tiny_model, rank):
     folder = tiny_model("qwen3")
@@ -129,5 +142,17 @@ def test_requests_that_sample_differently_share_a_batch(tiny_model):
         Request((0, 5 + seed % 2), seed, 3 + seed, 0, kinds[seed % 3], top_logprobs=seed % 2)
         for seed in range(6)
     ]
+    expected = sample(engines.build(folder).sampler, requests)
+    assert_same_completions(sample(build(folder).sampler, requests), expected)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "head"),
+    [(Sampling(top_k=MAX_TOP + 1, top_p=0.9), 0), (Sampling(top_p=0.9), MAX_TOP + 1)],
+    ids=["top-k", "head"],
+)
+def test_more_top_tokens_than_the_kernel_finds_can_be_captured(tiny_model, sampling, head):
+    folder = tiny_model(vocab_size=4 * MAX_TOP)
+    requests = [Request((0, 5), seed, 3, 0, sampling, top_logprobs=head) for seed in range(2)]
     expected = sample(engines.build(folder).sampler, requests)
     assert_same_completions(sample(build(folder).sampler, requests), expected)

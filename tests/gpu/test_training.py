@@ -77,10 +77,12 @@ def test_each_feature_trains_as_on_the_cpu(model, assert_as_on_the_cpu, feature)
     assert_as_on_the_cpu(model, **FEATURES[feature])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "bloom"])
-def test_other_families_train_as_on_the_cpu(tiny_model, assert_as_on_the_cpu, family):
-    """Two that run their own modules on the fast path, and one of the general path."""
-    assert_as_on_the_cpu(tiny_model(family), graphs=family != "bloom")
+@pytest.mark.parametrize(
+    ("family", "graphs"), [("gpt2", True), ("gemma2", True), ("mixtral", False), ("bloom", False)]
+)
+def test_other_families_train_as_on_the_cpu(tiny_model, assert_as_on_the_cpu, family, graphs):
+    """In float32, a mixture of experts waits for the device. Bloom takes the general path."""
+    assert_as_on_the_cpu(tiny_model(family), graphs=graphs)
 
 
 def test_episodes_of_several_turns_train_as_on_the_cpu(model, assert_as_on_the_cpu):

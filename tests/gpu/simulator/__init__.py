@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 import torch
 from torch.utils import checkpoint
+from transformers.integrations import moe
 
 from tests.gpu.simulator import launches, runtime
 from tests.gpu.simulator.device import Device, Operators
@@ -51,6 +52,8 @@ def simulated():
         patch.object(torch.autograd, "_engine_run_backward", backward_on_device),
         # For that reason, a checkpoint would see one tensor first on the CPU and then on CUDA.
         patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda x: {0: x.shape}),
+        # Its choice of experts' kernel would ask for the card's clock. This is the CPU's choice.
+        patch.object(moe, "get_best_experts_implementation", lambda *_: "grouped_mm"),
         Frontend(device),
         Operators(device),
     ):

@@ -142,7 +142,7 @@ class Device:
         self._check(operator, name, inputs, arguments, options)
         return self.launch(
             name if any(tensor.numel() for tensor in inputs) or not inputs else None,
-            operator,
+            _histc if name == "histc" else operator,
             arguments,
             options,
             moved=lambda results: _bytes_moved(name, inputs, results),
@@ -169,6 +169,8 @@ class Device:
         strangers = [tensor for tensor in inputs if tensor.ndim and not on_device(tensor)]
         if name in _WAITS or (name == "repeat_interleave" and not options.get("output_size")):
             self.wait(name)
+        if name == "_grouped_mm" and inputs[0].dtype != torch.bfloat16:
+            self.wait(name)  # It falls back to a loop over the groups.
         if name in _INDEXING:
             indices, values = tensors_in(arguments[1]), tensors_in(arguments[2:])
             masks = [index for index in indices if index.dtype == torch.bool and on_device(index)]
@@ -213,6 +215,11 @@ class Operators(TorchDispatchMode):
             if self._device.is_off or any(x.is_meta for x in tensors_in(arguments)):
                 return operator(*arguments, **options or {})
             return self._device.run(operator, arguments, options or {})
+
+
+def _histc(values, *arguments, **options):
+    """Unlike the CPU's, CUDA's takes integers."""
+    return torch.histc(values.float(), *arguments, **options).to(values.dtype)
 
 
 def _written(operator, arguments, options):

@@ -2,7 +2,8 @@
 
 - "interpreted": the real kernels, in Triton's interpreter. That takes 10 ms for each program.
 - "references": each kernel's reference in its place, for tests of the code around the kernels.
-- "skipped": the real launches are listed in the ledger and compute nothing, for counting.
+  A kernel with no stand-in here is interpreted.
+- "skipped": the real launches are listed in the ledger, and only zero their tensors. For counting.
 """
 
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from triton.runtime import interpreter, jit
+from triton.runtime import jit
 
 from covey import kernels
 from covey.kernels.attention import masked_attention, visible
@@ -26,53 +27,36 @@ from tests.kernels.triton import flash, harness
 def installed(device):
     """A context in which covey chooses its Triton kernels, and they launch on this device."""
 
-    def unless_references(real, stand_in):
+    def replaced(owner, name, stand_in, when=("references",)):
+        real = getattr(owner, name)
+
         def either(*arguments):
-            return (stand_in if device.triton == "references" else real)(*arguments)
+            return (stand_in if device.triton in when else real)(*arguments)
 
-        return either
-
-    passes = Checks.passes
-
-    def passes_if_interpreted(*arguments):
-        return device.triton != "interpreted" or passes(*arguments)
+        return patch.object(owner, name, either)
 
     def run_reference(checks, twin, variant, *arguments):
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments)):
             return twin.reference(*arguments)
         return _launch(device, twin.name, twin.reference, arguments)
 
-    def decode(qkv, *rest):
-        outputs = qkv.new_empty(len(qkv), rest[-2].heads * qkv.shape[2])
-        _launch(device, "decode", partial(_decode, device), (outputs, qkv, *rest), writes=[outputs])
+    def decode(qkv, rows, addresses, layer, spec, sinks):
+        outputs = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
+        arguments = outputs, qkv, rows, addresses, layer, spec, sinks
+        _launch(device, "decode", partial(_decode, device), arguments, writes=[outputs])
         return outputs
 
-    stand_ins = [
-        (Checks, "run", run_reference),
-        (decode_attention, "decode", decode),
-        (varlen_attention, "sum_over_paths", _sum_over_paths),
-    ]
-    with harness.interpreting(), flash.on_the_cpu(), _launching(device), _fresh_kernels():
-        patches = [patch.object(Checks, "passes", passes_if_interpreted)]
-        for owner, name, stand_in in stand_ins:
-            either = unless_references(getattr(owner, name), stand_in)
-            patches.append(patch.object(owner, name, either))
-        for each in patches:
-            each.start()
-        try:
-            yield
-        finally:
-            for each in patches:
-                each.stop()
-
-
-@contextmanager
-def _fresh_kernels():
-    """covey keeps its Triton kernels, and the results of their checks, for the whole process."""
-    choose = kernels._triton_or_reference.__wrapped__
     with (
-        patch.object(kernels, "_triton_or_reference", choose),
+        harness.interpreting(),
+        flash.on_the_cpu(),
+        _launching(device),
+        # covey would keep these kernels, and the results of their checks, for the whole process.
+        patch.object(kernels, "_triton_or_reference", kernels._triton_or_reference.__wrapped__),
         patch("covey.kernels.triton.start_driver"),
+        replaced(Checks, "passes", lambda *_: True, when=("references", "skipped")),
+        replaced(Checks, "run", run_reference),
+        replaced(decode_attention, "decode", decode),
+        replaced(varlen_attention, "sum_over_paths", _sum_over_paths),
     ):
         yield
 
@@ -87,9 +71,7 @@ def _launch(device, name, function, arguments, options=None, **how):
 @contextmanager
 def _launching(device):
     """Send launches to the device, and check and count the interpreter's loads and stores."""
-    builder, interpret = interpreter.InterpreterBuilder, jit.JITFunction.run
-    load, store = builder.create_masked_load, builder.create_masked_store
-    traffic = _Traffic(device)
+    interpret, traffic = jit.JITFunction.run, _Traffic(device)
 
     def execute(kernel, *arguments, **options):
         if device.triton == "skipped":
@@ -112,19 +94,7 @@ def _launching(device):
             writes=tensors_in(arguments),
         )
 
-    def counted_load(self, pointers, mask, *rest):
-        traffic.add(pointers, mask)
-        return load(self, pointers, mask, *rest)
-
-    def counted_store(self, pointers, value, mask, *rest):
-        traffic.add(pointers, mask)
-        return store(self, pointers, value, mask, *rest)
-
-    with (
-        patch.object(jit.JITFunction, "run", run),
-        patch.object(builder, "create_masked_load", counted_load),
-        patch.object(builder, "create_masked_store", counted_store),
-    ):
+    with patch.object(jit.JITFunction, "run", run), harness.watching_memory(traffic.add):
         yield
 
 
@@ -140,15 +110,11 @@ class _Traffic:
         spans = sorted((each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages)
         self._starts, self._ends = np.array([(0, 0), *spans], dtype=np.uint64).T
 
-    def check(self, addresses):
+    def add(self, addresses, itemsize):
         spans = np.searchsorted(self._starts, addresses, side="right") - 1
         if (addresses >= self._ends[spans]).any():
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
-
-    def add(self, pointers, mask):
-        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
-        self.check(addresses)
-        self.bytes += len(addresses) * max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+        self.bytes += len(addresses) * itemsize
 
 
 def _at_address(device, address, dtype):

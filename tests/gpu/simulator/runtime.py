@@ -11,6 +11,7 @@ from tests.gpu.simulator.graphs import Graph
 from tests.gpu.simulator.memory import unobserved
 
 MEMORY = 80 * 2**30
+_TOLD_OF_THE_GPU = "covey.", "tests.", "transformers.integrations.moe"
 
 
 class Event:
@@ -45,9 +46,14 @@ class Stream:
             self._device.wait("a stream")
 
 
-def _is_available():
-    """Libraries are told that there is no GPU, since they would remember it in later tests."""
-    return sys._getframe(1).f_globals["__name__"].startswith(("covey.", "tests."))
+def _if_told(answer, real):
+    """Other callers find no GPU. They would remember one in later tests, or fetch its kernels."""
+
+    def ask(*arguments, **options):
+        is_told = sys._getframe(1).f_globals["__name__"].startswith(_TOLD_OF_THE_GPU)
+        return answer if is_told else real(*arguments, **options)
+
+    return ask
 
 
 def installed(device):
@@ -67,7 +73,8 @@ def installed(device):
 
     return patch.multiple(
         torch.cuda,
-        is_available=_is_available,
+        is_available=_if_told(True, torch.cuda.is_available),
+        get_device_capability=_if_told((9, 0), torch.cuda.get_device_capability),
         is_bf16_supported=lambda including_emulation=True: True,
         current_device=lambda: 0,
         set_device=lambda index: None,

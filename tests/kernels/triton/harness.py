@@ -100,27 +100,34 @@ def interpreting():
 
 
 @contextmanager
-def counting_traffic():
-    """Interpret every launch. Yields a list with the bytes of each load and store."""
-    builder, moved = interpreter.InterpreterBuilder, []
+def watching_memory(watch):
+    """Call `watch(addresses, itemsize)` before each load and store of the interpreter."""
+    builder = interpreter.InterpreterBuilder
     load, store = builder.create_masked_load, builder.create_masked_store
 
-    def count(pointers, mask):
-        moved.append(int(mask.data.sum()) * -(-pointers.get_element_ty().primitive_bitwidth // 8))
+    def report(pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        watch(addresses, -(-pointers.get_element_ty().primitive_bitwidth // 8))
 
-    def counted_load(self, pointers, mask, *rest):
-        count(pointers, mask)
+    def watched_load(self, pointers, mask, *rest):
+        report(pointers, mask)
         return load(self, pointers, mask, *rest)
 
-    def counted_store(self, pointers, values, mask, *rest):
-        count(pointers, mask)
+    def watched_store(self, pointers, values, mask, *rest):
+        report(pointers, mask)
         return store(self, pointers, values, mask, *rest)
 
-    with (
-        interpreting(),
-        patch.object(builder, "create_masked_load", counted_load),
-        patch.object(builder, "create_masked_store", counted_store),
+    with patch.multiple(
+        builder, create_masked_load=watched_load, create_masked_store=watched_store
     ):
+        yield
+
+
+@contextmanager
+def counting_traffic():
+    """Interpret every launch. Yields a list with the bytes of each load and store."""
+    moved = []
+    with interpreting(), watching_memory(lambda places, size: moved.append(len(places) * size)):
         yield moved
 
 
