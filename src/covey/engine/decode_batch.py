@@ -109,7 +109,7 @@ class DecodeBatch:
         launched: _Launched = []
         for settings, indices in alike.items():
             members = [seqs[index] for index in indices]
-            part = logits if len(alike) == 1 else logits[indices]
+            part = logits if len(alike) == 1 else logits[upload(torch.tensor(indices), rows.device)]
             slots, uniforms = self._draw(members)
             if rows.is_cuda:  # Other devices have no float64.
                 uniforms = upload(uniforms, rows.device)
