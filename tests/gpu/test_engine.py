@@ -8,6 +8,7 @@ import torch
 from covey.engine.scheduler import Scheduler
 from covey.kernels import hardware
 from covey.kernels.cuda_graphs import CudaGraphs
+from covey.kernels.triton.checks import Checks
 from covey.kernels.triton.cutoff import MAX_TOP
 from covey.types import Request, Sampling
 from tests import engines, tiny
@@ -55,6 +56,14 @@ def test_the_fallbacks_are_right_too(tiny_model, monkeypatch, variable):
     monkeypatch.setenv(*variable.split("="))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
     assert_matches_plain(tiny_model(), build(tiny_model()))
+
+
+def test_kernels_that_fail_their_checks_after_start_up_are_replaced(tiny_model, monkeypatch):
+    """Graphs were chosen by then, so the references get padded batches, and cannot be captured."""
+    built = build(tiny_model())
+    monkeypatch.setattr(Checks, "passes", lambda *_: False)
+    monkeypatch.setattr(Checks, "failed", ["all"])
+    assert_matches_plain(tiny_model(), built)
 
 
 def test_the_int8_sampler_is_close(tiny_model):
