@@ -65,6 +65,7 @@ def test_unusual_models(tmp_path, name):
 def test_bfloat16_is_close_and_trains_float32_weights(tiny_model, family, rank):
     built = engines.build(tiny_model(family), rank=rank, dtype="bfloat16")
     assert {parameter.dtype for parameter in built.parameters.values()} == {torch.float32}
+    assert built.engine.describe()["path"] == ("general" if family == "bloom" else "fast")
     assert_matches_plain(tiny_model(family), built, logprobs=0.06, gradient=0.05)
 
 
@@ -188,6 +189,7 @@ def test_huge_attention_scores_keep_their_differences_in_bfloat16(tmp_path, monk
     model.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     built = engines.build(str(tmp_path), stir=False, dtype="bfloat16")
+    assert built.engine.describe()["fused"]
     for request, completion in zip(REQUESTS, sample(built.sampler, REQUESTS), strict=True):
         asked = trace(request.prompt, completion.tokens)
         expected = plain_logprobs(model, asked.tokens, asked.mask).gather(1, asked.targets)[:, 0]

@@ -173,7 +173,7 @@ class Engine:
         if packing.routes and not find_experts(model):
             raise _cannot_replay(model, "is no mixture of experts with fused experts")
         try:
-            network = probe.choose(model, packing, longest)
+            network = probe.choose(model, self._source.tokenizer, packing, longest)
         except Unsupported as reason:
             if packing.routes:
                 raise _cannot_replay(model, f"cannot replay routes, since {reason}") from None

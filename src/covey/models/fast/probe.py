@@ -8,8 +8,9 @@ hide a small error. So `tracing.py` and `_check_branches` make exact checks as w
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from transformers import PreTrainedModel, logging
 from covey.kernels import cuda_graphs, prefix_tree
 from covey.kernels.hardware import is_out_of_memory
 from covey.kernels.kv_cache import NewPage
+from covey.kernels.prefix_tree import Tokens
 from covey.models.experts import find_experts, without_adapters
 from covey.models.fast import FastNetwork, FastPolicy
 from covey.models.fast.decoder import Unsupported
@@ -29,17 +31,26 @@ from covey.models.fast.projection import Packing, is_plain_linear
 from covey.models.fast.routes import RouteShape, Routing
 from covey.models.fast.tracing import trace
 from covey.models.loading import trained_parameters
-from covey.models.logits import Transform, agree, identity, plain_pass
+from covey.models.logits import PROBE, Transform, identity, plain_pass
 from covey.models.multimodal import text_decoder
 from covey.models.network import CacheCapacity, DecodeSequence
 from covey.types import Request
 
-_PROMPT = (5, 9, 4)
-_REPLIES = ((6, 11, 7, 10, 8), (7, 8, 4, 6, 11))
-_SEQUENCES = [(*_PROMPT, *reply) for reply in _REPLIES]
+_TEXT = "Tom has three red apples and a pear, and he buys two more at the market today."
+"""On tokens that it never saw together, a real model in bfloat16 can differ from itself by half."""
+_PROMPT_TOKENS, _REPLY_TOKENS = 3, 5
 
 
-def choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
+@dataclass(frozen=True)
+class _Expected:
+    """Two sequences that share a prompt, and the model's own logits for them."""
+
+    sequences: list[Tokens]
+    logits: Tensor
+    """[sequences, tokens, vocabulary]."""
+
+
+def choose(model: Any, tokenizer: Any, packing: Packing, longest: int) -> FastNetwork:
     """The fastest network that matches the model on up to `longest` tokens, not yet packed.
 
     Raises `Unsupported` if there is none. The model is left able to run, with the same weights.
@@ -47,8 +58,8 @@ def choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # It warns of slow reference code, which only the probe runs.
     try:
-        with torch.no_grad(), _eager_attention(model), _nonzero_adapters(model):
-            return _choose(model, packing, max(longest, len(_SEQUENCES[0])))
+        with torch.no_grad(), _nonzero_adapters(model):
+            return _choose(model, _sequences(tokenizer), packing, longest)
     except Unsupported:
         raise
     except Exception as error:  # A model's code can fail in any way on what it does not expect.
@@ -60,17 +71,28 @@ def choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
         logging.set_verbosity(verbosity)
 
 
-def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
+def _sequences(tokenizer: Any) -> list[Tokens]:
+    # A small tokenizer may drop what it does not know.
+    tokens = iter([*tokenizer.encode(_TEXT), *PROBE, *PROBE])
+    prompt = tuple(islice(tokens, _PROMPT_TOKENS))
+    return [(*prompt, *islice(tokens, _REPLY_TOKENS)) for _ in range(2)]
+
+
+def _choose(model: Any, sequences: list[Tokens], packing: Packing, longest: int) -> FastNetwork:
     backbone = text_decoder(model)
     if backbone is model:
         raise Unsupported(f"{type(model).__name__} has no `transformers` decoder inside it")
     for name, module in model.named_modules(prefix="model"):
         if _is_customised(module):
             raise Unsupported(f"its module {name} is replaced or hooked")
-    traced = trace(backbone, packing.dtype, longest)
+    traced = trace(backbone, packing.dtype, max(longest, len(sequences[0])))
     if not traced.attention:
         raise Unsupported("it does not call `transformers`' attention interface")
-    expected, transform = _plain_logits(model, backbone)
+    # PyTorch's attention, the default, rounds less than the model's own but has no soft cap.
+    has_cap = any(spec.softcap for spec in traced.attention)
+    with _eager_attention(model) if has_cap else nullcontext():
+        logits, transform = _plain_logits(model, backbone, sequences)
+    expected = _Expected(sequences, logits)
 
     def probed(candidate: FusedBackbone | ModuleBackbone) -> FastNetwork:
         network = FastNetwork(model, candidate, packing)
@@ -81,7 +103,7 @@ def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
             network.state_bytes = state_bytes(policy.decoder)
         _check_tree(policy, expected)
         if packing.routes:
-            network.route_shape = _check_routes(policy, backbone)
+            network.route_shape = _check_routes(policy, backbone, sequences)
             policy = replace(policy, route_shape=network.route_shape)
         wants_graphs = packing.kernels.capturable and cuda_graphs.enabled()
         network.graphs = _check_decoding(policy, expected, wants_graphs=wants_graphs)
@@ -93,11 +115,11 @@ def _choose(model: Any, packing: Packing, longest: int) -> FastNetwork:
     return probed(ModuleBackbone(backbone, traced, packing, transform))
 
 
-def _plain_logits(model: Any, backbone: Any) -> tuple[Tensor, Transform]:
-    """The model's logits [sequences, tokens, vocabulary] for `_SEQUENCES`, and its transform."""
+def _plain_logits(model: Any, backbone: Any, sequences: list[Tokens]) -> tuple[Tensor, Transform]:
+    """The model's logits for the sequences, and what it applies after its output layer."""
     outputs = []
     with backbone.register_forward_hook(lambda _, __, output: outputs.append(output[0])):
-        plain = plain_pass(model, _SEQUENCES)
+        plain = plain_pass(model, sequences)
     if plain is None or not is_plain_linear(model.get_output_embeddings()):
         raise Unsupported("its logits are not a plain linear layer's")
     if len(outputs) != 1 or not torch.equal(outputs[0], plain.hidden_states):
@@ -122,16 +144,16 @@ def _check_branches(policy: FastPolicy, embeddings: Any) -> None:
         raise Unsupported("it mixes tokens outside attention, in a way that covey does not know")
 
 
-def _check_tree(policy: FastPolicy, expected: Tensor) -> None:
-    hidden_states, nodes = policy.hidden_states(_SEQUENCES)
+def _check_tree(policy: FastPolicy, expected: _Expected) -> None:
+    hidden_states, nodes = policy.hidden_states(expected.sequences)
     logits = policy.logits(hidden_states)[torch.stack(nodes)]
-    if not agree(logits, expected, policy.decoder.output.dtype):
+    if not _match(logits.flatten(0, 1), expected.logits.flatten(0, 1), policy):
         raise Unsupported("its logits differ when sequences are packed")
 
 
-def _check_routes(policy: FastPolicy, backbone: Any) -> RouteShape:
+def _check_routes(policy: FastPolicy, backbone: Any, sequences: list[Tokens]) -> RouteShape:
     """Check that every router can be made to choose any experts, and return the routes' shape."""
-    tree = prefix_tree.pack(_SEQUENCES, backbone.device)
+    tree = prefix_tree.pack(sequences, backbone.device)
     policy.run(tree, free := Routing())
     routes = free.recorded()
     experts = min(without_adapters(each).num_experts for each in find_experts(backbone).values())
@@ -147,33 +169,45 @@ def _check_routes(policy: FastPolicy, backbone: Any) -> RouteShape:
     return routes.shape[1], routes.shape[2]
 
 
-def _check_decoding(policy: FastPolicy, expected: Tensor, *, wants_graphs: bool) -> bool:
+def _check_decoding(policy: FastPolicy, expected: _Expected, *, wants_graphs: bool) -> bool:
     """Check a prefill, a second turn and decode steps. Returns whether to use CUDA graphs."""
     decoding = policy.decoding(CacheCapacity(running=2, seqs=2, pages=3))
     decoding.assign([NewPage(slot, 0, slot) for slot in (1, 2, 3)])
-    seqs = [DecodeSequence(Request(_PROMPT, 0, 5, 0), [], slot, 1) for slot in (2, 3)]
+    prompt = expected.sequences[0][:_PROMPT_TOKENS]
+    seqs = [DecodeSequence(Request(prompt, 0, 5, 0), [], slot, 1) for slot in (2, 3)]
     found, wanted = [], []
 
-    def step(new_prompts: dict[int, tuple[int, ...]]) -> None:
+    def step(new_prompts: dict[int, Tokens]) -> None:
         logits = decoding.logits(decoding.advance(new_prompts, seqs))
         for seq, row in zip(seqs, logits, strict=True):
+            index, length = seq.slot - 2, len(prompt) + seq.length
             found.append(row)
-            wanted.append(expected[seq.slot - 2, len(_PROMPT) + seq.length - 1])
+            wanted.append(expected.logits[index, length - 1])
             seq.cached = seq.length
-            seq.tokens.append(_REPLIES[seq.slot - 2][seq.length])
+            seq.tokens.append(expected.sequences[index][length])
 
-    step({1: _PROMPT})
+    step({1: prompt})
     step({})
     # The first episode's environment adds a token, and its next turn joins the other's decode step.
     first = seqs.pop(0)
-    turn = Request(_SEQUENCES[0][: len(_PROMPT) + 3], 0, 5, 0, shared_prefix_len=len(_PROMPT))
+    turn = Request(expected.sequences[0][: len(prompt) + 3], 0, 5, 0, shared_prefix_len=len(prompt))
     seqs.append(DecodeSequence(turn, [], first.slot, first.prompt_slot, first.cached))
     step({})
     # The earlier steps have compiled the kernels, which may wait.
     graphs = wants_graphs and _never_waits(lambda: step({}))
-    if not agree(torch.stack(found), torch.stack(wanted), policy.decoder.output.dtype):
+    if not _match(torch.stack(found), torch.stack(wanted), policy):
         raise Unsupported("its logits differ when it decodes from covey's KV cache")
     return graphs
+
+
+def _match(logits: Tensor, expected: Tensor, policy: FastPolicy) -> bool:
+    """Whether rows of logits differ by no more than rounding explains."""
+    logits, expected = (x.float() - x.float().mean(1, keepdim=True) for x in (logits, expected))
+    errors = (logits - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    if policy.decoder.output.dtype == torch.float32:
+        return bool(errors.max() <= 3e-3)
+    # Rounding can send a token to another expert, which changes that token's logits a lot.
+    return bool(errors.median() <= 0.2)
 
 
 def _never_waits(step: Callable[[], None]) -> bool:
@@ -200,7 +234,7 @@ def _is_customised(module: Any) -> bool:
 
 @contextmanager
 def _eager_attention(model: Any) -> Iterator[None]:
-    """Run the model's own attention code. PyTorch's, the default, leaves out a soft cap."""
+    """Have the model run the attention code in its own file."""
     configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
     before = [config._attn_implementation for config in configs]
     try:
