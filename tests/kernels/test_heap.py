@@ -22,13 +22,14 @@ def resident():
 
 cpu = torch.device("cpu")
 kernels = choose(cpu, torch.float32)
+kernels.keep_freed_memory()
 print(kernels.name)
 """
 
 
-def mebibytes(script):
+def mebibytes(script, start=START):
     """What it prints, in a process of its own, whose heap no other test has shaped."""
-    done = subprocess.run([sys.executable, "-c", START + script], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", start + script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     name, figures = done.stdout.splitlines()
     if name != "native":
@@ -101,3 +102,22 @@ def test_logits_beside_the_heap_give_the_same_gradient(native, dtype, monkeypatc
         return kernels.logprobs(kernels.linear(weight.to(x.dtype), None)(x), targets, 1.0)
 
     assert_twins(native, call, [torch.randn(13, 48).to(dtype)], dtype)
+
+
+@on_glibc
+def test_what_loading_frees_goes_back_to_the_system():
+    script = (
+        START.replace("kernels.keep_freed_memory()", "")
+        + """
+from covey.kernels.native import heap
+torch.ones(6 * 2**20)  # Having freed this, glibc would put smaller blocks in its heap.
+start = resident()
+with heap.mapping_large_blocks():
+    pairs = [(torch.ones(2**20), torch.ones(2**18)) for _ in range(40)]
+    kept = [small for _, small in pairs]
+    del pairs
+print(resident() - start)
+"""
+    )
+    [grown] = mebibytes(script, start="")
+    assert 35 < grown < 80

@@ -18,6 +18,7 @@ from covey.engine.memory import Footprint, MemoryBudget
 from covey.engine.sampler import BuiltinSampler
 from covey.errors import InputError
 from covey.kernels import hardware
+from covey.kernels.native import heap
 from covey.kernels.reference import Kernels
 from covey.models.checkpoint import TrainedModel
 from covey.models.experts import find_experts
@@ -82,7 +83,8 @@ class Engine:
         if dtype == "auto" and isinstance(source.module, PlainModel):
             dtype = "float32"  # A plain module may not work in any other dtype.
         self.dtype = hardware.choose_dtype(dtype, self.device)
-        with ThreadPoolExecutor(1) as background:  # On first use, kernels take seconds to compile.
+        # On first use, kernels take seconds to compile.
+        with ThreadPoolExecutor(1) as background, heap.mapping_large_blocks():
             chosen = background.submit(kernels.choose, self.device, self.dtype)
             self.model = load_model(
                 source, lora, self.device, self.dtype, seed=seed, nf4=bool(quantize)
@@ -173,14 +175,17 @@ class Engine:
         if packing.routes and not find_experts(model):
             raise _cannot_replay(model, "is no mixture of experts with fused experts")
         try:
-            network = probe.choose(model, self._source.tokenizer, packing, longest)
+            with heap.mapping_large_blocks():
+                network = probe.choose(model, self._source.tokenizer, packing, longest)
         except Unsupported as reason:
             if packing.routes:
                 raise _cannot_replay(model, f"cannot replay routes, since {reason}") from None
             self._unsupported_reason = str(reason)
         else:
+            packing.kernels.keep_freed_memory()
             network.pack()
             return network
+        packing.kernels.keep_freed_memory()
         return GeneralNetwork(model, packing.kernels, self.dtype)
 
     def _fit_budget(self, wanted: int | None, copies: float, share: float) -> MemoryBudget:

@@ -51,6 +51,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rows: Tensor, run: int, *transpose: Any) -> Tensor:
         ctx.transpose = *transpose, rows, run
+        if run > 1 and x.is_cpu and x.dtype == torch.float32:
+            return functional.embedding_bag(rows.view(-1, run), x, mode="sum")  # In one pass.
         picked = x.index_select(0, rows)
         return picked if run == 1 else picked.unflatten(0, (-1, run)).sum(1)
 

@@ -66,6 +66,12 @@ class Kernels:
     capturable = False
     """Whether a decode step can be a CUDA graph, which outlasts its KV cache's memory."""
 
+    def keep_freed_memory(self) -> None:
+        """From now on, let the allocator keep what is freed, if reusing that is faster.
+
+        It is called once a model has loaded, so that what loading frees goes back to the system.
+        """
+
     def linear(self, weight: Tensor, bias: Tensor | None, *, int8: bool = False) -> Linear:
         """A layer for a weight [outputs, inputs] in the compute dtype, prepared for many calls."""
         return (Int8Linear if int8 else Linear)(weight, bias)

@@ -31,7 +31,6 @@ class NativeKernels(Kernels):
     """Calls the C kernels, and falls back to the reference for inputs that they do not take."""
 
     def __init__(self, library: Library) -> None:
-        heap.tune(library)
         self._library = library
         widest = "__AVX512VNNI__" if "__AVX512F__" in library.macros else "__AVX2__"
         self.fast_int8 = widest in library.macros
@@ -39,6 +38,9 @@ class NativeKernels(Kernels):
         has_amx = library.dtype == torch.bfloat16 and "__AMX_BF16__" in library.macros
         self._packs = "__x86_64__" in library.macros and not has_amx
         self.name = "native" if self._packs else "native, with PyTorch's products"
+
+    def keep_freed_memory(self) -> None:
+        heap.tune(self._library, trim=True)
 
     def linear(self, weight: Tensor, bias: Tensor | None, *, int8: bool = False) -> Linear:
         trained = weight.requires_grad or (bias is not None and bias.requires_grad)

@@ -22,17 +22,16 @@ class PackedGroupedLinear(GroupedLinear):
         self._experts = len(weight)
         self._weight = (pack_int8 if int8 else pack)(library, weight.detach().contiguous())
         self._adapter: GroupedLora | None = None
-        self._layer = Layer(self._weight)
+        self._layer: Layer | None = Layer(self._weight)
 
     def with_lora(self, adapter: GroupedLora) -> Self:
-        (down, up, scale), rank = adapter, adapter.down.shape[1]
+        (down, up, _), rank = adapter, adapter.down.shape[1]
         require_shape(down, self._experts, rank, self._weight.inputs)
         require_shape(up, self._experts, self._weight.outputs, rank)
-        packed_down = Panels(self._library, down, transposed=True, tight=True)
-        packed_up = Panels(self._library, up, transposed=True)
         adapted = copy(self)
         adapted._adapter = adapter
-        adapted._layer = Layer(self._weight, [(packed_down, packed_up, 0, scale)])
+        # The experts' adapters are large. A learner has few passes, so it packs them for each.
+        adapted._layer = None if down.requires_grad else adapted._forward()
         return adapted
 
     def __call__(self, ends: Tensor, make_rows: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -40,17 +39,22 @@ class PackedGroupedLinear(GroupedLinear):
         if torch.is_grad_enabled() and self._weight.int8_scales is None:
             down, up = self._adapter[:2] if self._adapter else (None, None)
             return _PackedProduct.apply(self, ends, make_rows, down, up, *inputs)
-        return multiply(self._library, self._layer, make_rows(*inputs).contiguous(), ends)[0]
+        return multiply(
+            self._library, self._layer or self._forward(), make_rows(*inputs).contiguous(), ends
+        )[0]
 
     def weights(self) -> list[Tensor]:
         """Nothing: the C code reads packed copies, which cannot be written over."""
         return []
 
-    def _transposed(self) -> Layer:
-        """The layer that maps the outputs' gradient to the inputs' gradient.
+    def _forward(self) -> Layer:
+        assert self._adapter is not None
+        down, up, scale = self._adapter
+        first = Panels(self._library, down, transposed=True, tight=True)
+        return Layer(self._weight, [(first, Panels(self._library, up, transposed=True), 0, scale)])
 
-        It is not kept, since the experts' adapters are large, and packing them takes little time.
-        """
+    def _transposed(self) -> Layer:
+        """The layer that maps the outputs' gradient to the inputs' gradient."""
         if self._adapter is None:
             return Layer(self._weight.for_backward())
         down, up, scale = self._adapter
@@ -72,7 +76,8 @@ class _PackedProduct(torch.autograd.Function):
         up: Tensor | None,
         *inputs: Tensor,
     ) -> Tensor:
-        y, hidden = multiply(linear._library, linear._layer, make_rows(*inputs).contiguous(), ends)
+        layer = linear._layer or linear._forward()
+        y, hidden = multiply(linear._library, layer, make_rows(*inputs).contiguous(), ends)
         ctx.linear, ctx.make_rows = linear, make_rows
         ctx.save_for_backward(ends, hidden, down, up, *inputs)
         return y
@@ -90,5 +95,5 @@ class _PackedProduct(torch.autograd.Function):
         if down is not None:
             down_grad, up_grad = (torch.empty(m.shape, dtype=torch.float32) for m in (down, up))
             saved = x.contiguous(), hidden, y_grad, hidden_grad
-            library.grouped_gradients(linear._layer, len(ends), ends, *saved, down_grad, up_grad)
+            library.grouped_gradients(*down.shape, up.shape[1], ends, *saved, down_grad, up_grad)
         return None, None, None, down_grad, up_grad, *torch.autograd.grad(x, leaves, x_grad)

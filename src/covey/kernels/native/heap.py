@@ -4,12 +4,16 @@
 mapped outside that heap.
 """
 
+import ctypes
 import math
 import mmap
+import platform
 import weakref
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +23,9 @@ from covey.kernels.native.library import Library
 _HUGE_PAGED_BYTES = 4 * 2**30
 _LARGE_CACHE_BYTES = 256 * 2**20
 _LARGE_MATRIX_BYTES = 32 * 2**20
+_LARGE_BLOCK_BYTES = 2**20
+_ALIGNMENT = 64
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _Mappings:
@@ -61,6 +68,25 @@ def tune(library: Library, *, trim: bool = False) -> None:
     library.tune_heap(_HUGE_PAGED_BYTES, trim)
 
 
+@contextmanager
+def mapping_large_blocks() -> Iterator[None]:
+    """Within this block, glibc maps large tensors outside its heap, so freeing returns them.
+
+    Loading frees as much as it keeps, in between what it keeps, which no later step could reuse.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+    try:
+        yield
+    finally:
+        # Once it is set, glibc no longer raises the threshold itself. These are where that ends.
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+
+
 def empty_kv_pool(library: Library, size: tuple[int, ...], layers: int) -> Tensor:
     """An uninitialised int32 tensor for one of a KV cache's layers. Some may never be written."""
     nbytes = 4 * math.prod(size)
@@ -76,12 +102,16 @@ def empty_kv_pool(library: Library, size: tuple[int, ...], layers: int) -> Tenso
 def empty_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
     """An uninitialised [rows, columns] tensor, with the dtype of `like`."""
     size = rows * columns * like.itemsize
-    if size < _LARGE_MATRIX_BYTES:
+    if size < _LARGE_BLOCK_BYTES:
         return like.new_empty(rows, columns)
-    # In the heap, small blocks would fragment the space of freed logits, and it would keep growing.
-    loan = _mappings.lend(size)
-    storage = torch.frombuffer(loan, dtype=like.dtype, count=rows * columns).untyped_storage()
-    return like.new_empty(0).set_(storage, 0, (rows, columns), (columns, 1))
+    if size < _LARGE_MATRIX_BYTES:
+        # PyTorch asks for aligned blocks, for which glibc cannot reuse a freed one of that size.
+        memory = torch.from_numpy(np.empty(size + _ALIGNMENT, np.uint8))
+    else:
+        # In the heap, small blocks would fragment freed logits' space, and it would keep growing.
+        memory = torch.frombuffer(_mappings.lend(size), dtype=torch.uint8, count=size)
+    start = -memory.data_ptr() % _ALIGNMENT // like.itemsize
+    return like.new_empty(0).set_(memory.untyped_storage(), start, (rows, columns), (columns, 1))
 
 
 def _huge_paged(size: int) -> mmap.mmap:

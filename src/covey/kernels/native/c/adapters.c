@@ -66,10 +66,9 @@ EXPORT void adapter_gradients(const Layer *layer, i64 rows, const real *x, const
 
 // The same for a stack of experts with one adapter each, on the runs that `grouped_linear` took.
 // The gradients are down [experts, rank, inputs] and up [experts, outputs, rank].
-EXPORT void grouped_gradients(const Layer *stack, i64 experts, const int32_t *ends, const real *x,
-                              const real *hidden, const real *y_grad, const real *hidden_grad,
-                              float *down, float *up) {
-    i64 inputs = stack->inputs, outputs = stack->outputs, rank = stack->total_rank;
+EXPORT void grouped_gradients(i64 experts, i64 rank, i64 inputs, i64 outputs, const int32_t *ends,
+                              const real *x, const real *hidden, const real *y_grad,
+                              const real *hidden_grad, float *down, float *up) {
 #pragma omp parallel if (ends[experts - 1] * inputs > PARALLEL_WORK)
     for (i64 expert = 0; expert < experts; expert++) {
         i64 start = expert ? ends[expert - 1] : 0, rows = ends[expert] - start;
