@@ -11,28 +11,16 @@ from transformers import AutoModelForCausalLM
 
 from covey.models.fast.decoder import Unsupported
 from covey.types import Request
-from tests import engines, runs, tiny
+from tests import engines, published, runs, tiny
 from tests.models.test_adapters import saved_adapter
-from tests.models.test_families import EXPERTS, FAMILIES, GEMMA4
+from tests.models.test_families import FAMILIES
 from tests.models.test_multimodal import SMALL
 from tests.models.test_nf4 import WIDE
 from tests.models.test_quantization import NF4, assert_trains_and_exports, with_bitsandbytes
 from tests.models.test_source import assert_sampled_by, logits
 from tests.run.folders import command
 
-MIXTURES = {name: FAMILIES[name] for name in ("qwen3_moe", "gpt_oss", "deepseek_v3")} | {
-    # Its router holds a linear layer.
-    "gemma4_text": GEMMA4
-    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
-    # Its experts have no gate.
-    "nemotron_h": EXPERTS
-    | {
-        "n_routed_experts": 4,
-        "num_hidden_layers": 2,
-        "layers_block_type": ["full_attention", "moe"],
-        "moe_shared_expert_intermediate_size": 16,
-    },
-}
+MIXTURES = ["qwen3_moe", "gpt_oss", "deepseek_v3", "gemma4_text+experts", "nemotron_h+experts"]
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +28,8 @@ def mixture(tmp_path_factory):
     @cache
     def folder(family):
         # The linear layers' rows are whole blocks of nf4. Most experts' are not.
-        config = MIXTURES[family] | (WIDE if family in ("qwen3_moe", "gpt_oss") else {})
-        return tiny.save(tmp_path_factory.mktemp(family), family, **config)
+        config = FAMILIES[family] | (WIDE if family in ("qwen3_moe", "gpt_oss") else {})
+        return tiny.save(tmp_path_factory.mktemp(family), family.partition("+")[0], **config)
 
     return folder
 
@@ -150,18 +138,6 @@ def test_the_summary_says_what_is_not_covered(mixture, tmp_path, capsys, given, 
     assert left_out in printed if left_out else "experts'" not in printed
 
 
-@pytest.mark.parametrize("rank", [0, 4])
-def test_writing_over_a_policys_weights_gives_the_other_policy(mixture, monkeypatch, rank):
-    """CUDA graphs read a policy's tensors, so weight sync copies into them."""
-    monkeypatch.setenv("COVEY_KERNELS", "plain")
-    built = engines.build(mixture("gpt_oss"), rank=rank)
-    tensors = {name: p.detach() for name, p in built.parameters.items()}
-    old, new = (built.engine.network.bind({n: t * k for n, t in tensors.items()}) for k in (1, 2))
-    for target, source in zip(old.weights(), new.weights(), strict=True):
-        target.data.copy_(source)
-    assert torch.equal(*(policy.hidden_states([(0, 5, 6, 7)])[0] for policy in (old, new)))
-
-
 @pytest.mark.parametrize(("dtype", "precision"), [("bfloat16", "same"), ("float32", "int8")])
 def test_a_rounder_sampler_stays_near_a_learner_that_replays_it(mixture, dtype, precision):
     built = engines.build(mixture("qwen3_moe"), dtype=dtype, precision=precision, routes=True)
@@ -171,3 +147,15 @@ def test_a_rounder_sampler_stays_near_a_learner_that_replays_it(mixture, dtype, 
     gap = (built.learner.logprobs([replayed])[0].untruncated - completion.logprobs).abs()
     assert gap.max() < 0.1
     assert gap.max() > 1e-4 or precision == "same"
+
+
+def test_routers_that_rounding_sways_do_not_fail_the_probe(tmp_path):
+    model = tiny.model(
+        "qwen3_moe", **FAMILIES["qwen3_moe"] | {"num_experts": 16, "norm_topk_prob": True}
+    )
+    for layer in model.model.layers:
+        router = layer.mlp.gate.weight.data
+        router.copy_(router[0] * (1 + 0.01 * torch.randn_like(router)))
+        layer.mlp.experts.down_proj.data *= 30
+    folder = published.save(model, tmp_path)
+    assert engines.build(folder, dtype="bfloat16").engine.describe()["reason"] is None

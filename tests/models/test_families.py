@@ -31,7 +31,7 @@ GEMMA4 = WINDOW | {
     "hidden_size_per_layer_input": 8,
 }
 
-# By `transformers`' model type, what its config needs beyond `tiny.SIZES`.
+# By `transformers`' model type, what its config needs beyond `tiny.SIZES`. `+` names a variant.
 FAMILIES = {
     "llama": {},
     "qwen2": ALTERNATING | {"use_sliding_window": True},
@@ -53,6 +53,16 @@ FAMILIES = {
     "granitemoe": {"num_local_experts": 4},
     "mixtral": {"num_local_experts": 4},
     "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    # Its router holds a linear layer.
+    "gemma4_text+experts": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 16},
+    # Its experts have no gate, and work in a narrower space than the hidden states.
+    "nemotron_h+experts": GROUPED_EXPERTS
+    | {
+        "layers_block_type": ["full_attention", "moe"],
+        "moe_shared_expert_intermediate_size": 16,
+        "moe_latent_size": 24,
+    },
     "glm4_moe": GROUPED_EXPERTS,
     "deepseek_v3": GROUPED_EXPERTS | LATENT_ATTENTION | {"first_k_dense_replace": 1},
     **tiny.HYBRIDS,
@@ -62,7 +72,7 @@ FAMILIES = {
 @pytest.fixture(scope="module", params=FAMILIES)
 def folder(request, tmp_path_factory):
     family = request.param
-    return tiny.save(tmp_path_factory.mktemp(family), family, **FAMILIES[family])
+    return tiny.save(tmp_path_factory.mktemp(family), family.partition("+")[0], **FAMILIES[family])
 
 
 @pytest.mark.parametrize("rank", [0, 4], ids=["all weights", "lora"])

@@ -8,11 +8,13 @@ import torch
 from covey.engine.scheduler import Scheduler
 from covey.errors import InputError
 from covey.models.fast import FastPolicy
+from covey.models.fast.decoding import FastDecoding
 from covey.models.fast.modules import ModuleDecoder
 from covey.types import Request
 from tests import engines, runs, tiny
 from tests.engines import plain_logprobs, sample, spy, trace
-from tests.models.test_families import GEMMA4
+from tests.models.test_families import FAMILIES
+from tests.models.test_hybrids import EagerGraphs
 
 SIX = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SIGMOID = SIX | {"n_routed_experts": 6, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
@@ -29,9 +31,9 @@ OTHERS = {
     "deepseek_v3": SIGMOID | LATENT | {"v_head_dim": 8, "num_key_value_heads": 4},
     "glm4_moe": SIGMOID | {"n_group": 3, "topk_group": 2},
     "granitemoe": {"num_local_experts": 6},
-    "gemma4_text": GEMMA4
-    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
-    | {"moe_intermediate_size": 16},
+    "gemma4_text": FAMILIES["gemma4_text+experts"],
+    "nemotron_h": FAMILIES["nemotron_h+experts"] | {"n_routed_experts": 6},
+    "qwen3_5_moe_text": tiny.HYBRIDS["qwen3_5_moe_text"] | {"num_experts": 6},
 }
 GROUP_LIMITED = {"topk_method": "group_limited_greedy", "n_group": 3}
 REQUESTS = [
@@ -88,6 +90,15 @@ def assert_recorded(plain, request, completion):
     assert torch.equal(completion.routes.long(), routes)
 
 
+@pytest.fixture(params=["eager", "as with graphs"])
+def decoding(request, monkeypatch):
+    """With CUDA graphs a batch is padded, and is launched before the last one's tokens are read."""
+    if request.param != "eager":
+        monkeypatch.setattr(FastDecoding, "graphs", EagerGraphs())
+        monkeypatch.setenv("COVEY_KERNELS", "plain")  # The C kernels take no padding row.
+
+
+@pytest.mark.usefixtures("decoding")
 def test_the_sampler_records_the_experts_of_every_token_and_turn(folder):
     built = engines.build(folder, routes=True)
     plain, _ = engines.plain_twin(folder, built)
@@ -153,6 +164,7 @@ def test_sequences_share_a_token_only_while_their_routes_agree(tiny_model, monke
         )
 
 
+@pytest.mark.usefixtures("decoding")
 def test_a_preempted_sequence_keeps_the_routes_that_it_was_sampled_with(tiny_model, monkeypatch):
     folder = tiny_model(MODELS["qwen3"][0], **MODELS["qwen3"][1])
     built = engines.build(folder, routes=True)

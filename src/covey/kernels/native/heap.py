@@ -102,14 +102,14 @@ def empty_kv_pool(library: Library, size: tuple[int, ...], layers: int) -> Tenso
 def empty_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
     """An uninitialised [rows, columns] tensor, with the dtype of `like`."""
     size = rows * columns * like.itemsize
-    if size < _LARGE_BLOCK_BYTES:
-        return like.new_empty(rows, columns)
-    if size < _LARGE_MATRIX_BYTES:
+    if size >= _LARGE_MATRIX_BYTES:
+        # In the heap, small blocks would fragment freed logits' space, and it would keep growing.
+        memory = torch.frombuffer(_mappings.lend(size), dtype=torch.uint8, count=size)
+    elif size >= _LARGE_BLOCK_BYTES:
         # PyTorch asks for aligned blocks, for which glibc cannot reuse a freed one of that size.
         memory = torch.from_numpy(np.empty(size + _ALIGNMENT, np.uint8))
     else:
-        # In the heap, small blocks would fragment freed logits' space, and it would keep growing.
-        memory = torch.frombuffer(_mappings.lend(size), dtype=torch.uint8, count=size)
+        return like.new_empty(rows, columns)
     start = -memory.data_ptr() % _ALIGNMENT // like.itemsize
     return like.new_empty(0).set_(memory.untyped_storage(), start, (rows, columns), (columns, 1))
 

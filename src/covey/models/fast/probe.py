@@ -8,7 +8,7 @@ hide a small error. So `tracing.py` and `_check_branches` make exact checks as w
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -28,7 +28,7 @@ from covey.models.fast.fused import FusedBackbone
 from covey.models.fast.hybrid import state_bytes
 from covey.models.fast.modules import ModuleBackbone
 from covey.models.fast.projection import Packing, is_plain_linear
-from covey.models.fast.routes import RouteShape, Routing
+from covey.models.fast.routes import ForcedTopK, RouteShape, Routing
 from covey.models.fast.tracing import trace
 from covey.models.loading import trained_parameters
 from covey.models.logits import PROBE, Transform, identity, plain_pass
@@ -58,7 +58,7 @@ def choose(model: Any, tokenizer: Any, packing: Packing, longest: int) -> FastNe
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # It warns of slow reference code, which only the probe runs.
     try:
-        with torch.no_grad(), _nonzero_adapters(model):
+        with torch.no_grad(), _nonzero_adapters(model), _same_experts(model):
             return _choose(model, _sequences(tokenizer), packing, longest)
     except Unsupported:
         raise
@@ -230,6 +230,19 @@ def _is_customised(module: Any) -> bool:
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     libraries = {getattr(hook, "__module__", "").partition(".")[0] for hook in hooks}
     return "forward" in vars(module) or bool(libraries - {"transformers"})
+
+
+def _same_experts(model: Any) -> AbstractContextManager[Any]:
+    """Have every router pick the same experts. Rounding can flip a free choice, and the logits."""
+    counts = {without_adapters(each).num_experts for each in find_experts(model).values()}
+
+    def spread(scores: Tensor, free: Tensor) -> Tensor:
+        if (experts := scores.shape[-1]) not in counts:
+            return free
+        top_k = free.shape[-1]
+        return torch.zeros_like(free) + torch.arange(top_k, device=free.device) * (experts // top_k)
+
+    return ForcedTopK(spread) if counts else nullcontext()
 
 
 @contextmanager

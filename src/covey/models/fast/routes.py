@@ -4,7 +4,7 @@
 call of `topk`, so its own code still turns the scores into gate values, and it is still trained.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -47,29 +47,32 @@ class Routing:
 
     def forcing(self, layer: int, experts: int) -> AbstractContextManager[Any]:
         """Within this block, a `topk` over a layer's experts returns the forced ones."""
-        return nullcontext() if self.forced is None else _ForcedTopK(self.forced[:, layer], experts)
+        if self.forced is None:
+            return nullcontext()
+        forced = self.forced[:, layer]
+
+        def choose(scores: Tensor, free: Tensor) -> Tensor:
+            if scores.shape[-1] != experts or free.numel() != forced.numel():
+                return free  # Some routers first choose among groups of experts.
+            wanted = forced.reshape(free.shape)
+            return torch.where(wanted == NOT_FORCED, free, wanted)
+
+        return ForcedTopK(choose)
 
 
-class _ForcedTopK(TorchFunctionMode):
-    def __init__(self, forced: Tensor, experts: int) -> None:
+class ForcedTopK(TorchFunctionMode):
+    """On this thread, has `topk` return the indices `choose(scores, its own)`, and their scores."""
+
+    def __init__(self, choose: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
-        self._forced, self._experts = forced, experts
+        self._choose = choose
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func not in (torch.topk, Tensor.topk) or not args:
             return result
-        scores, free, (tokens, top_k) = args[0], result.indices, self._forced.shape
-        # Some routers first choose among groups of experts.
-        if (scores.shape[-1], free.shape[-1], free.numel()) != (
-            self._experts,
-            top_k,
-            tokens * top_k,
-        ):
-            return result
-        forced = self._forced.reshape(free.shape)
-        chosen = torch.where(forced == NOT_FORCED, free, forced)
-        return type(result)((scores.gather(-1, chosen), chosen))
+        chosen = self._choose(args[0], free := result.indices)
+        return result if chosen is free else type(result)((args[0].gather(-1, chosen), chosen))
 
 
 def keyed_by_routes(
