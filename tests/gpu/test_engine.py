@@ -7,7 +7,6 @@ import torch
 
 from covey.engine.scheduler import Scheduler
 from covey.kernels import hardware
-from covey.kernels.cuda_graphs import CudaGraphs
 from covey.kernels.triton.checks import Checks
 from covey.kernels.triton.cutoff import MAX_TOP
 from covey.types import Request, Sampling
@@ -21,8 +20,12 @@ pytestmark = [pytest.mark.backends, pytest.mark.usefixtures("gpu")]
 ENDLESS = {"end_tokens": frozenset()}
 
 
-def build(folder, **options):
-    return engines.build(folder, device="cuda", **options)
+def build(folder, graphs=True, **options):
+    built = engines.build(folder, device="cuda", **options)
+    facts = built.engine.describe()
+    assert (facts["path"], facts["reason"]) == ("fast", None)
+    assert built.engine.network.graphs == graphs  # A fallback would give the same numbers.
+    return built
 
 
 def assert_sampled_by_the_learners_weights(folder, built, requests, atol=1e-4):
@@ -48,19 +51,20 @@ def update(built, batch, lr, version):
 def test_samples_and_gradients_are_those_of_plain_autograd(tiny_model, rank, dtype, error):
     built = build(tiny_model("qwen3"), rank=rank, dtype=dtype)
     assert_matches_plain(tiny_model("qwen3"), built, logprobs=error, gradient=error)
-    assert {"path": "fast", "kernels": "Triton"}.items() <= built.engine.describe().items()
+    assert built.engine.describe()["kernels"] == "Triton"
 
 
 @pytest.mark.parametrize("variable", ["COVEY_KERNELS=plain", "COVEY_CUDA_GRAPHS=0"])
 def test_the_fallbacks_are_right_too(tiny_model, monkeypatch, variable):
     monkeypatch.setenv(*variable.split("="))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
-    assert_matches_plain(tiny_model(), build(tiny_model()))
+    assert_matches_plain(tiny_model(), build(tiny_model(), graphs=False))
 
 
 def test_kernels_that_fail_their_checks_after_start_up_are_replaced(tiny_model, monkeypatch):
-    """Graphs were chosen by then, so the references get padded batches, and cannot be captured."""
+    """The batch has graphs by then, so the references get padded rows, and cannot be captured."""
     built = build(tiny_model())
+    sample(built.sampler, [Request((0, 5), 0, 1, 0)])
     monkeypatch.setattr(Checks, "passes", lambda *_: False)
     monkeypatch.setattr(Checks, "failed", ["all"])
     assert_matches_plain(tiny_model(), built)
@@ -97,9 +101,7 @@ def test_a_hybrids_graphs_outlast_an_update_and_its_released_states(tmp_path, mo
     folder = tiny.save(tmp_path, "qwen3_5_text", **tiny.HYBRIDS["qwen3_5_text"])
     built = build(folder)
     requests = [Request((0, 5, 6), seed, 3, 0, **ENDLESS) for seed in range(2)]
-    graphed = spy(monkeypatch, CudaGraphs, "run")
     update(built, assert_sampled_by_the_learners_weights(folder, built, requests), 0.05, 1)
-    assert graphed
     monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
     assert_sampled_by_the_learners_weights(folder, built, [replace(r, version=1) for r in requests])
 

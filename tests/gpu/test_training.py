@@ -41,8 +41,12 @@ def model(tiny_model):
     return tiny_model("qwen3", vocab_size=200)
 
 
-def train(model, out, device="cuda", **given):
-    return runs.train(model, out, device=device, **merge(SMALL, given))
+def train(model, out, device="cuda", graphs=True, **given):
+    with pytest.MonkeyPatch.context() as patch:
+        graphed = spy(patch, CudaGraphs, "run")
+        run = runs.train(model, out, device=device, **merge(SMALL, given))
+    assert bool(graphed) == graphs  # A fallback would give the same numbers.
+    return run
 
 
 def assert_same_runs(actual, expected):
@@ -60,13 +64,11 @@ def assert_same_runs(actual, expected):
 
 
 @pytest.fixture
-def assert_as_on_the_cpu(gpu, tmp_path, monkeypatch):
+def assert_as_on_the_cpu(gpu, tmp_path):
     def compare(model, graphs=True, **given):
-        graphed = spy(monkeypatch, CudaGraphs, "run")
-        run = train(model, tmp_path / "gpu", **given)
-        assert bool(graphed) == graphs  # A fallback would give the same numbers.
+        run = train(model, tmp_path / "gpu", graphs=graphs, **given)
         with gpu.switched_off() if gpu else nullcontext():
-            assert_same_runs(run, train(model, tmp_path / "cpu", "cpu", **given))
+            assert_same_runs(run, train(model, tmp_path / "cpu", "cpu", graphs=False, **given))
         return run
 
     return compare
