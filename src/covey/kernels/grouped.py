@@ -109,7 +109,7 @@ class GroupedLinear:
 
 
 class Int8GroupedLinear(GroupedLinear):
-    """An `Int8Linear` for each expert. It waits for the device."""
+    """An `Int8Linear` for each expert, on the CPU."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight.new_empty(0))

@@ -78,7 +78,8 @@ class Kernels:
 
     def grouped_linear(self, weight: Tensor, *, int8: bool = False) -> GroupedLinear:
         """The same for a mixture of experts' weights [experts, outputs, inputs]."""
-        return (Int8GroupedLinear if int8 else GroupedLinear)(weight)
+        # On a GPU the int8 layer would wait for the device, which a CUDA graph cannot.
+        return (Int8GroupedLinear if int8 and weight.is_cpu else GroupedLinear)(weight)
 
     def kv_cache(
         self,
