@@ -141,10 +141,12 @@ class Network(Protocol):
     """The frozen part of a model, which sampler and learner share."""
 
     kernels: Kernels
-    has_routes: bool
-    """Whether the network records and replays a mixture of experts' routing."""
     lock: AbstractContextManager[Any]
     """Hold this to read the model's modules, into which another thread may swap its tensors."""
+
+    @property
+    def has_routes(self) -> bool:
+        """Whether the network records and replays a mixture of experts' routing."""
 
     def bind(self, tensors: Mapping[str, Tensor], *, int8: bool = False) -> Policy:
         """Return the policy that has these trained tensors. Its gradients flow to them.

@@ -49,7 +49,7 @@ def install(model: Any, dtype: torch.dtype) -> None:
                 codes.quant_state.dtype = dtype
                 setattr(experts, name, codes)
         if any(map(is_packed, experts.parameters())):
-            module.__class__ = _dequantizing(type(module))
+            module.__class__ = _dequantizing(module.__class__)
 
 
 def discard(model: Any) -> None:
