@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -35,6 +35,9 @@ class ForwardContext:
 
 class Decoder(Protocol):
     """A model's forward pass over packed tokens, with one policy's tensors bound to it."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    """`covey serve` replaces `output`, to add a client's adapter."""
 
     @property
     def attention(self) -> Sequence[AttentionSpec]:

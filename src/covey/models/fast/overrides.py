@@ -30,6 +30,8 @@ from covey.models.fast.projection import Packing, Projection
 from covey.models.fast.rotary import APPLY_ROPE
 from covey.models.fast.tracing import Trace
 
+_split_copies: Callable[..., Any] = torch.split_with_sizes_copy  # Its stub has only the `out` form.
+
 
 def linear_overrides(backbone: Any, trace: Trace, packing: Packing) -> dict[Any, Override]:
     """One product for the linear modules that share an input, and one call for a SwiGLU MLP."""
@@ -69,7 +71,7 @@ class _LinearOverride(Override):
             source, parts = computed.get(projection, (None, {}))
             if source is not x or index not in parts:
                 # Copies, since a module may view its output in any shape, or change it in place.
-                parts = dict(enumerate(torch.split_with_sizes_copy(product(context, x), sizes, -1)))
+                parts = dict(enumerate(_split_copies(product(context, x), sizes, -1)))
                 computed[projection] = x, parts
             if len(parts) == 1:
                 del computed[projection]

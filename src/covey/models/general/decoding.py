@@ -46,7 +46,8 @@ class CachedDecoding(Decoding):
         by_length: dict[int, list[DecodeSequence]] = {}
         for seq in seqs:
             by_length.setdefault(len(seq.request.prompt), []).append(seq)
-        before, self._batches, rows = self._batches, {}, {}
+        before, self._batches = self._batches, {}
+        rows: dict[DecodeSequence, Tensor] = {}
         for length, batch in by_length.items():
             if batch[0].tokens:
                 logits, cache = self._decode(batch, *before.pop(length))
