@@ -1,6 +1,7 @@
 """FlashAttention's two operators for the CPU, which has none, so that their callers can be tested.
 
 As in the real backward pass, the weights come from the log masses that the caller passes in.
+Values are rounded where the real kernels round them, since the start-up check must allow for that.
 """
 
 from contextlib import contextmanager
@@ -26,12 +27,18 @@ def _for_each_head(queries, *tensors):
     return (x.float().repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in tensors)
 
 
+def _rounded(x, like):
+    return x.to(like.dtype).float()
+
+
 def forward(queries, keys, values, *layout, scale, window_size_left, window_size_right):
     keys, values = _for_each_head(queries, keys, values)
     outputs, log_masses = queries.new_empty(queries.shape), torch.empty(queries.shape[1::-1])
     for rows, key_rows, scores in _sequences(queries, keys, *layout[:4], scale, window_size_left):
         log_masses[:, rows] = scores.logsumexp(-1)
-        outputs[rows] = torch.einsum("hnm,mhd->nhd", scores.softmax(-1), values[key_rows])
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        sums = _rounded(weights, queries) @ values[key_rows].transpose(0, 1)
+        outputs[rows] = (sums / weights.sum(-1, keepdim=True)).transpose(0, 1)
     return outputs, log_masses, torch.zeros(2), torch.zeros(()), torch.empty(0)
 
 
@@ -43,11 +50,12 @@ def backward(
     for rows, key_rows, scores in _sequences(queries, keys, *layout[:4], scale, window_size_left):
         weights, grad = (scores - log_masses[:, rows, None]).exp(), grads[rows].float()
         baseline = (grad * outputs[rows]).sum(-1).T[:, :, None]
-        ds = weights * (torch.einsum("nhd,mhd->hnm", grad, values[key_rows]) - baseline) * scale
+        ds = weights * (torch.einsum("nhd,mhd->hnm", grad, values[key_rows]) - baseline)
+        ds, weights = _rounded(ds, queries) * scale, _rounded(weights, queries)
         dq[rows] = torch.einsum("hnm,mhd->nhd", ds, keys[key_rows])
         dk[key_rows] = torch.einsum("hnm,nhd->mhd", ds, queries[rows].float())
         dv[key_rows] = torch.einsum("hnm,nhd->mhd", weights, grad)
-    dk, dv = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dk, dv))
+    dk, dv = (_rounded(x, k).unflatten(1, (k.shape[1], -1)).sum(2) for x in (dk, dv))
     return tuple(x.to(queries.dtype) for x in (dq, dk, dv))
 
 

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -140,3 +141,27 @@ def test_the_start_up_checks_pass(device, twin, spec, has_sinks):
     if twin is varlen_attention.TREE and spec.head_dim > 256:
         pytest.skip("FlashAttention has no such heads")
     assert compare(twin, (torch.bfloat16, spec, has_sinks), device).failure is None
+
+
+def check_flash_attention(device, monkeypatch, spec):
+    def sum_over_paths(grads, tree, spec):  # At real sizes the interpreter would take minutes.
+        of_paths = torch.cat(grads[1:], dim=1).float()
+        sums = of_paths.new_zeros(len(grads[0]), *of_paths.shape[1:])
+        return torch.cat([grads[0], sums.index_add(0, tree.paths, of_paths).bfloat16()], dim=1)
+
+    monkeypatch.setattr(varlen_attention, "sum_over_paths", sum_over_paths)
+    return compare(varlen_attention.TREE, (torch.bfloat16, spec, False), device)
+
+
+@pytest.mark.parametrize("sizes", [(16, 8, 128), (32, 8, 128), (14, 2, 64), (8, 4, 256)], ids=str)
+def test_flash_attentions_rounding_is_well_within_its_checks_tolerance(device, monkeypatch, sizes):
+    result = check_flash_attention(device, monkeypatch, spec_of(*sizes))
+    assert result.error < 0.7 * result.tolerance
+
+
+@pytest.mark.parametrize("wrong", [{"window": 129}, {"scale": 0.125 * 1.05}], ids=str)
+def test_the_check_finds_a_small_fault_in_flash_attention(device, monkeypatch, wrong):
+    spec, layout = spec_of(4, 2, 64, window=128), varlen_attention._layout
+    faulty = replace(spec, **wrong)
+    monkeypatch.setattr(varlen_attention, "_layout", lambda branches, _: layout(branches, faulty))
+    assert check_flash_attention(device, monkeypatch, spec).failure

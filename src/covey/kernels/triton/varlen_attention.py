@@ -7,6 +7,8 @@ This calls the two operators behind `torch.nn.attention.varlen`, whose arguments
 releases, and which would save the gathered keys.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -176,16 +178,39 @@ _EXAMPLE = [
 def _example(
     rng: torch.Generator, dtype: torch.dtype, spec: AttentionSpec, has_sinks: bool
 ) -> tuple:
+    """Queries, keys and values apart, so that each gradient is judged by its own typical size."""
     nodes = len(pack(_EXAMPLE, torch.device("cpu")).tokens)
-    qkv = torch.randn(nodes, spec.heads + 2 * spec.kv_heads, spec.head_dim, generator=rng)
-    qkv[:, : spec.heads] /= spec.scale * spec.head_dim**0.5
+    queries, keys, values = (
+        torch.randn(nodes, heads, spec.head_dim, generator=rng)
+        for heads in (spec.heads, spec.kv_heads, spec.kv_heads)
+    )
+    queries /= 2 * spec.scale * spec.head_dim**0.5
     sinks = (3 + torch.randn(spec.heads, generator=rng)).requires_grad_() if has_sinks else None
-    return qkv.to(dtype).requires_grad_(), spec, sinks
+    return *(x.to(dtype).requires_grad_() for x in (queries, keys, values)), spec, sinks
+
+
+def _attend_to_example(
+    attend: Callable[..., Tensor],
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    spec: AttentionSpec,
+    sinks: Tensor | None,
+) -> Tensor:
+    """The example's outputs, weighted up by how many values each one averages.
+
+    Unweighted, the first tokens' outputs and gradients are ten times the typical ones, and their
+    rounding alone passes the tolerance. The weights are powers of 2, which add no rounding.
+    """
+    tree = pack(_EXAMPLE, queries.device)
+    outputs = attend(torch.cat([queries, keys, values], dim=1), tree, spec, sinks)
+    counts = (tree.positions + 1).clamp(max=spec.window or len(outputs))
+    return outputs * (0.75 * counts.log2()).round().exp2()[:, None].to(outputs.dtype)
 
 
 TREE = Twin(
     "tree attention",
-    lambda qkv, *rest: _TreeAttention.apply(qkv, pack(_EXAMPLE, qkv.device), *rest),
-    lambda qkv, *rest: _REFERENCE.attend(qkv, pack(_EXAMPLE, qkv.device), *rest),
+    partial(_attend_to_example, _TreeAttention.apply),
+    partial(_attend_to_example, _REFERENCE.attend),
     _example,
 )
