@@ -152,6 +152,14 @@ def test_an_unchecked_kernel_is_not_captured(monkeypatch):
     assert not checks.results
 
 
+def test_only_a_decode_steps_kernels_can_turn_graphs_off(device):
+    kernels = TritonKernels()
+    kernels.checks.passes(replace(LOGPROBS, kernel=None), (torch.float32, 8), device)
+    assert kernels.checks.failed and kernels.capturable
+    kernels.checks.passes(replace(swiglu.SWIGLU, kernel=None), (torch.float32, 8), device)
+    assert not kernels.capturable
+
+
 def test_relative_error():
     def error(actual, expected):
         return relative_error(torch.tensor(actual), torch.tensor(expected))

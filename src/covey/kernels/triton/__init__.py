@@ -25,8 +25,11 @@ from covey.kernels.triton.norm import ADD_NORM
 from covey.kernels.triton.rope import ROPE
 from covey.kernels.triton.sampling import SAMPLE
 from covey.kernels.triton.swiglu import SWIGLU
-from covey.kernels.triton.varlen_attention import attend_tree
+from covey.kernels.triton.varlen_attention import TREE, attend_tree
 from covey.types import Sampling
+
+_OUTSIDE_GRAPHS = {TREE.name, LOGPROBS.name}
+"""No decode step runs these. Any other kernel's reference may wait for the device."""
 
 
 def start_driver() -> None:
@@ -47,7 +50,7 @@ class TritonKernels(Kernels):
 
     @property
     def capturable(self) -> bool:  # type: ignore[override]
-        return not self.checks.failed  # A reference may wait for the device.
+        return set(self.checks.failed) <= _OUTSIDE_GRAPHS
 
     def kv_cache(
         self,
