@@ -58,6 +58,8 @@ def summary(settings: Settings, loaded: Engine) -> dict[str, str]:
     if loaded.int8:
         device.append("int8 sampler")
     why = f"since {facts['reason']}" if facts["reason"] else f"{facts['kernels']} kernels"
+    if facts["device"] == "cuda" and settings.sampler.backend == "builtin":
+        why += ", CUDA graphs" if facts["cuda_graphs"] else ", no CUDA graphs"
     how = f"LoRA of rank {settings.lora.rank}" if settings.lora.rank else "all weights"
     if settings.lora.rank and (bare := sum(adapter is None for adapter, _ in experts)):
         how += f"; none on {bare} of the experts' {len(experts)} tensors"

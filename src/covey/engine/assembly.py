@@ -152,6 +152,7 @@ class Engine:
             "path": "general" if self._unsupported_reason else "fast",
             "reason": self._unsupported_reason,
             "fused": isinstance(self.network, FastNetwork) and self.network.is_fused,
+            "cuda_graphs": isinstance(self.network, FastNetwork) and self.network.graphs,
             "kernels": self.network.kernels.name,
             "sampler_precision": "int8" if self.int8 else "same",
             "threads": torch.get_num_threads(),
