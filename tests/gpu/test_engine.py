@@ -1,5 +1,6 @@
 """The sampler and the learner on the GPU give what plain `transformers` gives on the CPU."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from covey.engine.scheduler import Scheduler
 from covey.kernels import hardware
+from covey.kernels.cuda_graphs import CudaGraphs
 from covey.kernels.triton.checks import Checks
 from covey.kernels.triton.cutoff import MAX_TOP
 from covey.types import Request, Sampling
@@ -24,7 +26,7 @@ def build(folder, graphs=True, **options):
     built = engines.build(folder, device="cuda", **options)
     facts = built.engine.describe()
     assert (facts["path"], facts["reason"]) == ("fast", None)
-    assert built.engine.network.graphs == graphs  # A fallback would give the same numbers.
+    assert facts["cuda_graphs"] == graphs  # A fallback would give the same numbers.
     return built
 
 
@@ -68,6 +70,19 @@ def test_kernels_that_fail_their_checks_after_start_up_are_replaced(tiny_model, 
     monkeypatch.setattr(Checks, "passes", lambda *_: False)
     monkeypatch.setattr(Checks, "failed", ["all"])
     assert_matches_plain(tiny_model(), built)
+
+
+def test_a_capture_starts_with_no_cached_memory_and_collects_no_garbage(monkeypatch):
+    events, device = [], hardware.choose_device("cuda")
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
+
+    def double(x):
+        events.append((torch.cuda.is_current_stream_capturing(), gc.isenabled()))
+        return 2 * x
+
+    assert CudaGraphs(device, lambda: True).run("double", double, torch.ones(1)).item() == 2
+    assert events == [(False, True), "emptied", (True, False)]
+    assert gc.isenabled()
 
 
 def test_the_int8_sampler_is_close(tiny_model):

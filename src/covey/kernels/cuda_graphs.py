@@ -1,7 +1,9 @@
 """Run functions of a batch as CUDA graphs: one launch in place of hundreds."""
 
+import gc
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -73,10 +75,13 @@ class CudaGraphs:
             output = function(*buffers)
             current.wait_stream(self._stream)
             if self._capturable():
-                self._graphs[key, rows] = self._capture(function, buffers)
+                with _no_garbage_collection():
+                    self._graphs[key, rows] = self._capture(function, buffers)
         return output[:count]
 
     def _capture(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> _Graph:
+        # A capture can neither use the allocator's cached blocks nor free them to make room.
+        torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
         # The learner may be at work on another thread.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -93,6 +98,18 @@ class CudaGraphs:
                 f"A CUDA graph could not be captured. Set COVEY_CUDA_GRAPHS=0, and resume.\n{error}"
             ) from error
         return _Graph(inputs, graph.replay, output)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Collecting an old graph calls CUDA in a way that invalidates a capture in progress."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def padded_size(rows: int) -> int:
