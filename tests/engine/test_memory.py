@@ -1,5 +1,6 @@
 """However little memory there is, the results are the same."""
 
+import asyncio
 import weakref
 from dataclasses import replace
 
@@ -102,6 +103,26 @@ def test_preemption_changes_no_token(tiny_model, monkeypatch, kernels):
         torch.testing.assert_close(
             result.head.logprobs, before.head.logprobs, atol=0 if exact else 1e-4, rtol=0
         )
+
+
+def test_releasing_the_cache_at_any_moment_spares_preempted_sequences(tiny_model, monkeypatch):
+    asked, built = long_replies(2, 140, end_tokens=frozenset()), engines.build(tiny_model())
+    expected = sample(built.sampler, asked)
+    monkeypatch.setattr(MemoryBudget, "capacity", replace(built.engine.budget.capacity, pages=5))
+    sampler, preempted = built.engine.exact_sampler(), spy(monkeypatch, Scheduler, "_preempt")
+
+    async def sample_while_releasing():
+        replies = asyncio.gather(*map(sampler.sample, asked))
+        while not replies.done():
+            sampler.release()
+            await asyncio.sleep(0)
+        return await replies
+
+    found = asyncio.run(sample_while_releasing())
+    assert preempted
+    for result, before in zip(found, expected, strict=True):
+        assert result.tokens == before.tokens
+        torch.testing.assert_close(result.logprobs, before.logprobs, atol=1e-4, rtol=0)
 
 
 class Allocations(TorchDispatchMode):

@@ -51,6 +51,7 @@ class BuiltinSampler:
     def load(self, weights: Weights) -> None:
         if self._futures or self._scorer.pending:
             raise RuntimeError("The sampler cannot change its weights while it is sampling.")
+        self._waiting.clear()  # Only a request that was cancelled and then preempted can be left.
         self._empty_batch()
         self._version, tensors = None, weights.tensors
         if self._batch and self._policy and not weights.merged:
@@ -68,7 +69,9 @@ class BuiltinSampler:
 
     def release(self) -> None:
         """Free the KV cache that is kept between turns. Later turns then prefill their history."""
-        if self._batch and not self._batch.scheduler.running:
+        # The batch also holds a preempted sequence's log-probabilities and random generator.
+        has_preempted = any(seq.tokens for seq in self._waiting)
+        if self._batch and not (self._batch.scheduler.running or has_preempted):
             self._empty_batch()
 
     async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
@@ -186,6 +189,7 @@ class BuiltinSampler:
         self._budget, self._waiting = smaller, deque(seqs)
         for seq in seqs:
             seq.restart()
+        del scheduler  # It keeps the KV cache alive.
         hardware.recover(failed)
 
     def _stops(self, seq: DecodeSequence) -> bool:
