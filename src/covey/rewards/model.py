@@ -116,8 +116,9 @@ class RewardModel(ORM):
             return (self._source.to(self._device) if self._device else self._source).eval()
         device = self._device or ("cuda" if torch.cuda.is_available() else "cpu")
         dtype = "float32" if device == "cpu" else "auto"
+        # Left to itself, `transformers` may download kernels from the hub and run them.
         model = AutoModelForSequenceClassification.from_pretrained(
-            self._source, revision=self._commit, dtype=dtype
+            self._source, revision=self._commit, dtype=dtype, use_kernels=False
         )
         return model.to(device).eval()
 
