@@ -7,6 +7,7 @@ A short comparison cannot see what happens only far into a sequence, and bfloat1
 hide a small error. So `tracing.py` and `_check_branches` make exact checks as well.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -213,7 +214,9 @@ def _match(logits: Tensor, expected: Tensor, policy: FastPolicy) -> bool:
 def _never_waits(step: Callable[[], None]) -> bool:
     """Whether a step runs without waiting for the GPU or uploading to it, as a graph's must."""
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
     try:
         step()
     except RuntimeError as error:
