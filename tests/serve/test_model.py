@@ -2,11 +2,16 @@
 
 import pytest
 import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 from covey.config.serve import ServeSettings
 from covey.engine.microbatches import MicroBatchRunner
+from covey.engine.sampler import BuiltinSampler
 from covey.serve.model import ServedModel
-from tests import engines
+from covey.types import Request, Weights
+from tests import engines, tiny
+from tests.models.test_families import FAMILIES
 
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
@@ -32,3 +37,26 @@ def test_a_scaled_adapter_has_the_same_gradient_in_micro_batches(
     parts, found = gradient(roomy.halved(2 * roomy.of_pass(16, recompute=False)))
     assert (whole, parts) == (1, 3)
     assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("family", ["gemma2", "granite", "qwen3_moe", "qwen3_5_text"])
+def test_an_adapter_on_the_output_layer_is_pefts_on_a_models_own_modules(tmp_path, family):
+    folder = tiny.save(tmp_path / "model", family, **FAMILIES[family])
+    given = {"model": str(folder), "dtype": "float32", "lora": {"alpha": 6}}
+    model = ServedModel(ServeSettings.model_validate(given))
+    facts = model.engine.describe()
+    assert (facts["path"], facts["fused"]) == ("fast", False)
+    adapter = model.new_adapter(4, 0, attn=True, mlp=True, unembed=True)
+    for tensor in adapter.parameters.values():
+        tensor.add_(torch.arange(tensor.numel()).view_as(tensor).sin() / 30)
+    adapter.export(tmp_path / "adapter")
+    base = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    plain = PeftModel.from_pretrained(base, tmp_path / "adapter")
+
+    sampler = BuiltinSampler(model.network(adapter.spec), model.source, model.engine.budget, False)
+    sampler.load(Weights(0, adapter.parameters))
+    [completion] = engines.sample(sampler, [Request((0, 5, 6), 0, 8, 0)])
+    asked = engines.trace((0, 5, 6), completion.tokens)
+    expected = engines.plain_logprobs(plain, asked.tokens, asked.mask).gather(1, asked.targets)
+    torch.testing.assert_close(completion.logprobs, expected[:, 0], atol=1e-4, rtol=0)
