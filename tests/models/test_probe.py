@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from transformers.models.bloom import modeling_bloom
 from transformers.models.gemma3 import modeling_gemma3
 from transformers.models.llama import modeling_llama
 
 from covey.kernels.linear import LoraWeights
+from covey.kernels.reference import Kernels
 from covey.models.fast import projection
 from tests import engines, tiny
+from tests.models.test_families import FAMILIES
 from tests.turns import assert_plain, first_turns, play
 
 LLAMA4 = {"intermediate_size_mlp": 48, "moe_layers": [], "no_rope_layers": [1, 0]}
@@ -65,6 +68,46 @@ def test_a_leak_between_tokens_that_bfloat16_would_hide(tiny_model, monkeypatch)
     leaky = lambda self, x: forward(self, x) + 1e-3 * x.cumsum(1)  # noqa: E731
     monkeypatch.setattr(modeling_gemma3.Gemma3MLP, "forward", leaky)
     assert "mixes tokens" in reason(engines.build(tiny_model("gemma3_text"), dtype="bfloat16"))
+
+
+def with_large_key_biases(folder):
+    """Like Qwen2.5, it has attention scores that rounding queries and keys changes visibly."""
+    model = tiny.model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 2500.0})
+    for layer in model.model.layers:
+        for linear in (layer.self_attn.q_proj, layer.self_attn.k_proj):
+            linear.weight.data[2::4], linear.bias.data[2::4] = 0, 43
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("rank", [0, 4], ids=["all weights", "lora"])
+def test_a_model_that_magnifies_rounding_stays_fused(tmp_path, rank):
+    built = engines.build(with_large_key_biases(tmp_path), rank=rank, dtype="bfloat16")
+    assert built.engine.describe()["fused"]
+
+
+@pytest.mark.parametrize("rank", [0, 4], ids=["all weights", "lora"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_wrong_attention_does_not_pass_for_rounding(tmp_path, monkeypatch, family, rank):
+    monkeypatch.setenv("COVEY_KERNELS", "plain")
+    attend = Kernels.attend
+    monkeypatch.setattr(Kernels, "attend", lambda *args: -attend(*args))
+    folder = tiny.save(tmp_path, family, **FAMILIES[family])
+    assert "logits differ" in reason(engines.build(folder, rank=rank, dtype="bfloat16"))
+
+
+@pytest.mark.parametrize("is_rounding", [True, False])
+def test_only_a_real_fault_costs_the_general_path_its_cache(tiny_model, monkeypatch, is_rounding):
+    forward = modeling_bloom.BloomGelu.forward
+
+    def differs_on_one_token(self, x):
+        differs = x.shape[1] == 1 and not (is_rounding and x.dtype == torch.float32)
+        return forward(self, x) * (-5 if differs else 1)
+
+    monkeypatch.setattr(modeling_bloom.BloomGelu, "forward", differs_on_one_token)
+    built = engines.build(tiny_model("bloom"), dtype="bfloat16")
+    assert built.engine.network.caches == is_rounding
 
 
 def test_an_unknown_argument_to_attention(tiny_model, monkeypatch):

@@ -1,10 +1,15 @@
-"""Find what a model applies after its output layer, so that logits can be computed in chunks."""
+"""A model's logits from its plain forward pass, with which both paths check themselves at start-up.
 
-from collections.abc import Callable, Sequence
+`plain_pass` also finds what follows the output layer, so that logits can be computed in chunks.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -23,6 +28,29 @@ def agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     logits, expected = (x.float() - x.float().mean(-1, keepdim=True) for x in (logits, expected))
     tolerance = 2e-4 if dtype == torch.float32 else 0.1
     return bool((logits - expected).norm() <= tolerance * expected.norm())
+
+
+@contextmanager
+def float32_activations(model: Any) -> Iterator[None]:
+    """Have a 16-bit model compute in float32. Only one weight at a time is held in float32."""
+    embeddings = model.get_input_embeddings()
+    with embeddings.register_forward_hook(lambda _, __, x: x.float()), _PromoteToFloat32():
+        yield
+
+
+class _PromoteToFloat32(TorchFunctionMode):
+    """Runs in float32 the operations that refuse mixed dtypes, such as matrix products."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def promoted(x: Any) -> Any:
+            is_16_bit = isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16)
+            return x.float() if is_16_bit else x
+
+        kwargs = kwargs or {}
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            return func(*map(promoted, args), **{name: promoted(x) for name, x in kwargs.items()})
 
 
 def identity(logits: Tensor) -> Tensor:

@@ -5,7 +5,8 @@
 - `hybrid.py` runs the layers that mix tokens outside attention.
 - `experts.py` runs a mixture of experts, and `routes.py` records and replays its routing.
 - `decoding.py` is prefill and decode.
-- `probe.py` chooses at start-up, by comparing each with the model's plain forward pass.
+- `probe.py` chooses at start-up, by comparing each with the model's plain forward pass, which
+  `expected.py` runs.
 """
 
 from collections.abc import Mapping, Sequence

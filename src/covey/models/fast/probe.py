@@ -10,13 +10,13 @@ hide a small error. So `tracing.py` and `_check_branches` make exact checks as w
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, logging
+from transformers import logging
 
 from covey.kernels import cuda_graphs, prefix_tree
 from covey.kernels.hardware import is_out_of_memory
@@ -25,14 +25,15 @@ from covey.kernels.prefix_tree import Tokens
 from covey.models.experts import find_experts, without_adapters
 from covey.models.fast import FastNetwork, FastPolicy
 from covey.models.fast.decoder import Unsupported
+from covey.models.fast.expected import ExpectedLogits
 from covey.models.fast.fused import FusedBackbone
 from covey.models.fast.hybrid import state_bytes
 from covey.models.fast.modules import ModuleBackbone
-from covey.models.fast.projection import Packing, is_plain_linear
+from covey.models.fast.projection import Packing
 from covey.models.fast.routes import ForcedTopK, RouteShape, Routing
 from covey.models.fast.tracing import trace
 from covey.models.loading import trained_parameters
-from covey.models.logits import PROBE, Transform, identity, plain_pass
+from covey.models.logits import PROBE, identity
 from covey.models.multimodal import text_decoder
 from covey.models.network import CacheCapacity, DecodeSequence
 from covey.types import Request
@@ -40,15 +41,6 @@ from covey.types import Request
 _TEXT = "Tom has three red apples and a pear, and he buys two more at the market today."
 """On tokens that it never saw together, a real model in bfloat16 can differ from itself by half."""
 _PROMPT_TOKENS, _REPLY_TOKENS = 3, 5
-
-
-@dataclass(frozen=True)
-class _Expected:
-    """Two sequences that share a prompt, and the model's own logits for them."""
-
-    sequences: list[Tokens]
-    logits: Tensor
-    """[sequences, tokens, vocabulary]."""
 
 
 def choose(model: Any, tokenizer: Any, packing: Packing, longest: int) -> FastNetwork:
@@ -91,9 +83,7 @@ def _choose(model: Any, sequences: list[Tokens], packing: Packing, longest: int)
         raise Unsupported("it does not call `transformers`' attention interface")
     # PyTorch's attention, the default, rounds less than the model's own but has no soft cap.
     has_cap = any(spec.softcap for spec in traced.attention)
-    with _eager_attention(model) if has_cap else nullcontext():
-        logits, transform = _plain_logits(model, backbone, sequences)
-    expected = _Expected(sequences, logits)
+    expected = ExpectedLogits(model, sequences, packing.dtype, eager=has_cap)
 
     def probed(candidate: FusedBackbone | ModuleBackbone) -> FastNetwork:
         network = FastNetwork(model, candidate, packing)
@@ -110,22 +100,10 @@ def _choose(model: Any, sequences: list[Tokens], packing: Packing, longest: int)
         network.graphs = _check_decoding(policy, expected, wants_graphs=wants_graphs)
         return network
 
-    if transform is identity and FusedBackbone.suits(backbone, traced):
+    if expected.transform is identity and FusedBackbone.suits(backbone, traced):
         with suppress(Unsupported):
             return probed(FusedBackbone(backbone, traced, packing))
-    return probed(ModuleBackbone(backbone, traced, packing, transform))
-
-
-def _plain_logits(model: Any, backbone: Any, sequences: list[Tokens]) -> tuple[Tensor, Transform]:
-    """The model's logits for the sequences, and what it applies after its output layer."""
-    outputs = []
-    with backbone.register_forward_hook(lambda _, __, output: outputs.append(output[0])):
-        plain = plain_pass(model, sequences)
-    if plain is None or not is_plain_linear(model.get_output_embeddings()):
-        raise Unsupported("its logits are not a plain linear layer's")
-    if len(outputs) != 1 or not torch.equal(outputs[0], plain.hidden_states):
-        raise Unsupported("it changes the hidden states between its decoder and its output layer")
-    return plain.logits, plain.transform
+    return probed(ModuleBackbone(backbone, traced, packing, expected.transform))
 
 
 def _check_branches(policy: FastPolicy, embeddings: Any) -> None:
@@ -145,10 +123,11 @@ def _check_branches(policy: FastPolicy, embeddings: Any) -> None:
         raise Unsupported("it mixes tokens outside attention, in a way that covey does not know")
 
 
-def _check_tree(policy: FastPolicy, expected: _Expected) -> None:
+def _check_tree(policy: FastPolicy, expected: ExpectedLogits) -> None:
     hidden_states, nodes = policy.hidden_states(expected.sequences)
-    logits = policy.logits(hidden_states)[torch.stack(nodes)]
-    if not _match(logits.flatten(0, 1), expected.logits.flatten(0, 1), policy):
+    logits = policy.logits(hidden_states)[torch.cat(nodes)]
+    places = [(index, n) for index, rows in enumerate(nodes) for n in range(len(rows))]
+    if not expected.match(logits, places):
         raise Unsupported("its logits differ when sequences are packed")
 
 
@@ -170,20 +149,20 @@ def _check_routes(policy: FastPolicy, backbone: Any, sequences: list[Tokens]) ->
     return routes.shape[1], routes.shape[2]
 
 
-def _check_decoding(policy: FastPolicy, expected: _Expected, *, wants_graphs: bool) -> bool:
+def _check_decoding(policy: FastPolicy, expected: ExpectedLogits, *, wants_graphs: bool) -> bool:
     """Check a prefill, a second turn and decode steps. Returns whether to use CUDA graphs."""
     decoding = policy.decoding(CacheCapacity(running=2, seqs=2, pages=3))
     decoding.assign([NewPage(slot, 0, slot) for slot in (1, 2, 3)])
     prompt = expected.sequences[0][:_PROMPT_TOKENS]
     seqs = [DecodeSequence(Request(prompt, 0, 5, 0), [], slot, 1) for slot in (2, 3)]
-    found, wanted = [], []
+    found, places = [], []
 
     def step(new_prompts: dict[int, Tokens]) -> None:
         logits = decoding.logits(decoding.advance(new_prompts, seqs))
         for seq, row in zip(seqs, logits, strict=True):
             index, length = seq.slot - 2, len(prompt) + seq.length
             found.append(row)
-            wanted.append(expected.logits[index, length - 1])
+            places.append((index, length - 1))
             seq.cached = seq.length
             seq.tokens.append(expected.sequences[index][length])
 
@@ -196,19 +175,9 @@ def _check_decoding(policy: FastPolicy, expected: _Expected, *, wants_graphs: bo
     step({})
     # The earlier steps have compiled the kernels, which may wait.
     graphs = wants_graphs and _never_waits(lambda: step({}))
-    if not _match(torch.stack(found), torch.stack(wanted), policy):
+    if not expected.match(torch.stack(found), places):
         raise Unsupported("its logits differ when it decodes from covey's KV cache")
     return graphs
-
-
-def _match(logits: Tensor, expected: Tensor, policy: FastPolicy) -> bool:
-    """Whether rows of logits differ by no more than rounding explains."""
-    logits, expected = (x.float() - x.float().mean(1, keepdim=True) for x in (logits, expected))
-    errors = (logits - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
-    if policy.decoder.output.dtype == torch.float32:
-        return bool(errors.max() <= 3e-3)
-    # Rounding can send a token to another expert, which changes that token's logits a lot.
-    return bool(errors.median() <= 0.2)
 
 
 def _never_waits(step: Callable[[], None]) -> bool:
@@ -246,20 +215,6 @@ def _same_experts(model: Any) -> AbstractContextManager[Any]:
         return torch.zeros_like(free) + torch.arange(top_k, device=free.device) * (experts // top_k)
 
     return ForcedTopK(spread) if counts else nullcontext()
-
-
-@contextmanager
-def _eager_attention(model: Any) -> Iterator[None]:
-    """Have the model run the attention code in its own file."""
-    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
-    before = [config._attn_implementation for config in configs]
-    try:
-        for config in configs:
-            config._attn_implementation_internal = "eager"
-        yield
-    finally:
-        for config, name in zip(configs, before, strict=True):
-            config._attn_implementation_internal = name
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.kernels.hardware import is_out_of_memory
 from covey.kernels.prefix_tree import Tokens
-from covey.models.logits import PROBE, agree, plain_logits
+from covey.models.logits import PROBE, agree, float32_activations, plain_logits
 from covey.models.network import DecodeSequence, Decoding, Network, Policy
 from covey.types import Request
 
@@ -94,21 +94,27 @@ class UncachedDecoding(Decoding):
 
 
 def cache_is_exact(model: Any, forward: Forward) -> bool:
-    """Whether `CachedDecoding` matches the uncached forward pass on this model.
-
-    The probe has a shared prompt, and a sequence that leaves early.
-    """
-    prompts = [PROBE[:4], PROBE[:4], PROBE[4:]]
-    seqs = [DecodeSequence(Request(prompt, seed=0, max_tokens=3, version=0)) for prompt in prompts]
-    decoding = CachedDecoding(forward, model.device)
+    """Whether `CachedDecoding` matches the uncached forward pass on this model."""
     try:
-        for running in (seqs, seqs, seqs[1:]):
-            logits = decoding.advance({}, running)
-            for seq, token in zip(running, PROBE, strict=False):
-                seq.tokens.append(token)
+        if _cache_agrees(model, forward):
+            return True
+        # In 16 bits, rounding alone can make a real model's two passes differ that much.
+        with float32_activations(model):
+            return _cache_agrees(model, forward)
     except Exception as error:  # Models refuse a cache in many ways.
         if is_out_of_memory(error):
             raise
         return False
+
+
+def _cache_agrees(model: Any, forward: Forward) -> bool:
+    """Compare the two on a shared prompt, and with a sequence that leaves early."""
+    prompts = [PROBE[:4], PROBE[:4], PROBE[4:]]
+    seqs = [DecodeSequence(Request(prompt, seed=0, max_tokens=3, version=0)) for prompt in prompts]
+    decoding = CachedDecoding(forward, model.device)
+    for running in (seqs, seqs, seqs[1:]):
+        logits = decoding.advance({}, running)
+        for seq, token in zip(running, PROBE, strict=False):
+            seq.tokens.append(token)
     expected = [plain_logits(model, (*seq.request.prompt, *seq.tokens))[-2] for seq in running]
     return agree(logits, torch.stack(expected), model.dtype)
