@@ -153,23 +153,27 @@ def test_memory_follows_the_tokens_and_not_max_tokens(tiny_model, monkeypatch, k
 
 
 @pytest.mark.parametrize(
-    ("family", "kernels"),
+    ("family", "kernels", "options"),
     [
-        ("llama", "auto"),
-        ("llama", "plain"),
-        ("qwen3", "plain"),
-        ("gpt2", "auto"),
-        ("gemma2", "auto"),
-        ("gemma3_text", "plain"),
-        ("phi3", "auto"),
-        ("mixtral", "auto"),
-        ("lfm2", "auto"),
-        ("bloom", "auto"),
+        ("llama", "auto", {}),
+        ("llama", "plain", {}),
+        ("qwen3", "plain", {}),
+        ("qwen3", "auto", {"rank": 0, "dtype": "bfloat16"}),
+        ("qwen3", "plain", {"rank": 0, "dtype": "bfloat16"}),
+        ("gpt2", "auto", {}),
+        ("gemma2", "auto", {}),
+        ("gemma3_text", "plain", {}),
+        ("phi3", "auto", {}),
+        ("mixtral", "auto", {}),
+        ("lfm2", "auto", {}),
+        ("bloom", "auto", {}),
     ],
 )
-def test_the_footprint_covers_what_autograd_keeps(tiny_model, monkeypatch, family, kernels):
+def test_the_footprint_covers_what_autograd_keeps(
+    tiny_model, monkeypatch, family, kernels, options
+):
     monkeypatch.setenv("COVEY_KERNELS", kernels)
-    built, kept = engines.build(tiny_model(family, num_hidden_layers=8)), {}
+    built, kept = engines.build(tiny_model(family, num_hidden_layers=8), **options), {}
     # Where a prompt is shared, it must cost nothing more for each of its completions.
     prompt = (7,) * 200 if family not in tiny.GENERAL_FAMILIES else ()
 

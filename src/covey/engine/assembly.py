@@ -200,11 +200,15 @@ class Engine:
         # The margin covers the estimates' error, and lets a resumed run find the same budget.
         memory = wanted if wanted and wanted <= free * 0.9 else max(int(free * 0.7), _LEAST_MEMORY)
         fast = self.network if isinstance(self.network, FastNetwork) else None
+        # To train a norm's weight, the reference kernels keep its inputs in float32.
+        keeps_norms = type(self.network.kernels) is Kernels and any(
+            "norm" in name for name in self._parameters
+        )
         footprint = Footprint.of(
             self._source.config,
             self.dtype.itemsize,
             fast.backbone.trace if fast else None,
-            fused=bool(fast and fast.is_fused),
+            fused=bool(fast and fast.is_fused) and not keeps_norms,
             has_experts=any("experts" in name for name, _ in self.model.named_parameters()),
             keeps_logits=isinstance(self.network, GeneralNetwork) and not self.network.transform,
         )
