@@ -16,7 +16,7 @@ from covey.models.multimodal import text_decoder
 from covey.models.source import inspect_model
 from covey.serve.model import ServedModel
 from covey.types import Weights
-from tests import published, runs, tiny
+from tests import engines, published, runs, tiny
 from tests.models.test_source import IDS, assert_sampled_by, logits
 from tests.published import is_tower
 from tests.run.folders import command
@@ -166,3 +166,11 @@ def test_vllm_gets_the_checkpoints_own_names(tmp_path):
     assert not torch.allclose(logits(full), logits(whole), atol=1e-3)
     adapted = PeftModel.from_pretrained(whole, publish("adapter").adapter)
     torch.testing.assert_close(full.state_dict(), adapted.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", published.MULTIMODAL)
+def test_a_multimodal_checkpoint_takes_the_fast_path(tmp_path, family, dtype):
+    folder = published.save(published.multimodal(family), tmp_path)
+    facts = engines.build(folder, dtype=dtype).engine.describe()
+    assert (facts["path"], facts["reason"]) == ("fast", None)
