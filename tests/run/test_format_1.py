@@ -148,3 +148,10 @@ def test_a_run_on_a_mixture_of_experts_resumes_with_the_adapter_that_it_had(
     assert runs.record(run)["engine"]["path"] == "fast"
     unbroken = load_file("unbroken-step-2.safetensors")
     torch.testing.assert_close(runs.trained_tensors(run), unbroken, atol=1e-5, rtol=0)
+
+
+def test_starting_from_a_mixture_of_experts_names_the_setting_that_it_needs(monkeypatch, capsys):
+    monkeypatch.chdir("experts")
+    assert command("train", "run.toml", "start_from=run", "out=refused") != 0
+    assert "lora.experts" in capsys.readouterr().err
+    assert command("train", "run.toml", "start_from=run", "out=new", "lora.experts=peft") == 0

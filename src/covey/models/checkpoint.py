@@ -13,6 +13,7 @@ from covey.config.settings import LoraSettings
 from covey.contracts import MERGED_FILE, WEIGHTS_FILE
 from covey.errors import InputError
 from covey.models import export, quantization
+from covey.models.experts import find_experts
 from covey.models.loading import load_start, trained_parameters
 from covey.models.lora import (
     check_mergeable,
@@ -176,7 +177,13 @@ def _fill(
         frozen = {n: t for n, t in frozen.items() if n in layers or not is_within(n, unused)}
     shapes = [{name: t.shape for name, t in tensors.items()} for tensors in (weights, parameters)]
     if shapes[0] != shapes[1]:
-        raise InputError("The checkpoint holds weights of another model or other lora settings.")
+        problem = "The checkpoint holds weights of another model or other lora settings."
+        if layers and find_experts(model):
+            problem += (
+                " Give lora.experts the value in its run's config.json, "
+                'or "peft" if there is none.'
+            )
+        raise InputError(problem)
     with torch.no_grad():
         for name, parameter in parameters.items():
             parameter.copy_(weights[name])
