@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 from transformers.models.bloom import modeling_bloom
 from transformers.models.gemma3 import modeling_gemma3
 from transformers.models.llama import modeling_llama
@@ -155,3 +157,11 @@ def test_only_a_step_that_never_waits_is_a_graph(tmp_path):
     assert graphs("gemma3_text")
     # Its rotary embedding reads the largest position on the host.
     assert not graphs("granite", rope_parameters=DYNAMIC)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_vocabulary_of_a_few_tokens_is_probed_within_it(tmp_path, family):
+    folder = tiny.save(tmp_path, family, vocab_size=7)
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate("^$ACGTN")}, []))
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="$").save_pretrained(folder)
+    assert engines.build(folder).engine.describe()["path"] == "fast"

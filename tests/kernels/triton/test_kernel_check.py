@@ -11,6 +11,8 @@ from benchmarks.gpu import kernel_check
 from covey.kernels import triton
 from covey.kernels.triton.checks import Twin
 
+pytestmark = pytest.mark.backends
+
 
 @pytest.fixture
 def job(device, monkeypatch):

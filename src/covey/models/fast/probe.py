@@ -52,7 +52,7 @@ def choose(model: Any, tokenizer: Any, packing: Packing, longest: int) -> FastNe
     logging.set_verbosity_error()  # It warns of slow reference code, which only the probe runs.
     try:
         with torch.no_grad(), _nonzero_adapters(model), _same_experts(model):
-            return _choose(model, _sequences(tokenizer), packing, longest)
+            return _choose(model, _sequences(model, tokenizer), packing, longest)
     except Unsupported:
         raise
     except Exception as error:  # A model's code can fail in any way on what it does not expect.
@@ -64,9 +64,10 @@ def choose(model: Any, tokenizer: Any, packing: Packing, longest: int) -> FastNe
         logging.set_verbosity(verbosity)
 
 
-def _sequences(tokenizer: Any) -> list[Tokens]:
+def _sequences(model: Any, tokenizer: Any) -> list[Tokens]:
     # A small tokenizer may drop what it does not know.
-    tokens = iter([*tokenizer.encode(_TEXT), *PROBE, *PROBE])
+    vocabulary = len(model.get_input_embeddings().weight)
+    tokens = (token % vocabulary for token in (*tokenizer.encode(_TEXT), *PROBE, *PROBE))
     prompt = tuple(islice(tokens, _PROMPT_TOKENS))
     return [(*prompt, *islice(tokens, _REPLY_TOKENS)) for _ in range(2)]
 
@@ -114,9 +115,11 @@ def _check_branches(policy: FastPolicy, embeddings: Any) -> None:
         inputs.append(embedded.detach().requires_grad_())
         return inputs[-1].clone()
 
+    first, *forks, last = (token % len(embeddings.weight) for token in range(5, 10))
+    branches = [(first, fork, last) for fork in sorted(forks)]
     # A policy's copy of a module has the module's hooks.
     with torch.enable_grad(), embeddings.register_forward_hook(differentiate):
-        hidden_states, nodes = policy.hidden_states([(5, 6, 9), (5, 7, 9), (5, 8, 9)])
+        hidden_states, nodes = policy.hidden_states(branches)
         [gradient] = torch.autograd.grad(hidden_states[nodes[1]].float().sin().sum(), inputs[:1])
     sizes = gradient.flatten(0, -2).float().norm(dim=1)
     if not sizes.index_fill(0, nodes[1], 0).max() <= 1e-6 * sizes.max():

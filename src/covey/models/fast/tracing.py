@@ -68,7 +68,8 @@ def trace(backbone: Any, dtype: torch.dtype, longest: int) -> Trace:
     for module in backbone.modules():
         tracer.watch(module, binding.module(module))
     positions = torch.arange(_TOKENS, device=backbone.device)[None]
-    tokens, reset = positions + 4, _tracer.set(tracer)
+    tokens = (positions + 4) % len(backbone.get_input_embeddings().weight)
+    reset = _tracer.set(tracer)
     try:
         with torch.no_grad(), run_as(Pass(_NO_CONTEXT, Kernels())), tracer:
             output = modules(input_ids=tokens, position_ids=positions, use_cache=False)
