@@ -15,7 +15,8 @@ from covey.rewards.arguments import first_reply
 from covey.rollout import references
 from covey.rollout.template import ASKED, Schemas, prefill
 from covey.rollout.tokenization import ChatTokenizer
-from covey.rollout.transcript import Transcript, TurnTokenizer
+from covey.rollout.transcript import Transcript
+from covey.rollout.turns import TurnTokenizer
 from covey.runtime.notices import warn
 from covey.seeds import derive
 from covey.types import Episode, Example, Group, Message, ReplyParts, Request, Sampling, Step
