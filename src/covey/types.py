@@ -5,6 +5,8 @@ fill in each episode's rewards, log-probabilities and advantage. The terms:
 
 - The policy is the model being trained. A sampler generates from it, and a learner updates it.
 - An episode is one attempt at an example: a single reply, or a conversation with an environment.
+- A branch is one whole token sequence of an episode: a context, and the replies sampled in it. An
+  episode has one, unless an agent rewrote its history or made requests in parallel.
 - A group is the episodes of one example in one step. Advantages compare the episodes in a group.
 - A flat group is a group whose rewards are all equal, so that comparing them teaches nothing.
 - The top-k head is the sampler's k likeliest tokens at a position, with their log-probabilities.
@@ -19,6 +21,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -32,6 +35,11 @@ Metrics = dict[str, Any]
 
 NO_TOKEN = -1
 """The id in an unused slot of `TopK.ids` or of targets. Its log-probability is -inf."""
+
+
+def branch_spans(branch_starts: Sequence[int], length: int) -> list[slice]:
+    """The slice of each branch in `length` tokens, given `Episode.branch_starts`."""
+    return [slice(start, end) for start, end in pairwise([0, *branch_starts, length])]
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,7 +196,10 @@ class Episode:
     """
 
     tokens: list[int]
-    """The ids of the prompt and of everything after it, exactly as they were sampled."""
+    """The ids of the prompt and of everything after it, exactly as they were sampled.
+
+    If the episode has several branches, they follow one another, each from its own first token.
+    """
     mask: list[int]
     """The `loss_mask`: 1 at each of the n tokens that are trained on, and 0 elsewhere."""
     logprobs: Tensor | None
@@ -219,7 +230,7 @@ class Episode:
     teacher_logprobs: Tensor | None = None
     """[n] from the teacher, untruncated. NaN where the teacher could not read what came before."""
     routes: Tensor | None = None
-    """Expert ids as in `Completion.routes`, for every token before the last trained one."""
+    """Expert ids as in `Completion.routes`, for every token before a branch's last trained one."""
     turns: list[Turn] = field(default_factory=list)
     """One record for each reply. Empty without an environment."""
     messages: list[Message] = field(default_factory=list)
@@ -236,6 +247,19 @@ class Episode:
     """Whether the episode failed and `on_error = "skip"` leaves it unscored."""
     parts: ReplyParts | None = None
     """The last reply's reasoning, content and tool calls. None if no tokenizer has parsed it."""
+    branch_starts: list[int] = field(default_factory=list)
+    """The index in `tokens` at which each branch after the first begins.
+
+    A branch sees no other. It repeats any tokens that it shares with one, and each sampled token
+    is in the loss mask of exactly one branch.
+    """
+    branch_messages: list[list[Message]] = field(default_factory=list)
+    """Each branch's whole conversation, if there are several. `messages` is the last reply's."""
+
+    @property
+    def branches(self) -> list[slice]:
+        """The slice of `tokens` and `mask` that each branch takes."""
+        return branch_spans(self.branch_starts, len(self.tokens))
 
     @property
     def failed(self) -> bool:
@@ -354,6 +378,13 @@ class TrainSequence:
     """[n] bool: whether the targets are all that truncation kept, to be renormalised over."""
     routes: Tensor | None = None
     """The experts that the sampler chose, which the learner uses in place of its router's."""
+    branch_starts: Sequence[int] = ()
+    """As in `Episode.branch_starts`."""
+
+    @property
+    def branches(self) -> list[slice]:
+        """The slice of `tokens` and `mask` that each branch takes."""
+        return branch_spans(self.branch_starts, len(self.tokens))
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ EPISODE = Schema(
         "errors": "errors",
         "skipped": "skipped",
         "parts": "parts",
+        "branch_starts": "branch_starts",
+        "branch_messages": "branch_messages",
     },
 )
 TOP_K = Schema("Head", TopK, {"ids": "ids", "logprobs": "logprobs", "complete": "complete"})
