@@ -58,7 +58,7 @@ class _StageData:
 
 
 def _read(settings: Settings, *, held_out: bool) -> _StageData:
-    section, needs_prompt = settings.data, settings.env is None
+    section, needs_prompt = settings.data, settings.needs_prompt
     rows, set_aside = split_rows(section, settings.seed, needs_prompt=needs_prompt)
     examples, note = _fit_prompts(settings, rows, "data.train")
     sampled = f", data.limit is {section.limit:,}" if section.limit else ""

@@ -127,8 +127,9 @@ def _path_settings(values: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str
     top_level = ("model", "tokenizer", "out", "start_from")
     places: list[tuple[Any, str]] = [(values, key) for key in top_level]
     # A built-in name is no path, even beside a folder of that name, as `env` often is.
-    if ".py:" in str(lookup(values, ("env", "name"))):
-        places += [(values["env"], "name")]
+    for key in ("env", "agent"):
+        if ".py:" in str(lookup(values, (key, "name"))):
+            places.append((values[key], "name"))
     places += [(teacher, "model") for teacher in values.get("teachers") or []]
     for part in (values, *_stages(values)):
         rewards = part.get("rewards") or []

@@ -13,7 +13,13 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from covey.config.sections import EnvSettings, RewardSettings, Source, TeacherSettings
+from covey.config.sections import (
+    AgentSettings,
+    EnvSettings,
+    RewardSettings,
+    Source,
+    TeacherSettings,
+)
 from covey.config.settings import Settings
 from covey.errors import InputError
 
@@ -21,7 +27,12 @@ Key = tuple[str | int, ...]
 """The path to a value, such as `("rewards", 0, "weight")`."""
 ABSENT: Any = object()
 """What `lookup` returns for a key that is not there, since None is a value."""
-_BARE_KEYS: dict[Any, str] = {EnvSettings: "name", RewardSettings: "name", TeacherSettings: "model"}
+_BARE_KEYS: dict[Any, str] = {
+    AgentSettings: "name",
+    EnvSettings: "name",
+    RewardSettings: "name",
+    TeacherSettings: "model",
+}
 """The key that a bare value stands for: `env = "guessing"` is `env.name = "guessing"`."""
 
 

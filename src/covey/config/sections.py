@@ -209,6 +209,22 @@ class EnvSettings(Section):
     """The most instances of the environment that run at once."""
 
 
+class AgentSettings(Section):
+    """Your own agent, which calls the model through an OpenAI-compatible endpoint.
+    `agent = "x"` is short for `agent = { name = "x" }`."""
+
+    name: str | Callable[..., Any]
+    """The `file.py:name` of the function that runs one episode. From Python, also the function
+    itself. It returns the episode's reward, or None to leave that to `rewards`."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Further keyword arguments for the function."""
+    timeout: PositiveFloat = 600
+    """The time limit for one episode, in seconds. Time spent waiting for the model does not
+    count."""
+    concurrency: PositiveInt = 512
+    """The most episodes that run at once."""
+
+
 class CheckpointSettings(Section):
     """How often a run saves checkpoints, and what it keeps on disk."""
 

@@ -22,6 +22,7 @@ from pydantic import (
 from covey.config import reasoning_gym
 from covey.config.algorithm import AlgorithmSettings
 from covey.config.sections import (
+    AgentSettings,
     CheckpointSettings,
     DataSettings,
     EnvSettings,
@@ -66,10 +67,10 @@ class RolloutSettings(Section):
     """Strings that end a completion. The string stays in its text."""
     max_turns: PositiveInt = 1
     """The most replies that the model gives in an episode. With an `env` or `tools` the default is
-    10."""
+    10, and with an `agent` 100."""
     max_episode_tokens: PositiveInt | None = None
     """The most tokens in an episode after its prompt, counting the model's replies and the
-    environment's."""
+    environment's. With an `agent`, each conversation has this limit to itself."""
     max_staleness: NonNegativeInt = 0
     """How many steps sampling may run ahead of learning. With 0, the two take turns."""
 
@@ -196,8 +197,8 @@ class Settings(Section):
     the weights, the optimizer state, the position in the data and the KL reference. The new run's
     steps, stages and schedule count from 1."""
     accept_changes: bool = False
-    """Resume although the code or `options` of a reward, an environment or a tool have changed. The
-    run records the change. This applies to one resume only."""
+    """Resume although the code or `options` of a reward, an environment, a tool or an agent have
+    changed. The run records the change. This applies to one resume only."""
     steps: PositiveInt = 100
     """The number of training steps. A step samples completions, scores them and updates the model.
     Raising this extends a finished run."""
@@ -218,7 +219,7 @@ class Settings(Section):
     rewards: list[RewardSettings] = Field(default_factory=list)
     """The reward functions. An episode is one completion, or one conversation with an environment,
     and its reward is the weighted sum of their scores. If all the data is from `reasoning-gym`, and
-    there is no `env` or teacher, the default is its tasks' own scorers."""
+    there is no `env`, `agent` or teacher, the default is its tasks' own scorers."""
     reward_timeout: PositiveFloat = 60
     """The time limit for one call of a reward, in seconds. A worker's start-up does not count."""
     env: EnvSettings | None = None
@@ -227,6 +228,8 @@ class Settings(Section):
     """Functions that the model may call: `calculator`, or `file.py:name`."""
     env_timeout: PositiveFloat = 60
     """The time limit for one call of an environment or a tool, in seconds."""
+    agent: AgentSettings | None = None
+    """A function that runs a whole episode with its own loop and tools, in place of `env`."""
     teachers: list[TeacherSettings] = Field(default_factory=list)
     """Teacher models for on-policy distillation. A teacher scores each token that the model
     samples."""
@@ -251,16 +254,29 @@ class Settings(Section):
     def provenance(self) -> Provenance:
         return self._provenance
 
+    @property
+    def multi_turn(self) -> bool:
+        """Whether an episode may have several replies: with an environment, tools or an agent."""
+        return bool(self.env or self.tools or self.agent)
+
+    @property
+    def needs_prompt(self) -> bool:
+        """Whether rows must have prompts. An environment or an agent may write its own."""
+        return not (self.env or self.agent)
+
     @model_validator(mode="before")
     @classmethod
     def _default_max_turns(cls, values: Any) -> Any:
-        """Raise the default of `rollout.max_turns` to 10 in a run with an `env` or `tools`."""
-        if not (isinstance(values, dict) and (values.get("env") or values.get("tools"))):
+        """Raise the default of `rollout.max_turns` in a run with an `env`, `tools` or an `agent`.
+
+        An agent has a limit of its own, so here the default only stops one that runs away.
+        """
+        if not (isinstance(values, dict) and any(map(values.get, ("env", "tools", "agent")))):
             return values
         rollout = values.get("rollout", {})
         if not isinstance(rollout, dict):
             return values
-        return values | {"rollout": {"max_turns": 10} | rollout}
+        return values | {"rollout": {"max_turns": 100 if values.get("agent") else 10} | rollout}
 
     @field_validator("optimizer")
     @classmethod
@@ -275,7 +291,7 @@ class Settings(Section):
     @classmethod
     def _default_rewards(cls, values: Any) -> Any:
         """Grade `reasoning-gym`'s tasks with their own scorers, unless something else grades."""
-        if not isinstance(values, dict) or values.get("env") or values.get("teachers"):
+        if not isinstance(values, dict) or any(map(values.get, ("env", "agent", "teachers"))):
             return values
         if not reasoning_gym.is_all_the_data(values):
             return values

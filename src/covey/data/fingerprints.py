@@ -102,7 +102,7 @@ def without_trained(
 
     If the set is the training data or a part of it, the user wants that score, and all stay.
     """
-    key, setting = _problem_key(settings.env is not None), settings.data.held_out_key(name)
+    key, setting = _problem_key(not settings.needs_prompt), settings.data.held_out_key(name)
     shared = set(map(key, held_out)).intersection(map(key, trained))
     kept = [example for example in held_out if key(example) not in shared]
     if len(kept) == len(held_out):
@@ -122,7 +122,7 @@ def without_trained(
 
 
 def _problem_key(in_env: bool) -> Callable[[Example], str]:
-    """What tells two problems apart. In an environment, rows with one prompt can differ."""
+    """What tells two problems apart. For an environment or an agent, more than the prompt."""
     return _whole_row if in_env else question_key
 
 

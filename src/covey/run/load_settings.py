@@ -27,7 +27,7 @@ Config = str | Path | Mapping[str, Any] | None
 # The settings that each use of a run needs. One that was not stored must be given again.
 _FOR_SAMPLING = ("data.system", "data.template", "data.chat_template")
 _HELD_OUT = ("data.eval", "data.eval_sets")
-_FOR_GRADING = (*_FOR_SAMPLING, "rewards", "env", "tools", "teachers", *_HELD_OUT)
+_FOR_GRADING = (*_FOR_SAMPLING, "rewards", "env", "tools", "agent", "teachers", *_HELD_OUT)
 _FOR_TRAINING = (*_FOR_GRADING, "model", "tokenizer", "data", "algorithm", "sampler", "learner")
 _OBJECT_KEY = re.compile(r"model|tokenizer|data\.(train|eval|eval_sets\.[\w-]+)")
 _FUNCTION = re.compile(r"<function [\w<>]+>")
@@ -126,7 +126,7 @@ def for_inference(
 def mask_credentials(settings: Settings) -> None:
     """Keep the credentials of the settings and of the environment out of errors and warnings."""
     in_stages = [reward for stage in settings.stages for reward in stage.rewards or []]
-    sections = [*settings.rewards, *in_stages, settings.env]
+    sections = [*settings.rewards, *in_stages, settings.env, settings.agent]
     options = [section.options for section in sections if section]
     credentials.remember_secrets([options, settings.sampler.launch])
 
@@ -142,8 +142,9 @@ def stored_defaults(folder: Path, now: Provenance, values: dict[str, Any]) -> di
     given = {*(now.given if same_recipe else values), *given_then, "out"}
     if given & _LENGTH:
         given |= _LENGTH
-    if any(key.startswith("env.") for key in given):
-        given.add("env")  # Its options belong to its name.
+    for section in ("env", "agent"):
+        if any(key.startswith(f"{section}.") for key in given):
+            given.add(section)  # Its options belong to its name.
     return {
         key: value
         for key, value in stored_values.items()

@@ -33,12 +33,12 @@ _MAY_CHANGE = (
     r"data\.train",  # The rows decide whether it is the same, whatever their file is called.
     r"data\.columns\.ignore",  # The rows' fingerprint covers its effect too.
     r"device|dtype|sampler|learner|teachers\[\d+\]\.(url|timeout)",
-    r"reward_timeout|env_timeout|env\.concurrency",
+    r"reward_timeout|env_timeout|env\.concurrency|agent\.(timeout|concurrency)",
     r"rewards\[\d+\]\.(timeout|concurrency|in_process)",
 )
 _MAY_CHANGE_KEY = re.compile(rf"(stages\[\d+\]\.)?({'|'.join(_MAY_CHANGE)})($|[.\[].*)")
 _CODE_OPTION_KEY = re.compile(
-    r"(stages\[\d+\]\.)?(rewards\[\d+\]\.(on_error|options)|env\.options)\b.*"
+    r"(stages\[\d+\]\.)?(rewards\[\d+\]\.(on_error|options)|(env|agent)\.options)\b.*"
 )
 _UNLOGGED_KEY = re.compile(r"out|accept_changes|(stages\[\d+\]\.)?data\.train\b.*")
 

@@ -1,7 +1,7 @@
 """Identify the user's code, so that a resume can refuse a run whose code has changed.
 
 Here a plugin is any function, class or object of the user's that the settings hold or name: a
-reward, an environment, a tool, a part of the algorithm, or an option of one of those.
+reward, an environment, a tool, an agent, a part of the algorithm, or an option of one of those.
 """
 
 import inspect
@@ -110,6 +110,8 @@ def _plugins(settings: Settings | StageSettings, prefix: str = "") -> Iterator[t
     if isinstance(settings, Settings):
         if settings.env:
             sections["env"] = settings.env
+        if settings.agent:
+            sections["agent"] = settings.agent
         named |= {f"tools[{index}]": tool for index, tool in enumerate(settings.tools)}
         if isinstance(settings.model, str):
             named["model"] = settings.model

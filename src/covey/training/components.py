@@ -132,7 +132,7 @@ def _rewards(settings: Settings) -> list[RewardSettings]:
 
 def split_rows(settings: Settings) -> tuple[list[Example], list[Example]]:
     """The examples to train on, and those that `data.holdout` sets aside."""
-    return data.split_rows(settings.data, settings.seed, needs_prompt=settings.env is None)
+    return data.split_rows(settings.data, settings.seed, needs_prompt=settings.needs_prompt)
 
 
 def held_out_sets(
@@ -154,7 +154,7 @@ def held_out_sets(
     for name, source in settings.data.held_out.items():
         rows = set_aside
         if source is not None:
-            rows = data.held_out_rows(settings.data, name, needs_prompt=settings.env is None)
+            rows = data.held_out_rows(settings.data, name, needs_prompt=settings.needs_prompt)
         rows = rows[: settings.eval.limit]
         with prefixed_errors(settings.data.held_out_key(name)):
             grader.check(rows)

@@ -79,7 +79,8 @@ def sample(
     settings: Settings, checkpoint: Checkpoint | None, prompt: str, count: int, temperature: float
 ) -> list[str]:
     """Return `count` replies to one prompt, from the settings' model or a run's checkpoint."""
-    settings = settings.model_copy(update={"env": None, "tools": []})  # It asks only once.
+    # It asks only once.
+    settings = settings.model_copy(update={"env": None, "tools": [], "agent": None})
     example = Example("prompt", [{"role": "user", "content": prompt}], source="PROMPT")
     with _pinned_job(checkpoint) as job:
         source, checkpoint = _find_model(settings, checkpoint)

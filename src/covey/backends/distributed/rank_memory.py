@@ -221,7 +221,7 @@ def _planned_tokens(spec: BackendSpec) -> int:
     """The longest episode to plan for. Few environments come near the model's whole context."""
     limits = []
     for stage, _ in resolve_stages(spec.settings):
-        rollout, in_turns = stage.rollout, bool(stage.env or stage.tools)
+        rollout, in_turns = stage.rollout, stage.multi_turn
         expected = max(_OPEN_ENDED_TOKENS, rollout.max_episode_tokens or rollout.max_tokens)
         limits.append(expected if in_turns else spec.longest)
     return min(spec.longest, max(limits))
