@@ -120,7 +120,7 @@ class EpisodeGenerator:
             return self.chat.unlimited.prompts([replace(example, messages=messages)])[0]
         trusted = replace(example, messages=[*example.messages, asked])
         try:
-            return self._unlimited_turn_tokenizer.first_prompt(
+            return self._unlimited_turn_tokenizer.conversation(
                 trusted, messages, episode.tools if episode else ()
             )
         except EnvError as fault:
@@ -170,7 +170,7 @@ class EpisodeGenerator:
         opened = environment.session(example) if environment else nullcontext(_SingleTurnSession())
         async with opened as session:
             messages, tools = await session.reset(), session.schemas
-            prompt = prompt or self._turn_tokenizer.first_prompt(example, messages, tools)
+            prompt = prompt or self._turn_tokenizer.conversation(example, messages, tools)
             transcript.add_context(prompt, messages or example.messages)
             while True:
                 await reply(transcript, tools or example.tools)

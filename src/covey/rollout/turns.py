@@ -45,10 +45,10 @@ class TurnTokenizer:
         self._escaper = SpecialTokenEscaper(chat.source, lambda text: chat.encode([text])[0])
         self._shown: dict[tuple[str, bool], bool] = {}
 
-    def first_prompt(
+    def conversation(
         self, example: Example, messages: list[Message], tools: Schemas
     ) -> tuple[int, ...]:
-        """Tokenize the messages that `reset` returned, with the tools on offer.
+        """Tokenize a whole conversation as a prompt, with the tools on offer.
 
         The row's messages are tokenized as in any run. Special tokens in all others are escaped.
         """
@@ -56,6 +56,7 @@ class TurnTokenizer:
         messages = [each if each in example.messages else escape(each) for each in messages]
         tools = escape(tools) or example.tools
         if tools is not example.tools and not self.template_has_tools:
+            messages = _results_as_user(list(map(_calls_as_content, messages)))
             messages, tools = _with_tool_instructions(messages, tools), []
         try:
             text = self._chat.render(replace(example, messages=messages), tools)
@@ -163,6 +164,14 @@ def _with_tool_instructions(messages: list[Message], tools: Schemas) -> list[Mes
     parts = [instructions, first["content"]]
     content = "\n\n".join(parts if first["role"] == "user" else parts[::-1])
     return [first | {"content": content}, *rest]
+
+
+def _calls_as_content(message: Message) -> Message:
+    """Write a message's tool calls in its content, in the generic format."""
+    calls = (json.dumps(c["function"], ensure_ascii=False) for c in message.get("tool_calls") or ())
+    written = [f"<tool_call>{call}</tool_call>" for call in calls]
+    content = "\n".join(filter(None, [message["content"], *written]))
+    return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
 
 
 def _results_as_user(messages: list[Message]) -> list[Message]:
