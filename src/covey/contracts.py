@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 Loss = Callable[[int, Logprobs], "Tensor"]
-"""Gives one sequence's term of the loss, from its index in the batch and its CPU logprobs."""
+"""Gives one sequence's term of the loss, from its index in the batch and its CPU logprobs.
+
+A learner may call it more than once for a sequence.
+"""
 
 
 class Scorer(Protocol):
@@ -58,6 +61,7 @@ class Learner(Protocol):
     """A training engine: it holds the trained weights and their optimizer.
 
     A learner knows no RL algorithm. The caller gives the loss as a function of log-probabilities.
+    Each branch of a sequence sees only its own tokens, and the loss sees all of them together.
     """
 
     def logprobs(

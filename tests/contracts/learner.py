@@ -11,7 +11,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from covey.errors import InputError
+from covey.learning.logprobs import train_sequence
 from covey.types import NO_TOKEN, Sampling, TrainSequence
+from tests import branching
 from tests.contracts.harness import REFUSABLE, Contract, Subject, plain_scores, trained
 from tests.contracts.sampler import assert_plain, requests
 from tests.engines import flat, trace
@@ -58,7 +60,14 @@ def assert_scores(back_end, found, traces, model):
 def assert_step_follows_autograd(back_end, traces):
     """The learner has accumulated the gradient of these traces."""
     plain, loss = back_end.plain, loss_from(0)
-    sum(loss(index, plain_scores(plain, asked)) for index, asked in enumerate(traces)).backward()
+    losses = [loss(index, plain_scores(plain, asked)) for index, asked in enumerate(traces)]
+    assert_step_descends(back_end, sum(losses))
+
+
+def assert_step_descends(back_end, plain_loss):
+    """The learner has accumulated the gradient of this loss of the plain model."""
+    plain = back_end.plain
+    plain_loss.backward()
     gradient = flat(p.grad for p in plain.parameters() if p.requires_grad)
     norm = back_end.learner.step(lr=0.5)
     if "norm" not in back_end.lacks:
@@ -89,6 +98,22 @@ class LearnerContract(Contract):
         traces = batch(back_end)[:1]
         learn(back_end.learner, traces)
         assert_step_follows_autograd(back_end, traces)
+
+    @pytest.mark.parametrize("preset", ["covey", "gspo"])
+    def test_a_step_on_branches_follows_autograd_over_each_request_alone(self, back_end, preset):
+        sequences, loss, plain_loss = branching.lesson(back_end.plain, preset)
+        back_end.learner.backward(sequences, loss)
+        assert_step_descends(back_end, plain_loss)
+
+    def test_a_branch_sees_no_other_under_the_policy_or_the_reference(self, back_end):
+        start = AutoModelForCausalLM.from_pretrained(back_end.folder)
+        sequences = [train_sequence(branching.episode_of(b), Sampling()) for b in branching.BATCH]
+        for model in (back_end.plain, start):
+            found = back_end.learner.logprobs(sequences, reference=model is start)
+            for branches, asked, scores in zip(branching.BATCH, sequences, found, strict=True):
+                expected = branching.each_request_alone(model, branches).gather(1, asked.targets)
+                back_end.assert_close(scores.logprobs, expected)
+                back_end.assert_close(scores.untruncated, expected[:, 0])
 
     def test_an_episode_does_not_see_the_one_packed_beside_it(self, back_end):
         second = trace((0, 5, 6, 2), [20, 21, 22])

@@ -38,12 +38,15 @@ def test_each_distinct_prefix_is_one_node_that_sees_exactly_its_ancestors(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_split_keeps_every_sequence_and_the_limit(seed):
     everything = sequences(seed)
-    parts = split(everything, limit=6, enough=4)
-    assert sorted(index for part in parts for index in part) == list(range(len(everything)))
-    assert all(len(p) == 1 or len(prefixes(everything[i] for i in p)) <= 6 for p in parts)
+    size = 1 + seed % 3
+    bundles = [everything[at : at + size] for at in range(0, len(everything), size)]
+    parts = split(bundles, limit=6 * size, enough=4 * size)
+    assert sorted(index for part in parts for index in part) == list(range(len(bundles)))
+    for part in parts:
+        assert len(part) == 1 or len(prefixes(s for i in part for s in bundles[i])) <= 6 * size
 
 
 def test_a_long_shared_prompt_is_not_cut_unless_memory_demands_it():
-    groups = [(prompt,) * 1000 + (member,) * 30 for prompt in (8, 9) for member in range(8)]
+    groups = [[(prompt,) * 1000 + (member,) * 30] for prompt in (8, 9) for member in range(8)]
     assert split(groups, limit=10_000, enough=1024) == [list(range(8)), list(range(8, 16))]
     assert [len(part) for part in split(groups, limit=1130, enough=1024)] == [4, 4, 4, 4]

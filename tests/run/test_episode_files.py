@@ -42,6 +42,8 @@ def full_episode(**changes):
         "errors": {"b": "time-out"},
         "skipped": True,
         "parts": ReplyParts("4", "2 + 2", reasoned_first=True),
+        "branch_starts": [3],
+        "branch_messages": [[{"role": "user", "content": "a"}], [{"role": "user", "content": "b"}]],
     }
     return Episode(**values | changes)
 

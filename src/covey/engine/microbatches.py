@@ -1,11 +1,16 @@
 """Forward and backward passes over a batch, in micro-batches that fit in memory.
 
 Logits are the largest tensors, so the output layer and the loss run on chunks of a micro-batch.
+
+An episode's branches go in one micro-batch if they fit. Otherwise they are spread over several,
+and since the loss needs the whole episode, those after the first are scored beforehand.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -13,9 +18,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from covey.contracts import Loss
+from covey.engine.branches import BranchBatch, BranchKey, input_tokens, scored_positions
 from covey.engine.memory import MemoryBudget
 from covey.kernels import hardware
-from covey.kernels.prefix_tree import Tokens, offsets
+from covey.kernels.prefix_tree import offsets
 from covey.kernels.reference import Kernels
 from covey.kernels.transfers import upload
 from covey.maths.truncation import reshape
@@ -23,20 +29,26 @@ from covey.models.fast.routes import keyed_by_routes
 from covey.models.network import Network, Policy
 from covey.types import Logprobs, TrainSequence
 
+Branches = Mapping[BranchKey, TrainSequence]
+ChunkLoss = Callable[[Mapping[BranchKey, Logprobs]], Tensor]
+"""Gives the loss to differentiate, from the log-probabilities of some branches."""
+
 
 @dataclass(frozen=True)
 class MicroBatch:
-    sequences: Mapping[int, TrainSequence]
-    """Keyed by their index in the whole batch."""
+    branches: Branches
+    """In order, so that an episode's are adjacent."""
     recompute: bool
     """Whether to use activation checkpointing."""
+    scores_only: bool = False
+    """Whether this pass takes no gradient, and only finds scores that a later loss needs."""
 
 
 class MicroBatchRunner:
     """Runs forward and backward passes over a batch, one micro-batch at a time.
 
     Running out of memory halves the budget, for this batch and all later ones. A forward pass then
-    continues with the sequences that are left. A backward pass restarts the batch, because the
+    continues with the branches that are left. A backward pass restarts the batch, because the
     failed micro-batch may have added its gradient to only some of the parameters.
     """
 
@@ -47,7 +59,10 @@ class MicroBatchRunner:
     def forward(
         self, policy: Policy, batch: Sequence[TrainSequence]
     ) -> Iterator[dict[int, Logprobs]]:
-        """Yield each micro-batch's log-probabilities, keyed by index in the batch."""
+        """After each micro-batch, yield the log-probabilities of the sequences that it finished.
+
+        They are keyed by index in the batch.
+        """
         return self._run_batch(batch, policy, {}, None)
 
     def backward(
@@ -55,7 +70,7 @@ class MicroBatchRunner:
     ) -> Iterator[dict[int, Logprobs]]:
         """Like `forward`, but also add the loss's gradient to each parameter's `grad`.
 
-        After a restart, an index is yielded again.
+        After a restart, or if its branches are in several micro-batches, an index is yielded again.
         """
         return self._run_batch(batch, None, parameters, loss)
 
@@ -68,16 +83,23 @@ class MicroBatchRunner:
     ) -> Iterator[dict[int, Logprobs]]:
         hardware.reclaim()
         initial_budget, trained = self._budget, list(parameters.values())
-        pending = self._split(dict(enumerate(batch)))
+        episodes, learning = BranchBatch(batch), loss is not None
+        chunk_loss = None if loss is None else partial(episodes.summed_loss, loss)
+        pending = self._split(episodes.branches, learning=learning)
         # Training makes one backward call for each optimizer step, so it has none to copy.
         earlier_grads: dict[Tensor, Tensor] | None = None
         while pending:
+            micro_batch = pending[0]
             try:
-                with self._attempt(), torch.set_grad_enabled(loss is not None):
+                with self._attempt(), torch.set_grad_enabled(learning):
                     if earlier_grads is None:
                         earlier_grads = {p: p.grad.clone() for p in trained if p.grad is not None}
                     policy = policy or self._network.bind(parameters)
-                    scores = self._run_micro_batch(policy, pending[0], trained, loss)
+                    if micro_batch.scores_only:
+                        with torch.no_grad():
+                            scores = self._run_micro_batch(policy, micro_batch, [], None)
+                    else:
+                        scores = self._run_micro_batch(policy, micro_batch, trained, chunk_loss)
             except Exception as error:
                 if earlier_grads is not None:
                     _restore_grads(trained, earlier_grads)
@@ -85,11 +107,11 @@ class MicroBatchRunner:
                     raise
             else:
                 del pending[0]
-                yield scores
+                yield episodes.record(scores)
                 continue
-            self._shrink(pending[0], initial_budget, learning=loss is not None)
-            unfinished = {i: seq for part in pending for i, seq in part.sequences.items()}
-            pending = self._split(unfinished if loss is None else dict(enumerate(batch)))
+            self._shrink(micro_batch, initial_budget, learning=learning)
+            left = episodes.branches if learning else episodes.unscored
+            pending = self._split(left, learning=learning)
 
     def _attempt(self) -> AbstractContextManager[None]:
         """The block around one micro-batch, in which `ShardedRunner` keeps its ranks in step."""
@@ -99,24 +121,33 @@ class MicroBatchRunner:
         """For each value, the largest among the ranks that share the model."""
         return values
 
-    def _split(self, sequences: Mapping[int, TrainSequence]) -> list[MicroBatch]:
-        budget, entries = self._budget, list(sequences.items())
-        inputs = [input_tokens(seq) for seq in sequences.values()]
-        [longest] = self._largest(max(map(len, inputs), default=0))
+    def _split(self, branches: Branches, *, learning: bool) -> list[MicroBatch]:
+        budget, network = self._budget, self._network
+        tokens = [input_tokens(branch) for branch in branches.values()]
+        [longest] = self._largest(max(map(len, tokens), default=0))
         recompute = longest > budget.token_limit(recompute=False)
         limit = budget.token_limit(recompute=recompute)
         # Tokens whose routes differ are computed apart, and so are counted apart.
-        inputs, _ = keyed_by_routes(inputs, [seq.routes for seq in sequences.values()])
-        parts = self._network.split(inputs, limit=limit, enough=budget.enough_tokens)
-        return [MicroBatch(dict(entries[at] for at in part), recompute) for part in parts]
+        tokens, _ = keyed_by_routes(tokens, [branch.routes for branch in branches.values()])
+        inputs = dict(zip(branches, tokens, strict=True))
+        together: list[list[BranchKey]] = []
+        for keys in _by_episode(branches):
+            fits = network.count_tokens([inputs[key] for key in keys]) <= limit
+            together += [keys] if fits else [[key] for key in keys]
+        bundles = [[inputs[key] for key in keys] for keys in together]
+        micro_batches = []
+        for part in network.split(bundles, limit=limit, enough=budget.enough_tokens):
+            keys = sorted(key for index in part for key in together[index])
+            micro_batches.append(MicroBatch({key: branches[key] for key in keys}, recompute))
+        return [*_scoring_passes(micro_batches), *micro_batches] if learning else micro_batches
 
     def _shrink(self, failed: MicroBatch, initial_budget: MemoryBudget, *, learning: bool) -> None:
         """Halve the budget after a micro-batch ran out of memory, or raise if that cannot help."""
-        budget, count = self._budget, len(failed.sequences)
-        tokens = self._network.count_tokens(list(map(input_tokens, failed.sequences.values())))
-        count, tokens = self._largest(count, tokens)
-        episodes = f"{count} episodes" if count > 1 else "one episode"
-        activity = f"{'learning from' if learning else 'scoring'} {episodes} of {tokens:,} tokens"
+        budget, branches = self._budget, failed.branches
+        tokens = self._network.count_tokens(list(map(input_tokens, branches.values())))
+        count, episodes, tokens = self._largest(len(branches), len(_by_episode(branches)), tokens)
+        what = f"{episodes} episodes" if episodes > 1 else "one episode"
+        activity = f"{'learning from' if learning else 'scoring'} {what} of {tokens:,} tokens"
         if (count == budget.logit_rows == 1 and failed.recompute) or not budget.memory:
             self._budget = initial_budget  # One oversized batch should not slow all later ones.
             raise hardware.exhausted(activity)
@@ -124,10 +155,10 @@ class MicroBatchRunner:
         hardware.recover(activity)
 
     def _run_micro_batch(
-        self, policy: Policy, micro_batch: MicroBatch, trained: list[Tensor], loss: Loss | None
-    ) -> dict[int, Logprobs]:
+        self, policy: Policy, micro_batch: MicroBatch, trained: list[Tensor], loss: ChunkLoss | None
+    ) -> dict[BranchKey, Logprobs]:
         """Run the decoder layers once, then the output layer and the loss a chunk at a time."""
-        indices, sequences = list(micro_batch.sequences), list(micro_batch.sequences.values())
+        keys, sequences = list(micro_batch.branches), list(micro_batch.branches.values())
         routes = [seq.routes for seq in sequences]
         hidden_states, nodes = policy.hidden_states(
             [input_tokens(seq) for seq in sequences],
@@ -145,16 +176,15 @@ class MicroBatchRunner:
         backward = None if loss is None else _TwoStageBackward(hidden_states, trained)
         starts, max_rows = offsets([len(seq.targets) for seq in sequences]), self._budget.logit_rows
         results = {}
-        for chunk in _logit_chunks(sequences, max_rows):
+        for chunk in _logit_chunks(micro_batch.branches, max_rows):
             part = slice(starts[chunk.start], starts[chunk.stop])
             leaf = hidden_states[part].detach().requires_grad_(loss is not None)
             found = chunk_logprobs(policy, self._network.kernels, leaf, sequences[chunk], max_rows)
-            by_index = dict(zip(indices[chunk], found, strict=True))
+            by_key = dict(zip(keys[chunk], found, strict=True))
             if loss is not None and backward:
-                losses = [loss(index, scores) for index, scores in by_index.items()]
-                backward.through_output_layer(torch.stack(losses).sum(), leaf, part)
-            for index, scores in by_index.items():
-                results[index] = Logprobs(scores.logprobs.detach(), scores.untruncated.detach())
+                backward.through_output_layer(loss(by_key), leaf, part)
+            for key, scores in by_key.items():
+                results[key] = Logprobs(scores.logprobs.detach(), scores.untruncated.detach())
         if backward:
             backward.through_decoder()
         return results
@@ -199,33 +229,34 @@ def _restore_grads(parameters: list[Tensor], earlier: Mapping[Tensor, Tensor]) -
             parameter.grad = None
 
 
-def scored_positions(seq: TrainSequence) -> list[int]:
-    """The positions at which the loss mask is set."""
-    return [position for position, trained in enumerate(seq.mask) if trained]
+def _by_episode(branches: Branches) -> list[list[BranchKey]]:
+    return [list(keys) for _, keys in groupby(branches, lambda key: key.episode)]
 
 
-def input_tokens(seq: TrainSequence) -> Tokens:
-    """The tokens that the model must read: all before the last scored token."""
-    positions = scored_positions(seq)
-    if not positions or positions[0] == 0 or len(positions) != len(seq.targets):
-        raise ValueError("A sequence needs a prompt, and one row of targets per masked token.")
-    return tuple(seq.tokens[: positions[-1]])
+def _scoring_passes(micro_batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+    """Passes that score the branches which come later than their episode's first micro-batch."""
+    begun: set[int] = set()
+    for each in micro_batches:
+        if later := {key: branch for key, branch in each.branches.items() if key.episode in begun}:
+            yield MicroBatch(later, each.recompute, scores_only=True)
+        begun |= {key.episode for key in each.branches}
 
 
-def _logit_chunks(sequences: Sequence[TrainSequence], max_rows: int) -> Iterator[slice]:
-    """Group neighbours that share their sampling settings into at most `max_rows` rows of logits.
+def _logit_chunks(branches: Branches, max_rows: int) -> Iterator[slice]:
+    """Group episodes that share their sampling settings into at most `max_rows` rows of logits.
 
-    A sequence with more scored tokens than that is a chunk by itself.
+    Yields slices of the branches. An episode with more scored tokens is a chunk by itself.
     """
-    start = used = 0
-    for index, seq in enumerate(sequences):
-        first = sequences[start]
-        alike = (seq.sampling, seq.targets.shape[1]) == (first.sampling, first.targets.shape[1])
-        if index > start and (not alike or used + len(seq.targets) > max_rows):
-            yield slice(start, index)
-            start, used = index, 0
-        used += len(seq.targets)
-    yield slice(start, len(sequences))
+    start = end = used = 0
+    previous = None
+    for keys in _by_episode(branches):
+        rows = sum(len(branches[key].targets) for key in keys)
+        kind = branches[keys[0]].sampling, branches[keys[0]].targets.shape[1]
+        if used and (kind != previous or used + rows > max_rows):
+            yield slice(start, end)
+            start, used = end, 0
+        end, used, previous = end + len(keys), used + rows, kind
+    yield slice(start, end)
 
 
 def chunk_logprobs(

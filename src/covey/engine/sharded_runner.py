@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from covey.contracts import Loss
+from covey.engine.branches import BranchKey
 from covey.engine.memory import MemoryBudget
-from covey.engine.microbatches import MicroBatch, MicroBatchRunner
+from covey.engine.microbatches import Branches, ChunkLoss, MicroBatch, MicroBatchRunner
 from covey.models.network import Policy
 from covey.models.sharding import lockstep
 from covey.models.sharding.network import ShardedNetwork, ShardedPolicy
@@ -48,25 +49,31 @@ class ShardedRunner(MicroBatchRunner):
     def _largest(self, *values: int) -> Sequence[int]:
         return lockstep.largest(*values)
 
-    def _split(self, sequences: Mapping[int, TrainSequence]) -> list[MicroBatch]:
+    def _split(self, branches: Branches, *, learning: bool) -> list[MicroBatch]:
         with lockstep.together():
             # Under tensor parallelism, ranks with the same sequences must cut them alike.
             self._budget = replace(self._budget, memory=-self._largest(-self._budget.memory)[0])
-            parts = super()._split(sequences)
-            count, recompute = self._largest(len(parts), any(part.recompute for part in parts))
-        return parts + [MicroBatch({}, bool(recompute))] * (count - len(parts))
+            parts = super()._split(branches, learning=learning)
+            scoring = sum(part.scores_only for part in parts)
+            others = len(parts) - scoring
+            most_scoring, most_others, recompute = self._largest(
+                scoring, others, any(part.recompute for part in parts)
+            )
+        idle = MicroBatch({}, bool(recompute))
+        idle_scoring = [replace(idle, scores_only=True)] * (most_scoring - scoring)
+        return idle_scoring + parts + [idle] * (most_others - others)
 
     def _shrink(self, failed: MicroBatch, initial_budget: MemoryBudget, *, learning: bool) -> None:
         with lockstep.together():
             super()._shrink(failed, initial_budget, learning=learning)
 
     def _run_micro_batch(
-        self, policy: Policy, micro_batch: MicroBatch, trained: list[Tensor], loss: Loss | None
-    ) -> dict[int, Logprobs]:
+        self, policy: Policy, micro_batch: MicroBatch, trained: list[Tensor], loss: ChunkLoss | None
+    ) -> dict[BranchKey, Logprobs]:
         assert isinstance(policy, ShardedPolicy)
         leaves = self._sharded.leaves
         with policy.micro_batch():
-            if micro_batch.sequences:
+            if micro_batch.branches:
                 scores = super()._run_micro_batch(policy, micro_batch, leaves, loss)
                 self._reached |= self._sharded.reached
                 return scores

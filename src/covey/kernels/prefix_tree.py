@@ -11,6 +11,8 @@ from torch import Tensor
 from covey.kernels.transfers import upload
 
 Tokens = tuple[int, ...]
+Bundle = Sequence[Tokens]
+"""Sequences that must be computed together, such as the branches of one episode."""
 
 
 @dataclass(frozen=True)
@@ -82,20 +84,20 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> PrefixTree:
     )
 
 
-def split(sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[int]]:
-    """Divide the sequences' indices into micro-batches whose trees have at most `limit` nodes.
+def split(bundles: Sequence[Bundle], *, limit: int, enough: int) -> list[list[int]]:
+    """Divide the bundles' indices into micro-batches whose trees have at most `limit` nodes.
 
     Once a tree has `enough / 2` nodes, it ends wherever the next tree would repeat little of it. A
-    sequence that is longer than the limit is a tree by itself.
+    bundle that is larger than the limit is a tree by itself.
     """
     trees: list[list[int]] = []
     size = 0
-    for index, shared in sorted_with_overlap(sequences):
-        grown = size + len(sequences[index]) - shared
+    for index, nodes, shared in sorted_bundles(bundles):
+        grown = size + nodes - shared
         cheap_cut = size >= enough // 2 and shared <= size // 16
         if not trees or grown > limit or cheap_cut:
             trees.append([])
-            grown = len(sequences[index])
+            grown = nodes
         trees[-1].append(index)
         size = grown
     return trees
@@ -118,3 +120,14 @@ def sorted_with_overlap(sequences: Sequence[Tokens]) -> Iterator[tuple[int, int]
         pairs = enumerate(zip(previous, sequences[index], strict=False))
         yield index, next((at for at, (a, b) in pairs if a != b), len(previous))
         previous = sequences[index]
+
+
+def sorted_bundles(bundles: Sequence[Bundle]) -> Iterator[tuple[int, int, int]]:
+    """Yield each bundle's index in sorted order, its nodes, and how many the last one has too."""
+    previous: Bundle = ()
+    previous_nodes = 0
+    for index in sorted(range(len(bundles)), key=lambda index: sorted(bundles[index])):
+        bundle = bundles[index]
+        nodes = count_nodes(bundle)
+        yield index, nodes, previous_nodes + nodes - count_nodes([*previous, *bundle])
+        previous, previous_nodes = bundle, nodes

@@ -4,6 +4,7 @@ Each costs a forward pass, so an episode gets only those that the algorithm will
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -34,20 +35,22 @@ def train_sequence(episode: Episode, sampling: Sampling, *, top_k: bool = False)
     The targets are the sampled tokens. The sampler's top k follow them if `top_k` is set, or if
     sampling was truncated, since the learner must then renormalise over the same tokens.
     """
+    untruncated = _untruncated_sequence(episode, sampling)
     if episode.injected:  # never drawn from the truncated distribution, and often outside it
-        return _untruncated_sequence(episode, sampling)
-    targets = torch.tensor(episode.completion_ids)[:, None]
+        return untruncated
+    sequence = replace(untruncated, sampling=sampling, routes=episode.routes)
     if episode.head is None or not (top_k or sampling.truncates):
-        return TrainSequence(episode.tokens, episode.mask, targets, sampling, routes=episode.routes)
-    targets = torch.cat([targets, episode.head.ids], dim=1)
+        return sequence
+    targets = torch.cat([sequence.targets, episode.head.ids], dim=1)
     complete = episode.head.complete if sampling.truncates else None
-    return TrainSequence(episode.tokens, episode.mask, targets, sampling, complete, episode.routes)
+    return replace(sequence, targets=targets, complete=complete)
 
 
 def _untruncated_sequence(episode: Episode, sampling: Sampling) -> TrainSequence:
     """An episode for a model that did not sample it: no truncation, and no replayed experts."""
     targets = torch.tensor(episode.completion_ids)[:, None]
-    return TrainSequence(episode.tokens, episode.mask, targets, Sampling(sampling.temperature))
+    plain, starts = Sampling(sampling.temperature), episode.branch_starts
+    return TrainSequence(episode.tokens, episode.mask, targets, plain, branch_starts=starts)
 
 
 def _annotate(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from covey.kernels.cuda_graphs import CudaGraphs
 from covey.kernels.kv_cache import NewPage
-from covey.kernels.prefix_tree import Tokens
+from covey.kernels.prefix_tree import Bundle, Tokens
 from covey.kernels.reference import Kernels
 from covey.types import Request
 
@@ -158,8 +158,8 @@ class Network(Protocol):
     def refresh(self) -> None:
         """Prepare the model's frozen weights again, after they were replaced."""
 
-    def split(self, sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[int]]:
-        """Divide the sequences' indices into micro-batches that compute at most `limit` tokens.
+    def split(self, bundles: Sequence[Bundle], *, limit: int, enough: int) -> list[list[int]]:
+        """Divide the bundles' indices into micro-batches that compute at most `limit` tokens.
 
         A micro-batch of `enough` tokens already runs at full speed.
         """

@@ -22,7 +22,7 @@ def test_no_other_cuts_give_a_smaller_largest_share(as_trees):
             for _ in range(dice.randint(1, 9))
         ]
         ranks, ordered = dice.randint(1, 4), sorted(sequences)
-        shares = split_batch(sequences, ranks, as_trees=as_trees)
+        shares = split_batch([[each] for each in sequences], ranks, as_trees=as_trees)
         assert len(shares) <= ranks
         assert sorted(index for share in shares for index in share) == list(range(len(sequences)))
         best = min(
@@ -33,8 +33,15 @@ def test_no_other_cuts_give_a_smaller_largest_share(as_trees):
 
 
 def test_one_long_episode_weighs_as_much_as_many_short_ones():
-    sequences = [(9,) * 40, *((n, n, n, n) for n in range(10, 20))]
-    assert split_batch(sequences, 2, as_trees=True) == [[0], list(range(1, 11))]
+    episodes = [[(9,) * 40], *([(n, n, n, n)] for n in range(10, 20))]
+    assert split_batch(episodes, 2, as_trees=True) == [[0], list(range(1, 11))]
+
+
+def test_branches_weigh_what_a_rank_computes_of_them():
+    forks = [(9,) * 9 + (last,) for last in range(3)]
+    episodes = [forks, *([(n,) * 6] for n in range(10, 15))]
+    assert split_batch(episodes, 2, as_trees=True) == [[0, 1, 2], [3, 4, 5]]
+    assert split_batch(episodes, 2, as_trees=False) == [[0], [1, 2, 3, 4, 5]]
 
 
 def test_an_empty_batch_gives_nobody_work():

@@ -12,13 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.config.settings import LoraSettings, OptimizerSettings
 from covey.engine.assembly import Engine
+from covey.engine.memory import MemoryBudget
 from covey.errors import CollectiveError, InputError, PeerError, RunError
 from covey.kernels import hardware
 from covey.models.dtensors import local_shard
 from covey.models.fast import FastPolicy
 from covey.models.fast.binding import Binding
 from covey.models.source import inspect_model
-from tests import tiny
+from tests import branching, tiny
 from tests.models.sharding import support
 from tests.models.sharding.support import BATCH, loss_of
 
@@ -177,6 +178,22 @@ def test_running_out_of_memory_on_one_rank_counts_each_gradient_once(
         support.assert_plain_gradients(built, times=2 + points)
 
     ranks.run(run, folders[model])
+
+
+def test_branches_that_exceed_one_ranks_micro_batch_keep_all_ranks_in_step(ranks, folders):
+    def run(folder):
+        built = support.build(folder, support.mesh())
+        batch, loss, expected = branching.lesson(built.twin, "gspo")
+        share = [[0, 1], [2], [], [3]][distributed.get_rank()]
+        own = replace(loss, inputs=[loss.inputs[index] for index in share])
+        with patch.object(MemoryBudget, "token_limit", lambda _, recompute: 24):
+            built.learner.backward([batch[index] for index in share], own)
+        expected.backward()
+        for name, found in support.summed_gradients(built).items():
+            plain = built.twin.get_parameter(name).grad
+            assert (found - plain).norm() <= 1e-4 * plain.norm() + 1e-6, name
+
+    ranks.run(run, folders["dense"])
 
 
 def test_errors_on_one_rank_reach_the_caller_and_change_nothing(ranks, folders):

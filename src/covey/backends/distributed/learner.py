@@ -14,7 +14,7 @@ from torch import Tensor
 
 from covey.backends.distributed.workers import WorkerGroup
 from covey.contracts import Loss
-from covey.kernels.prefix_tree import Tokens, sorted_with_overlap
+from covey.kernels.prefix_tree import Bundle, sorted_bundles
 from covey.maths.loss import MinibatchLoss
 from covey.models.sharding.layout import Layout
 from covey.models.streaming import NamedTensors
@@ -95,8 +95,9 @@ class RemoteLearner:
         """Send each rank `call(its sequences, their indices)`, and put the replies in order."""
         if not batch:
             return []
-        layout, sequences = self._layout, [tuple(sequence.tokens) for sequence in batch]
-        shares = split_batch(sequences, layout.data_parallel, as_trees=self._as_trees)
+        layout = self._layout
+        episodes = [[tuple(seq.tokens[branch]) for branch in seq.branches] for seq in batch]
+        shares = split_batch(episodes, layout.data_parallel, as_trees=self._as_trees)
         if layout.splits_model:
             shares += [[]] * (layout.data_parallel - len(shares))
         calls = [call([batch[index] for index in share], share) for share in shares]
@@ -116,27 +117,30 @@ def _loss_of_part(loss: Loss, indices: Sequence[int]) -> Loss:
     return lambda index, scores: loss(indices[index], scores)
 
 
-def split_batch(sequences: Sequence[Tokens], ranks: int, *, as_trees: bool) -> list[list[int]]:
-    """Split the sequences' indices between at most `ranks` ranks, balancing their tokens.
+def split_batch(episodes: Sequence[Bundle], ranks: int, *, as_trees: bool) -> list[list[int]]:
+    """Split the episodes' indices between at most `ranks` ranks, balancing their tokens.
 
-    The sequences are sorted and then cut, so those with a common prefix stay together, and the cuts
-    minimize the largest share. With `as_trees`, a rank computes a common prefix only once, so a cut
-    between two sequences costs their prefix again.
+    An episode is its branches, which stay on one rank for its loss. The episodes are sorted and
+    then cut, so those with a common prefix stay together, and the cuts minimize the largest share.
+    With `as_trees`, a rank computes a common prefix only once, so a cut costs that prefix again.
     """
-    order = [(index, shared if as_trees else 0) for index, shared in sorted_with_overlap(sequences)]
+    order = list(sorted_bundles(episodes))
+    if not as_trees:
+        order = [(index, sum(map(len, episodes[index])), 0) for index, _, _ in order]
 
     def cut(limit: int) -> list[list[int]]:
         shares: list[list[int]] = []
         load = 0
-        for index, shared in order:
-            load += len(sequences[index]) - shared
+        for index, size, shared in order:
+            load += size - shared
             if not shares or load > limit:
                 shares.append([])
-                load = len(sequences[index])
+                load = size
             shares[-1].append(index)
         return shares
 
-    limits = range(max(map(len, sequences), default=0), sum(map(len, sequences)) + 1)
+    sizes = [size for _, size, _ in order]
+    limits = range(max(sizes, default=0), sum(sizes) + 1)
     return cut(limits[bisect_left(limits, True, key=lambda limit: len(cut(limit)) <= ranks)])
 
 

@@ -1,11 +1,12 @@
 """Convert between covey's `TrainSequence` and the SDK's `Datum`.
 
 A `TrainSequence` has targets only at its masked tokens, and a `Datum` has them at every position.
-The SDK cuts a batch into requests, but never a datum. So a sequence whose targets are too large for
+A datum is one run of tokens, so each branch of a sequence is sent apart.
+The SDK cuts a batch into requests, but never a datum. So a branch whose targets are too large for
 one request becomes several data, each with all of its tokens and some of the targets' columns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from covey.engine.microbatches import scored_positions
+from covey.engine.branches import input_tokens, join_branches, scored_positions, split_branches
 from covey.runtime.notices import warn
 from covey.types import NO_TOKEN, Logprobs, Sampling, TrainSequence
 
@@ -29,36 +30,41 @@ class DatumBatch:
     """A batch as the SDK's `data`, none of which has more than `max_bytes`."""
 
     def __init__(self, batch: Sequence[TrainSequence], max_bytes: int) -> None:
-        self._batch = batch
-        by_sequence = [_to_data(sequence, max_bytes) for sequence in batch]
-        self._counts = list(map(len, by_sequence))
-        self.data = [datum for data in by_sequence for datum in data]
+        self._branches = [
+            [(branch, _to_data(branch, max_bytes)) for branch in split_branches(sequence)]
+            for sequence in batch
+        ]
+        self.data = [datum for each in self._branches for _, data in each for datum in data]
 
     def by_sequence(self, outputs: Sequence[Tensor]) -> list[list[Tensor]]:
         """Group the service's log-probabilities, one tensor for each datum, by their sequence."""
         remaining = iter(outputs)
-        return [list(islice(remaining, count)) for count in self._counts]
+        counts = (sum(len(data) for _, data in each) for each in self._branches)
+        return [list(islice(remaining, count)) for count in counts]
 
     def logprobs(self, index: int, outputs: Sequence[Tensor]) -> Logprobs:
         """The [n, k] log-probabilities of a sequence's targets, from the outputs for its data."""
-        sequence = self._batch[index]
-        rows = _target_rows(sequence)
-        found = torch.cat([output.reshape(rows[-1] + 1, -1)[rows] for output in outputs], dim=1)
-        found = functional.pad(found, (0, sequence.targets.shape[1] - found.shape[1]))
-        found = found.masked_fill(sequence.targets == NO_TOKEN, -torch.inf)
-        return Logprobs(found, found[:, 0])
+        remaining, branches = iter(outputs), self._branches[index]
+        return join_branches(
+            [_logprobs(branch, islice(remaining, len(data))) for branch, data in branches]
+        )
+
+
+def _logprobs(branch: TrainSequence, outputs: Iterable[Tensor]) -> Logprobs:
+    rows = _target_rows(branch)
+    found = torch.cat([output.reshape(rows[-1] + 1, -1)[rows] for output in outputs], dim=1)
+    found = functional.pad(found, (0, branch.targets.shape[1] - found.shape[1]))
+    found = found.masked_fill(branch.targets == NO_TOKEN, -torch.inf)
+    return Logprobs(found, found[:, 0])
 
 
 def _to_data(sequence: TrainSequence, max_bytes: int) -> list[Any]:
-    """Build a sequence's data, with targets [positions, columns], or [positions] for one column."""
-    positions = scored_positions(sequence)
+    """Build one branch's data, with targets [positions, columns], or [positions] for one column."""
     if sequence.sampling != Sampling():
         raise ValueError("Tinker scores tokens only under the model's plain distribution.")
-    if not positions or positions[0] == 0 or len(positions) != len(sequence.targets):
-        raise ValueError("A sequence needs a prompt, and one row of targets per masked token.")
+    length = len(input_tokens(sequence))
     # A service that limits its top-k leaves the last columns empty.
     width = int((sequence.targets != NO_TOKEN).any(0).nonzero().max()) + 1
-    length = positions[-1]
     targets = np.zeros((length, width), np.int64)
     targets[:, 0] = sequence.tokens[1 : length + 1]
     targets[_target_rows(sequence)] = sequence.targets[:, :width].clamp(min=0).numpy()

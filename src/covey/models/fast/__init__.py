@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from covey.kernels import hardware, prefix_tree
-from covey.kernels.prefix_tree import PrefixTree, Tokens
+from covey.kernels.prefix_tree import Bundle, PrefixTree, Tokens
 from covey.kernels.state_cache import TreeRecurrence
 from covey.models.fast.decoder import Decoder, ForwardContext
 from covey.models.fast.decoding import FastDecoding
@@ -78,8 +78,8 @@ class FastNetwork:
         decoder = self.backbone.bind(lookup, self._output.bind(lookup, int8), int8=int8)
         return FastPolicy(decoder, self.graphs, self.route_shape)
 
-    def split(self, sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[int]]:
-        return prefix_tree.split(sequences, limit=limit, enough=enough)
+    def split(self, bundles: Sequence[Bundle], *, limit: int, enough: int) -> list[list[int]]:
+        return prefix_tree.split(bundles, limit=limit, enough=enough)
 
     def count_tokens(self, sequences: Sequence[Tokens]) -> int:
         return prefix_tree.count_nodes(sequences)

@@ -57,7 +57,7 @@ class FastDecoding(Decoding):
     def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
         hardware.make_current(self._device)
         slots, prompts, at_once = [*new_prompts], [*new_prompts.values()], self._prefill_tokens
-        for part in prefix_tree.split(prompts, limit=at_once, enough=at_once):
+        for part in prefix_tree.split([[each] for each in prompts], limit=at_once, enough=at_once):
             self._prefill([slots[index] for index in part], [prompts[index] for index in part])
         stepping = [seq for seq in seqs if seq.length - seq.cached == 1]
         if len(stepping) == len(seqs):

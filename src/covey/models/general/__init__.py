@@ -18,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from covey.errors import InputError
 from covey.kernels.hardware import is_out_of_memory
-from covey.kernels.prefix_tree import Tokens
+from covey.kernels.prefix_tree import Bundle, Tokens
 from covey.kernels.reference import Kernels
 from covey.models.general.decoding import (
     CachedDecoding,
@@ -80,15 +80,17 @@ class GeneralNetwork:
     def refresh(self) -> None:
         """Do nothing, since the model's forward pass always reads its current weights."""
 
-    def split(self, sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[int]]:
+    def split(self, bundles: Sequence[Bundle], *, limit: int, enough: int) -> list[list[int]]:
         """Batch sequences of similar length together, since each is padded to the longest."""
+        widths = [max(map(len, bundle)) for bundle in bundles]
         batches: list[list[int]] = []
-        for index in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
-            last = batches[-1] if batches else []
-            if last and (len(last) + 1) * len(sequences[last[0]]) <= min(limit, enough):
-                last.append(index)
-            else:
-                batches.append([index])
+        rows = 0
+        for index in sorted(range(len(bundles)), key=lambda i: -widths[i]):
+            rows += len(bundles[index])
+            if not batches or rows * widths[batches[-1][0]] > min(limit, enough):
+                batches.append([])
+                rows = len(bundles[index])
+            batches[-1].append(index)
         return batches
 
     def count_tokens(self, sequences: Sequence[Tokens]) -> int:

@@ -87,7 +87,8 @@ class UncachedDecoding(Decoding):
     def advance(self, new_prompts: Mapping[int, Tokens], seqs: Sequence[DecodeSequence]) -> Tensor:
         sequences = [(*seq.request.prompt, *seq.tokens) for seq in seqs]
         last: dict[int, Tensor] = {}
-        for part in self.network.split(sequences, limit=self.at_once, enough=self.at_once):
+        alone = [[tokens] for tokens in sequences]
+        for part in self.network.split(alone, limit=self.at_once, enough=self.at_once):
             hidden_states, nodes = self.policy.hidden_states([sequences[index] for index in part])
             last |= {i: hidden_states[n[-1]].clone() for i, n in zip(part, nodes, strict=True)}
         return self.policy.logits(torch.stack([last[index] for index in range(len(seqs))]))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.kernels.native import heap
-from covey.kernels.prefix_tree import Tokens
+from covey.kernels.prefix_tree import Bundle, Tokens
 from covey.models.dtensors import local_shard
 from covey.models.loading import trained_parameters
 from covey.models.network import CacheCapacity, Network, Policy, Routes
@@ -43,8 +43,8 @@ class ShardedNetwork:
     def refresh(self) -> None:
         """Do nothing, since no copy of a weight is kept."""
 
-    def split(self, sequences: Sequence[Tokens], *, limit: int, enough: int) -> list[list[int]]:
-        return self.inner.split(sequences, limit=limit, enough=enough) if sequences else []
+    def split(self, bundles: Sequence[Bundle], *, limit: int, enough: int) -> list[list[int]]:
+        return self.inner.split(bundles, limit=limit, enough=enough) if bundles else []
 
     def count_tokens(self, sequences: Sequence[Tokens]) -> int:
         return self.inner.count_tokens(sequences) if sequences else 0
