@@ -1,4 +1,4 @@
-"""Call a user's environment and tools with a time limit, and turn their failures into `EnvError`.
+"""Call a user's environment, tools or agent off the sampler's thread. A failure is an `EnvError`.
 
 Plain code runs on its episode's thread, and async code on one shared event loop. All are daemon
 threads, so a call that never returns does not keep the process alive.
@@ -9,7 +9,7 @@ import concurrent.futures
 import ctypes
 import inspect
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 from threading import Lock, Thread, get_ident
@@ -32,22 +32,32 @@ _CLEAN_UP_SECONDS = 5.0
 """Seconds that cleaning up may take while the run is being stopped."""
 _BLOCKED_SECONDS = 0.05
 """A task that keeps the event loop for this long is taken to block it."""
+_INTERRUPT_SECONDS = 0.5
+"""How long an interrupted task gets to let go of the event loop."""
 
 
 class ThreadedCall:
     """One call of the user's code. If it returns an awaitable, the shared loop awaits that."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(
+        self, function: Callable[[], Any], own_loop: EventLoopThread | None = None
+    ) -> None:
+        """`own_loop` takes the shared loop's place, for this call alone."""
         self.outcome: concurrent.futures.Future[tuple[Any, BaseException | None]]
         self.outcome = concurrent.futures.Future()
         self.outcome.set_running_or_notify_cancel()  # So that a waiter cannot cancel it.
         self.seconds = 0.0
         """The time spent in the user's code, as opposed to waiting for a core."""
         self._function = function
+        self._own_loop = own_loop
         self._claimed = Lock()
         self._running_on: Callable[[], int | None] = lambda: None
-        self._queued: tuple[Awaitable[Any], asyncio.AbstractEventLoop] | None = None
+        self._queued: tuple[Awaitable[Any], EventLoopThread] | None = None
         self._task: concurrent.futures.Future[None] | None = None
+
+    def start(self) -> None:
+        """Make the call on a new thread."""
+        _start_daemon(self.run)
 
     def run(self) -> None:
         """Make the call on this thread. `outcome` gets the value and the exception, if any."""
@@ -60,7 +70,7 @@ class ThreadedCall:
         self._running_on = lambda: None
         self.seconds = perf_counter() - began
         if inspect.isawaitable(value):
-            self._queue(value, _LOOP.current())
+            self._queue(value, self._own_loop or _LOOP.current())
         else:
             self.outcome.set_result((value, error))
 
@@ -72,33 +82,51 @@ class ThreadedCall:
         self._queue(awaitable, _LOOP.current(other_than=blocked))
         return True
 
-    async def is_held_up(self) -> bool:
-        """Whether this call cannot go on because another call blocks the event loop."""
-        if self._queued is None or self._running_on() is not None:
-            return False
-        loop = self._queued[1]
-        blocker = asyncio.current_task(loop)
-        await asyncio.sleep(_BLOCKED_SECONDS if blocker else 0)
-        return blocker is not None and asyncio.current_task(loop) is blocker
+    def own_running_task(self) -> asyncio.Task[Any] | None:
+        """The task that the event loop is running now, if it is known to be this call's."""
+        return self._running_task() if self._own_loop or self._running_on() else None
+
+    async def blocker(self) -> asyncio.Task[Any] | None:
+        """The task, other than this call's, that blocks the shared loop and holds this call up."""
+        if (task := self._running_task()) is None or self.own_running_task():
+            return None
+        await asyncio.sleep(_BLOCKED_SECONDS)
+        return task if self._running_task() is task else None
+
+    async def unblock(self, task: asyncio.Task[Any]) -> bool:
+        """Interrupt a task that blocks this call's loop, and return whether it let go.
+
+        Code that waits in a system call does not. Later calls then get a new shared loop.
+        """
+        assert self._queued is not None
+        if self._running_task() is task:
+            _raise_exit_in(self._queued[1].thread_id)
+            await asyncio.sleep(_INTERRUPT_SECONDS)
+        if self._running_task() is not task:
+            return True
+        _LOOP.current(other_than=self._queued[1])
+        return False
 
     def afterwards(self, function: Callable[[Any], Any]) -> None:
         """Pass the result to `function` whenever it comes, on a thread that nobody waits for."""
         follower = ThreadedCall(lambda: function(self.outcome.result()[0]))
-        self.outcome.add_done_callback(lambda _: _start_daemon(follower.run))
+        self.outcome.add_done_callback(lambda _: follower.start())
 
     def interrupt(self) -> None:
         """Raise `SystemExit` in the call, since code that spins would slow the sampler for good."""
         if not self.outcome.done() and (thread := self._running_on()) is not None:
-            raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-            raise_in(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
+            _raise_exit_in(thread)
 
     def cancel(self) -> None:
         if self._task is not None:
             self._task.cancel()
 
-    def _queue(self, awaitable: Awaitable[Any], loop: asyncio.AbstractEventLoop) -> None:
+    def _running_task(self) -> asyncio.Task[Any] | None:
+        return None if self._queued is None else asyncio.current_task(self._queued[1].loop)
+
+    def _queue(self, awaitable: Awaitable[Any], loop: EventLoopThread) -> None:
         self._queued = awaitable, loop
-        self._task = asyncio.run_coroutine_threadsafe(self._finish(awaitable), loop)
+        self._task = loop.submit(self._finish(awaitable))
 
     async def _finish(self, awaitable: Awaitable[Any]) -> None:
         if not self._claimed.acquire(blocking=False):
@@ -114,20 +142,44 @@ class ThreadedCall:
         self.outcome.set_result((value, error))
 
 
+class _DaemonExecutor(concurrent.futures.ThreadPoolExecutor):
+    """Runs each `asyncio.to_thread` on a new thread, since calls that hang would use up a pool."""
+
+    def submit(
+        self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any
+    ) -> concurrent.futures.Future[Any]:
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*arguments, **keywords))
+            except BaseException as error:
+                future.set_exception(error)
+
+        _start_daemon(run)
+        return future
+
+
+def new_call_loop() -> EventLoopThread:
+    """Start an event loop for the user's async code."""
+    thread = EventLoopThread("covey-env")
+    thread.loop.set_default_executor(_DaemonExecutor())
+    return thread
+
+
 class _SharedLoop:
     """The event loop of all async calls, since a client binds to the first loop that it runs on."""
 
     def __init__(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop: EventLoopThread | None = None
         self._lock = Lock()
 
-    def current(
-        self, other_than: asyncio.AbstractEventLoop | None = None
-    ) -> asyncio.AbstractEventLoop:
+    def current(self, other_than: EventLoopThread | None = None) -> EventLoopThread:
         """The loop. If it is `other_than`, which is blocked, a new loop takes its place."""
         with self._lock:
             if self._loop is None or self._loop is other_than:
-                self._loop = EventLoopThread("covey-env").loop
+                self._loop = new_call_loop()
             return self._loop
 
 
@@ -148,6 +200,10 @@ def _new_call_thread() -> SimpleQueue[ThreadedCall | None]:
 
 def _start_daemon(function: Callable[[], None]) -> None:
     Thread(target=function, name="covey-env", daemon=True).start()
+
+
+def _raise_exit_in(thread: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
 
 
 class EnvError(Exception):
@@ -266,7 +322,7 @@ class Caller:
 
 
 async def _time_out(what: str, call: ThreadedCall, seconds: float) -> EnvError:
-    if await call.is_held_up():
+    if await call.blocker():
         return EnvError(HELD_UP, f"another episode's call blocked the event loop during {what}")
     cause = f"no answer in {seconds:g} s. If it needs longer, raise env_timeout"
     return EnvError(f"{what} {TIMED_OUT}", cause)
@@ -285,15 +341,19 @@ def _result(what: str, call: ThreadedCall) -> Any:
     value, error = call.outcome.result()
     if error is None:
         return value
+    raise as_env_error(what, error)
+
+
+def as_env_error(what: str, error: BaseException, secrets: Sequence[str] = ()) -> EnvError:
+    """Describe an exception that the call `what` raised, without any of the `secrets`."""
     if isinstance(error, EnvError):
-        raise error
-    raise EnvError(
-        f"{what} raised {type(error).__name__}", _first_line(error), plugins.explain(error)
-    )
+        return error
+    details = masked(plugins.explain(error), secrets)
+    return EnvError(f"{what} raised {type(error).__name__}", _first_line(error, secrets), details)
 
 
-def _first_line(error: BaseException) -> str:
+def _first_line(error: BaseException, secrets: Sequence[str]) -> str:
     try:
-        return masked(str(error)).strip().partition("\n")[0][:200] or "no message"
+        return masked(str(error), secrets).strip().partition("\n")[0][:200] or "no message"
     except Exception:
         return "no message"

@@ -27,6 +27,11 @@ class EventLoopThread:
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
+    @property
+    def thread_id(self) -> int:
+        assert self._thread.ident is not None
+        return self._thread.ident
+
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """Start the coroutine on the loop. Cancelling the future cancels the coroutine."""
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
@@ -43,7 +48,11 @@ class EventLoopThread:
             self._thread.join()
 
     def _serve(self) -> None:
-        self.loop.run_forever()
+        while True:
+            # asyncio lets these out of the loop from any task. They end that task and no other.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self.loop.run_forever()
+                break
         self.loop.run_until_complete(cancel_other_tasks())
         self.loop.run_until_complete(self.loop.shutdown_asyncgens())
         self.loop.run_until_complete(self.loop.shutdown_default_executor())

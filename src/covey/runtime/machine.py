@@ -1,7 +1,8 @@
-"""The CPUs and the memory that this process may use, in a container or a SLURM job too."""
+"""The CPUs, memory and open files that this process may use, in a container or a SLURM job too."""
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -66,3 +67,16 @@ def _control_groups(controller: str, root: Path) -> Iterator[tuple[Path, bool]]:
         leaf = Path(group.lstrip("/"))
         for level in (leaf, *leaf.parents):
             yield root / "sys/fs/cgroup" / controllers / level, bool(controllers)
+
+
+def raise_open_file_limit(connections: int) -> None:
+    """Allow this many connections. The usual limit of 1,024 files is soon reached."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = connections + 1024 if hard == resource.RLIM_INFINITY else min(connections + 1024, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

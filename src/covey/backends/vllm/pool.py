@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
@@ -16,6 +15,7 @@ from covey.backends.vllm.publisher import WeightsMoved
 from covey.errors import InputError, RunError
 from covey.runtime import signals
 from covey.runtime.event_loop import POLL_SECONDS, EventLoopThread
+from covey.runtime.machine import raise_open_file_limit
 
 T = TypeVar("T")
 ServerCall = Callable[[VllmClient], Awaitable[T]]
@@ -61,7 +61,7 @@ class ServerPool(ReplicaRouter[ServerReplica]):
         self._starting = True
         self._health_changed = asyncio.Event()
         self._slots = asyncio.Semaphore(_IN_FLIGHT * len(replicas))
-        _raise_open_file_limit(_IN_FLIGHT * len(replicas))
+        raise_open_file_limit(_IN_FLIGHT * len(replicas))
         self._loop = EventLoopThread("vllm")
 
     def prepare(
@@ -207,16 +207,3 @@ class ServerPool(ReplicaRouter[ServerReplica]):
             )
         replica.error, replica.server.flags_checked = error, False
         replica.failures += 1
-
-
-def _raise_open_file_limit(connections: int) -> None:
-    """Allow this many connections. The usual limit of 1,024 files is too low for four servers."""
-    if sys.platform == "win32":
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = connections + 1024 if hard == resource.RLIM_INFINITY else min(connections + 1024, hard)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
