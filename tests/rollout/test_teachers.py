@@ -1,5 +1,6 @@
 """Each kind of teacher through the whole loop, against plain `transformers`."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -16,10 +17,12 @@ import covey
 from covey import training
 from covey.contracts import Progress
 from covey.errors import InputError
+from covey.rollout.teachers import Teacher, TeacherModel, Teachers
 from covey.run.load_settings import for_inference
-from tests import runs, tiny
+from tests import branching, engines, runs, tiny
 from tests.backends.vllm.stand_in import StandIn
 from tests.engines import flat, plain_logprobs
+from tests.learning import steps
 
 LR = 0.5
 ROWS = [
@@ -236,6 +239,28 @@ def test_a_teacher_with_less_padding_and_a_shorter_context(tiny_model, tmp_path,
 
     step.assert_gradient(as_far_as_it_can)
     assert lacking and f"reads only {context} tokens" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["scorer", "base"])
+def test_a_teacher_reads_each_branch_alone_as_far_as_its_context(tiny_model, kind):
+    built, context = engines.build(tiny_model(), stir=kind == "base"), 15
+    scorer = built.sampler if kind == "scorer" else "base"
+    model = TeacherModel(scorer, built.engine.model.config.vocab_size, context)
+    group = steps.group(*map(branching.episode_of, branching.BATCH))
+    asyncio.run(Teachers([Teacher("t", None, model=model)]).score([group], built.learner))
+    for episode, branches in zip(group.episodes, branching.BATCH, strict=True):
+        table = branching.each_request_alone(load(tiny_model()), branches).detach()
+        expected = table.gather(1, torch.tensor(episode.completion_ids)[:, None])[:, 0]
+        positions = [
+            len(prompt) + at
+            for requests in branches
+            for prompt, reply in requests
+            for at in range(len(reply))
+        ]
+        expected[torch.tensor(positions) >= context] = torch.nan
+        assert 0 < expected.isnan().sum() < len(expected) / 2
+        found = episode.teacher_logprobs
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("kind", ["model", "url"])

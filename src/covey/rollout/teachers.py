@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ _PROMPT_COLUMN = "teacher_prompt"
 
 Reword = Callable[[Example, Episode | None, str], Sequence[int]]
 """Gives the ids of an episode's first prompt, with a text in place of its last user message."""
+_Branch = tuple[list[int], list[int]]
+"""The tokens and loss mask of one branch of an episode."""
 
 
 class TeacherModel(NamedTuple):
@@ -120,17 +122,29 @@ class Teachers:
         learner: Learner | None,
         policy: Scorer | None,
     ) -> None:
-        """Score one teacher's episodes, each as far as that teacher can read it."""
+        """Fill in the `teacher_logprobs` of one teacher's episodes."""
+        inputs = [self._teacher_branches(*each) for each in episodes]
+        scores = iter(await self._score_branches(teacher, list(chain(*inputs)), learner, policy))
+        for (_, episode), branches in zip(episodes, inputs, strict=True):
+            episode.teacher_logprobs = torch.cat(list(islice(scores, len(branches))))
+
+    async def _score_branches(
+        self,
+        teacher: Teacher,
+        branches: Sequence[_Branch],
+        learner: Learner | None,
+        policy: Scorer | None,
+    ) -> list[Tensor]:
+        """Score each branch alone, as far as the teacher can read it. The rest is NaN."""
         model = teacher.model
         assert model is not None, "open() must be called first"
-        inputs = [self._teacher_input(*each) for each in episodes]
-        ends = [_readable_length(tokens, model) for tokens, _ in inputs]
-        sequences = [self._sequence(*each, end) for each, end in zip(inputs, ends, strict=True)]
+        ends = [_readable_length(tokens, model) for tokens, _ in branches]
+        sequences = [self._sequence(*each, end) for each, end in zip(branches, ends, strict=True)]
         asked = [sequence for sequence in sequences if len(sequence.targets)]
         answers = iter(await _teacher_logprobs(model, asked, learner, policy) if asked else ())
-        for (_, episode), (_, mask), sequence in zip(episodes, inputs, sequences, strict=True):
+        found = [torch.full((sum(mask),), torch.nan) for _, mask in branches]
+        for scores, (_, mask), sequence in zip(found, branches, sequences, strict=True):
             read, end = len(sequence.targets), len(sequence.tokens)
-            episode.teacher_logprobs = scores = torch.full((sum(mask),), torch.nan)
             if read:
                 scores[:read] = next(answers)
             if read == len(scores):
@@ -144,14 +158,15 @@ class Teachers:
                 )
             elif mask[end]:
                 scores[read] = -torch.inf  # The teacher would never write an id that it lacks.
+        return found
 
-    def _teacher_input(self, example: Example, episode: Episode) -> tuple[list[int], list[int]]:
-        """The tokens and loss mask that the teacher reads, with any `teacher_prompt` in place."""
+    def _teacher_branches(self, example: Example, episode: Episode) -> list[_Branch]:
+        """The episode's branches as the teacher reads them, with any `teacher_prompt` in place."""
         if (question := _teacher_prompt(example)) is None:
-            return episode.tokens, episode.mask
-        assert self.reword is not None
+            return [(episode.tokens[span], episode.mask[span]) for span in episode.branches]
+        assert self.reword is not None and not episode.branch_starts
         prompt, start = self.reword(example, episode, question), episode.mask.index(1)
-        return [*prompt, *episode.tokens[start:]], [0] * len(prompt) + episode.mask[start:]
+        return [([*prompt, *episode.tokens[start:]], [0] * len(prompt) + episode.mask[start:])]
 
     def _sequence(self, tokens: list[int], mask: list[int], end: int) -> TrainSequence:
         tokens, mask = tokens[:end], mask[:end]
