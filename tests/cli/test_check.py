@@ -154,7 +154,7 @@ def test_each_stage_is_tried_and_its_time_scaled_to_a_real_step(tiny_model, tmp_
     given = {"steps": 10, "stages": stages, "data": {"eval": runs.ROWS}, "eval": {"every": 4}}
     settings = load(runs.settings(tiny_model(), tmp_path / "run", **given))
     sft, sampled = checked(settings).trials
-    prompt, response = sft.episode
+    [(prompt, response)] = sft.branches
     assert not prompt[0] and response[0] and re.fullmatch(r"it is \d+<turn></s>", response[2])
     assert (sft.steps, sft.held_out) == (3, 2 * 7)  # Evaluations at steps 0 and 3,
     assert (sampled.steps, sampled.held_out) == (7, 3 * 7)  # and at 4, 8 and 10.
@@ -183,8 +183,9 @@ def test_an_environments_turns_are_marked(tiny_model, tmp_path):
     given = {"env": Twice, "rewards": [], "rollout": {"max_turns": 2}}
     settings = load(runs.settings(tiny_model(), tmp_path / "run", **given))
     [trial] = checked(settings).trials
-    assert [trained for trained, _, _ in trial.episode] == [False, True, False, True]
-    assert "again" in trial.episode[2][2]
+    [segments] = trial.branches
+    assert [each.trained for each in segments] == [False, True, False, True]
+    assert "again" in segments[2].text
 
 
 def test_a_teacher_alone_needs_no_reward(covey, project):

@@ -10,7 +10,7 @@ from covey.monitor.diagnosis import RunHistory
 from covey.run import RunFolder
 from tests import runs
 from tests.monitor import browser as browsers
-from tests.monitor.watched import Twice, lengthened, train
+from tests.monitor.watched import Twice, lengthened, train, write_branched_rollout
 
 pytestmark = pytest.mark.backends
 
@@ -177,6 +177,23 @@ def test_other_kinds_of_run(browser, folders, name, place, text):
     with opened(browser, folders / name / "report.html") as page:
         assert text in page.inner_text(place)
         assert not {"NaN", "undefined", "null"} & set(page.inner_text("main").split())
+
+
+def test_an_episodes_branches_are_shown_and_searched(browser, folders, tmp_path):
+    folder = lengthened(folders / "turns", tmp_path / "branched", 2)
+    write_branched_rollout(folder, 2, MARKUP)
+    with opened(browser, written(tmp_path / "branched.html", folder)) as page:
+        episode = page.locator(".episode", has_text="5 branches")
+        origins = episode.locator(".origin").all_inner_texts()
+        assert origins[:2] == [
+            "Branch 1, after the prompt: 9 tokens",
+            "Branch 2, after 2 messages of branch 1: 2 tokens",
+        ]
+        assert origins[4:] == ["Branch 5, from the start: 6 tokens"]
+        assert MARKUP in episode.inner_text() and page.locator("#made").count() == 0
+        for text, groups in [("no idea", 1), ("no such words", 0)]:
+            page.fill("#group-search", text)
+            assert page.locator(".group").count() == groups
 
 
 def test_a_long_run_beside_one_with_no_step(browser, folders, tmp_path):

@@ -11,7 +11,7 @@ from covey.monitor.diagnosis import RunHistory
 from covey.monitor.live import Throttle
 from covey.run import RunFolder
 from tests import runs
-from tests.monitor.watched import embedded, lengthened, reported, train
+from tests.monitor.watched import embedded, lengthened, reported, train, write_branched_rollout
 
 UNRULY = "</script><!-- <b>$data ${library} \u2028"
 
@@ -41,10 +41,28 @@ def test_it_holds_the_folders_figures_and_groups(finished):
     evaluations = runs.lines(finished.path / "evals.jsonl")
     assert [e["interval"] for e in data["evaluations"]] == [e["interval"] for e in evaluations]
     groups = data["rollouts"][-1]["groups"]
-    shown = [(e["turns"][0][1], e["reward"], e["advantage"]) for g in groups for e in g["episodes"]]
+    episodes = [episode for group in groups for episode in group["episodes"]]
+    shown = [(e["branches"][0]["turns"][0][1], e["reward"], e["advantage"]) for e in episodes]
     assert shown == [(e["text"], e["reward"], e["advantage"]) for e in runs.rollouts(finished, 3)]
     assert groups[0]["prompt"][0][1] in [row["prompt"] for row in runs.ROWS]
     assert groups[0]["answer"] == UNRULY  # `embedded` also finds no "<" in the data.
+
+
+def test_each_branch_is_shown_from_where_it_leaves_the_earlier_ones(copy):
+    write_branched_rollout(copy, 3)
+    [group] = run_data(copy)["rollouts"][-1]["groups"]
+    branches, [single] = (episode["branches"] for episode in group["episodes"])
+    assert [(each["parent"], each["shared"], each["tokens"]) for each in branches] == [
+        (None, 1, 4 + 5),
+        (0, 2, 2),
+        (None, 1, 3),
+        (None, 1, 4),
+        (None, 0, 6),
+    ]
+    assert branches[1]["turns"] == [["tool", "busy"], ["assistant", "No idea."]]
+    [[_, call]] = branches[2]["turns"]
+    assert call.startswith("A sum.\nLet me add.\n") and '"name": "add"' in call
+    assert single["turns"] == [["", "Five."]]
 
 
 def test_secrets_that_an_older_run_stored_are_left_out(copy):
@@ -82,7 +100,7 @@ def test_the_data_of_a_huge_run_is_small(finished, tmp_path):
     assert data["curves"]["values"]["length/max"][0] == max(
         m["length/max"] for m in finished.metrics
     )
-    [[_, text]] = data["rollouts"][-1]["groups"][0]["episodes"][0]["turns"]
+    [[_, text]] = data["rollouts"][-1]["groups"][0]["episodes"][0]["branches"][0]["turns"]
     assert text.startswith("start") and text.endswith("end") and "96,008 characters" in text
 
 

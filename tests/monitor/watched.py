@@ -8,7 +8,10 @@ from pathlib import Path
 
 import covey
 from covey.config.schema import merge
-from tests import runs
+from covey.run import logs
+from covey.types import Example, Group
+from tests import branching, runs
+from tests.learning import steps
 
 DIGITS = [{"prompt": f"{n - 1} + 1 =", "answer": str(n)} for n in range(1, 9)]
 
@@ -45,6 +48,28 @@ def embedded(report):
 def reported(run):
     [data] = embedded(Path(run.path, "report.html"))["runs"]
     return data
+
+
+def write_branched_rollout(folder, step, last_words="It is 4."):
+    """Replace a step's rollouts with an episode that continues, forks, repeats and starts anew."""
+
+    def said(role, content, **more):
+        return {"role": role, "content": content, **more}
+
+    prompt, calls = [said("user", "2 + 2?")], [{"function": {"name": "add", "arguments": {"a": 2}}}]
+    call = said("assistant", "Let me add.", reasoning_content="A sum.", tool_calls=calls)
+    conversations = [
+        [*prompt, call, said("tool", "4"), said("assistant", "Four.")],
+        [*prompt, call, said("tool", "busy"), said("assistant", "No idea.")],
+        [*prompt, call],
+        [*prompt, said("user", "Be brief."), said("assistant", "4")],
+        [said("user", "The tool said 4."), said("assistant", last_words)],
+    ]
+    episode = branching.episode_of(
+        branching.conversations(0), branch_messages=conversations, messages=conversations[-1]
+    )
+    group = Group(Example("sum", prompt), [episode, steps.episode(1.0, text="Five.")])
+    logs.step_file(folder / "rollouts", step).write_bytes(logs.encode(logs.rollout_lines([group])))
 
 
 def lengthened(folder, into, steps):

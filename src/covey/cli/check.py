@@ -16,7 +16,7 @@ from covey.cli.stderr import TEACHER_KL
 from covey.errors import InputError
 from covey.maths import mean
 from covey.monitor import trackers
-from covey.monitor.trial import CheckResult, Trial
+from covey.monitor.trial import CheckResult, Segment, Trial
 from covey.run import logs
 from covey.runtime import terminal
 from covey.runtime.terminal import clipped, duration, figure, gibibytes, labelled, visible
@@ -94,11 +94,7 @@ def _check_lines(result: CheckResult) -> Iterator[Text]:
     for number, trial in enumerate(result.trials, 1):
         yield Text(f"\nTrial step of stage {number}" if staged else "\nTrial step", "bold")
         yield from (labelled(name.ljust(width), text) for name, text in _trial_facts(trial))
-        yield Text("\nOne episode" if trial.episode else "\nNo episode has a token.", "bold")
-        for trained, tokens, text in trial.episode:
-            label = f"{'trained' if trained else 'given':<8}{tokens:,}".ljust(width - 1)
-            shown = visible(clipped(text, _LONGEST_SEGMENT)).replace("\n", "\\n")
-            yield Text.assemble((f"{label} ", "dim"), (shown, "bold green" if trained else ""))
+        yield from _episode_lines(trial.branches, width)
     yield Text("\nEstimate", "bold")
     yield from (labelled(name.ljust(width), text) for name, text in _estimate(result))
 
@@ -113,6 +109,19 @@ def _check_lines(result: CheckResult) -> Iterator[Text]:
         yield from finding_lines(finding, where)
     if not found:
         yield Text("No known problem.", "green")
+
+
+def _episode_lines(branches: Sequence[Sequence[Segment]], width: int) -> Iterator[Text]:
+    """One episode's tokens as text, branch by branch. `width` is that of the labels."""
+    if not branches:
+        yield Text("\nNo episode has a token.", "bold")
+    for number, segments in enumerate(branches, 1):
+        which = f", branch {number} of {len(branches)}" if len(branches) > 1 else ""
+        yield Text(f"\nOne episode{which}", "bold")
+        for trained, tokens, text in segments:
+            label = f"{'trained' if trained else 'given':<8}{tokens:,}".ljust(width - 1)
+            shown = visible(clipped(text, _LONGEST_SEGMENT)).replace("\n", "\\n")
+            yield Text.assemble((f"{label} ", "dim"), (shown, "bold green" if trained else ""))
 
 
 def _trial_facts(trial: Trial) -> Iterator[tuple[str, str]]:

@@ -138,8 +138,9 @@ def _sample_replies(evaluations: dict[str, Evaluation]) -> Iterator[Text]:
     columns = (evaluation.groups[:_SHOWN] for evaluation in evaluations.values())
     for groups in zip(*columns, strict=False):
         example = groups[0].example
-        # An environment may write the whole prompt itself.
-        messages = groups[0].episodes[0].messages
+        # An environment or an agent may write the whole prompt itself.
+        episode = groups[0].episodes[0]
+        messages = episode.branch_messages[0] if episode.branch_messages else episode.messages
         asked = takewhile(lambda message: message.get("role") != "assistant", messages)
         question = [{"content": f"Example {example.id}"}, *(example.messages or asked)][-1]
         yield Text(one_line(str(question.get("content", "")), _LONGEST), "bold")

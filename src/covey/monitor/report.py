@@ -12,6 +12,7 @@ from datetime import datetime
 from hashlib import sha256
 from importlib.resources import files
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -21,9 +22,11 @@ from covey.monitor.curves import curves, evaluations, evenly_spaced
 from covey.monitor.diagnosis import RunHistory, read_groups, shareable_settings
 from covey.monitor.replicates import Replicates, find_replicates
 from covey.monitor.symptoms import StepWindow
+from covey.replies import REASONING_KEYS
 from covey.run import logs
 from covey.run.logs import Line
 from covey.runtime.credentials import masked, secrets_in
+from covey.types import Message, branch_spans
 
 _MAX_STEPS, _MAX_GROUPS = 12, 16
 _MAX_TEXT, _MAX_STEP_TEXT = 4_000, 150_000
@@ -151,28 +154,58 @@ def _group(lines: list[Line], secrets: set[str]) -> dict[str, Any]:
 
 
 def _episode(line: Line, prompt: Any, secrets: set[str]) -> dict[str, Any]:
-    messages = line.get("messages") or []
-    if isinstance(prompt, list) and messages[: len(prompt)] == prompt:
-        messages = messages[len(prompt) :]
     errors = (f"{name}: {error}" for name, error in line.get("errors", {}).items())
     failure = line.get("failure") or "; ".join(errors)
     return {key: line.get(key) for key in ("reward", "rewards", "advantage", "finish")} | {
         "injected": line.get("injected", False),
         "failure": _clipped(masked(failure, secrets)) or None,
-        "tokens": sum(line.get("mask", ())),
-        "turns": _messages(messages or line.get("text")),
+        "branches": list(_branches(line, prompt)),
     }
 
 
-def _messages(value: list[dict[str, Any]] | str | None) -> list[list[str]]:
-    """The role and text of each message. Plain text counts as one message with no role."""
+def _branches(line: Line, prompt: Any) -> Iterator[dict[str, Any]]:
+    """Each branch of an episode: its trained tokens, and the messages that are new in it.
+
+    It leaves out the first `shared` messages, which are those of the branch at the index `parent`,
+    or with no parent, the group's prompt.
+    """
+    conversations = line.get("branch_messages") or [line.get("messages") or []]
+    mask = line.get("mask", [])
+    spans = branch_spans(line.get("branch_starts", ()), len(mask))
+    for index, (messages, span) in enumerate(zip(conversations, spans, strict=False)):
+        has_prompt = isinstance(prompt, list) and messages[: len(prompt)] == prompt
+        parent, shared = None, len(prompt) if has_prompt else 0
+        for other, earlier in enumerate(conversations[:index]):
+            # The last reply was sampled in this branch, even if another has the same words.
+            if (common := _common_length(messages[:-1], earlier)) > shared:
+                parent, shared = other, common
+        turns = _messages(messages[shared:] or line.get("text"), len(conversations))
+        yield {"tokens": sum(mask[span]), "parent": parent, "shared": shared, "turns": turns}
+
+
+def _common_length(first: Sequence[Message], second: Sequence[Message]) -> int:
+    return sum(takewhile(bool, (a == b for a, b in zip(first, second, strict=False))))
+
+
+def _messages(value: list[Message] | str | None, branches: int = 1) -> list[list[str]]:
+    """The role and text of each message. Plain text counts as one message with no role.
+
+    An episode's `branches` share the room of one conversation.
+    """
     if not isinstance(value, list):
         return [] if value is None else [["", _clipped(value)]]
-    limit = max(2 * _MAX_TEXT // max(len(value), 2), 200)
-    return [
-        [str(each.get("role", "")), _clipped(each.get("content") or each.get("tool_calls"), limit)]
-        for each in value
-    ]
+    limit = max(2 * _MAX_TEXT // max(len(value) * branches, 2), 200)
+    return [[str(each.get("role", "")), _clipped(_message_text(each), limit)] for each in value]
+
+
+def _message_text(message: Message) -> str:
+    """A message's reasoning, content and tool calls. An agent's reply has them apart."""
+    parts = (message.get(key) for key in (*REASONING_KEYS, "content", "tool_calls"))
+    return "\n".join(
+        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
+        for part in parts
+        if part
+    )
 
 
 def _clipped(value: object, limit: int = _MAX_TEXT) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from covey.monitor.symptoms import Finding, StageInfo, StageStats, findings, refine_too_hard
 from covey.replies import parts_of
@@ -11,6 +11,14 @@ from covey.runtime.terminal import one_line
 from covey.types import Episode, Group, Metrics
 
 _MANY, _NEARLY_ALL = 0.2, 0.9
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens of an episode that are all trained on, or all given."""
+
+    trained: bool
+    tokens: int
+    text: str
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,8 @@ class Trial:
     """Graded groups whose only episode is the row's reference response."""
     groups: Sequence[Group]
     metrics: Metrics
-    episode: Sequence[tuple[bool, int, str]]
-    """One episode's segments: whether each is trained on, its number of tokens, and its text."""
+    branches: Sequence[Sequence[Segment]]
+    """The segments of each branch of one episode. Empty if no episode has a token."""
     steps: int
     prompts: int
     """The number of prompts in a real step."""

@@ -141,6 +141,7 @@ def rollout_lines(groups: Sequence[Group]) -> Iterator[Line]:
                 **_optional_fields(episode),
                 "tokens": episode.tokens,
                 "mask": episode.mask,
+                **({"branch_starts": episode.branch_starts} if episode.branch_starts else {}),
                 "logprobs": episode.logprobs,
                 **_per_token_fields(episode),
             }
@@ -181,10 +182,11 @@ def _reply_parts(episode: Episode) -> Line:
 
 
 def _optional_fields(episode: Episode) -> Line:
-    """The fields that only an environment or a failure adds to a line."""
+    """The fields that only an environment, an agent or a failure adds to a line."""
     fields = {
         "turns": [schema.TURN.dump(turn) for turn in episode.turns],
         "messages": episode.messages,
+        "branch_messages": episode.branch_messages,
         "env_info": episode.env_info,
         "failure": episode.failure,
         "errors": episode.errors,

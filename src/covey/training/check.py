@@ -5,7 +5,7 @@ Nothing is written to the run folder.
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -17,7 +17,7 @@ from covey.backends.spec import Backend
 from covey.contracts import Progress
 from covey.errors import InputError
 from covey.monitor.symptoms import Finding, StageInfo
-from covey.monitor.trial import CheckResult, Trial
+from covey.monitor.trial import CheckResult, Segment, Trial
 from covey.run import RunFolder, resuming
 from covey.run.folder import check_writable
 from covey.run.record import RunRecord
@@ -32,6 +32,8 @@ from covey.types import Group
 _REFERENCES = 32
 _MOST_GROUPS_ON_CPU, _MOST_GROUPS = 8, 32
 _SECONDS_OF_SAMPLING = 25
+
+_Decode = Callable[[list[int]], str]
 
 
 def check(run: PreparedRun, progress: Progress) -> CheckResult:
@@ -79,7 +81,7 @@ def _try_stage(run: PreparedRun, stage: Stage, backend: Backend, progress: Progr
         references,
         batch.sampled,
         metrics,
-        _pieces(batch.sampled, decode),
+        _best_episode(batch.sampled, decode),
         stage.last_step - step + 1,
         stage.prompts,
         _held_out_completions(stage),
@@ -110,15 +112,19 @@ def _graded_references(stage: Stage, wait: BlockingLoop) -> list[Group]:
     return groups
 
 
-def _pieces(groups: list[Group], decode: Callable[[list[int]], str]) -> list[tuple[bool, int, str]]:
-    """The episode with the highest advantage, cut into runs: (trained on, tokens, text)."""
+def _best_episode(groups: list[Group], decode: _Decode) -> list[list[Segment]]:
+    """The segments of each branch of the episode with the highest advantage."""
     episodes = [episode for group in groups for episode in group.episodes if any(episode.mask)]
     if not episodes:
         return []
     best = max(episodes, key=lambda e: (e.advantage is not None, not e.injected, e.advantage or 0))
-    runs = groupby(zip(best.tokens, best.mask, strict=True), key=lambda pair: bool(pair[1]))
-    pieces = [(trained, [token for token, _ in run]) for trained, run in runs]
-    return [(trained, len(tokens), decode(tokens)) for trained, tokens in pieces]
+    return [list(_segments(best.tokens[span], best.mask[span], decode)) for span in best.branches]
+
+
+def _segments(tokens: list[int], mask: list[int], decode: _Decode) -> Iterator[Segment]:
+    for trained, run in groupby(zip(tokens, mask, strict=True), key=lambda pair: bool(pair[1])):
+        ids = [token for token, _ in run]
+        yield Segment(trained, len(ids), decode(ids))
 
 
 def _held_out_completions(stage: Stage) -> int:

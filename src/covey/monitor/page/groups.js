@@ -9,8 +9,18 @@ const KINDS = {
   cut: (group) => group.episodes.some((episode) => episode.finish === "length"),
 };
 
-const turns = (list) =>
-  el("div.text", list.map(([role, text]) => el("div.turn", role && el("b", role), text)));
+const turns = (list) => list.map(([role, text]) => el("div.turn", role && el("b", role), text));
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+/** One of an episode's several branches, without the messages that are shown above it. */
+function branchBlock(branch, index) {
+  const start = known(branch.parent)
+    ? `after ${counted(branch.shared, "message")} of branch ${branch.parent + 1}`
+    : branch.shared ? "after the prompt" : "from the start";
+  return el("div.branch",
+    el("div.origin", el("b", `Branch ${index + 1}`), `, ${start}: ${counted(branch.tokens, "token")}`),
+    turns(branch.turns));
+}
 
 function advantage(value, largest) {
   if (!known(value)) return el("span.quiet", "not in the loss");
@@ -23,7 +33,9 @@ function advantage(value, largest) {
 
 function episodeRow(episode, largest) {
   const parts = Object.entries(episode.rewards ?? {});
+  const { branches } = episode, branched = branches.length > 1;
   const notes = [
+    branched && `${branches.length} branches`,
     episode.finish === "length" && "cut off",
     episode.injected && "reference response",
     episode.failure && `failed: ${episode.failure}`,
@@ -31,8 +43,10 @@ function episodeRow(episode, largest) {
   ].filter(Boolean);
   return el("div.episode",
     el("span", figure(episode.reward)), advantage(episode.advantage, largest),
-    el("span.quiet", count(episode.tokens)),
-    el("div", turns(episode.turns), el("div.notes", notes.map((note) => el("span.tag", note)))));
+    el("span.quiet", count(branches.reduce((sum, branch) => sum + branch.tokens, 0))),
+    el("div",
+      el("div.text", branched ? branches.map(branchBlock) : turns(branches[0].turns)),
+      el("div.notes", notes.map((note) => el("span.tag", note)))));
 }
 
 const questionOf = (group) => group.prompt.at(-1)?.[1] || `Example ${group.id}`;
@@ -58,7 +72,7 @@ function groupCard(group, scale) {
     el("span.mean", figure(mean(rewardsOf(group)), 2))));
   const facts = [["example", String(group.id)], ...(known(group.answer) ? [["gold answer", group.answer]] : [])];
   card.append(el("div.inside",
-    el("div.prompt", turns([...group.prompt, ...facts])),
+    el("div.prompt", el("div.text", turns([...group.prompt, ...facts]))),
     el("div.episode.names", ["Reward", "Advantage", "Tokens", "Completion"].map((name) => el("span", name))),
     group.episodes.map((episode) => episodeRow(episode, scale.largest))));
   return card;
@@ -74,7 +88,8 @@ function listGroups() {
     largest: Math.max(0, ...episodes.map((episode) => Math.abs(episode.advantage ?? 0))),
   };
   const wanted = byId("group-search").value.toLowerCase();
-  const holds = (group) => [group.prompt, ...group.episodes.map((episode) => episode.turns)]
+  const turnsOf = (episode) => episode.branches.flatMap((branch) => branch.turns);
+  const holds = (group) => [group.prompt, ...group.episodes.map(turnsOf)]
     .flat().some(([, text]) => text.toLowerCase().includes(wanted));
   const found = all.filter(KINDS[byId("group-kind").value]).filter((group) => !wanted || holds(group));
   const cards = found.map((group) => groupCard(group, scale));
