@@ -211,7 +211,7 @@ def test_three_turns_with_a_teacher_prompt_and_an_environment_that_fails(tiny_mo
 
 def test_an_evaluation_by_a_teacher_alone_measures_the_replies_of_failed_episodes(tiny_model):
     given = {"teachers": [{"base": True}], "env": Quiz, "rewards": [{"name": "env", "weight": 0}]}
-    result = covey.evaluate(model=tiny_model(), data={"eval": ROWS[3:]}, **given)
+    result = covey.evaluate(model=tiny_model(), dtype="float32", data={"eval": ROWS[3:]}, **given)
     assert (result["failed"], result["teacher_kl"]) == (1, pytest.approx(0, abs=1e-6))
 
 
