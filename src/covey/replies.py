@@ -82,6 +82,12 @@ def split_reply(
     return ReplyParts(content, reasoning, calls, reasoned_first)
 
 
+def without_reasoning(text: str) -> str:
+    """What follows a reply's reasoning, with any tool calls as they were written."""
+    markers = _first_format(text, KNOWN_FORMATS)
+    return _split_reasoning(text, markers)[1] if markers else text
+
+
 def leading_json(text: str) -> tuple[Any, int]:
     """The JSON value that the text begins with, and its length; or None and 0."""
     try:

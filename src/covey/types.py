@@ -176,12 +176,12 @@ class ReplyParts:
 
 @dataclass(frozen=True)
 class Turn:
-    """The record of one reply in an episode with an environment."""
+    """The record of one reply in an episode with an environment or an agent."""
 
     sampled: int
     """How many of the episode's trained tokens belong to this reply."""
-    reward: float
-    """The reward that the environment gave this reply."""
+    reward: float | None
+    """The environment's reward for this reply. An agent's is on the last turn, if it gave one."""
     finish: Finish = "stop"
     done: bool = False
     """Whether the environment ended the episode here, as opposed to a limit on turns or tokens."""
@@ -232,7 +232,7 @@ class Episode:
     routes: Tensor | None = None
     """Expert ids as in `Completion.routes`, for every token before a branch's last trained one."""
     turns: list[Turn] = field(default_factory=list)
-    """One record for each reply. Empty without an environment."""
+    """One record for each reply. Empty without an environment or an agent."""
     messages: list[Message] = field(default_factory=list)
     """The whole conversation as text, for rewards and people. Empty without an environment."""
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -255,6 +255,19 @@ class Episode:
     """
     branch_messages: list[list[Message]] = field(default_factory=list)
     """Each branch's whole conversation, if there are several. `messages` is the last reply's."""
+    last_turn: int = -1
+    """The index in `turns` of the last reply, which may be in any branch."""
+
+    @property
+    def env_reward(self) -> float | None:
+        """The sum of the environment's rewards, or the agent's reward. None if there is none."""
+        given = [turn.reward for turn in self.turns if turn.reward is not None]
+        return sum(given) if given else None
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether a limit on turns or tokens ended the episode, not its environment or agent."""
+        return bool(self.turns) and not (self.turns[-1].done or self.failure)
 
     @property
     def branches(self) -> list[slice]:

@@ -23,6 +23,7 @@ from tests.engines import flat
 GROUP = 3
 CODE = """
 import covey, zlib
+from tests.agent_functions import branching
 
 def checksum(completion):
     with open("graded.txt", "a") as log:
@@ -165,8 +166,9 @@ def calls(monkeypatch, owner, name, fails_at=None):
             *("env=own.py:Game", "rollout.max_turns=2", "algorithm.credit=turn"),
             'rewards=[{name="own.py:last_turn", in_process=true}]',
         ],
+        ["agent=own.py:branching", "rollout.prompts=3"],
     ],
-    ids=["default", "merging", "environment"],
+    ids=["default", "merging", "environment", "agent"],
 )
 def test_two_steps_match_one_process(step, one_process, settings):
     one_process(*settings)

@@ -43,6 +43,7 @@ def full_episode(**changes):
         "skipped": True,
         "parts": ReplyParts("4", "2 + 2", reasoned_first=True),
         "branch_starts": [3],
+        "last_turn": 0,
         "branch_messages": [[{"role": "user", "content": "a"}], [{"role": "user", "content": "b"}]],
     }
     return Episode(**values | changes)

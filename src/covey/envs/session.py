@@ -65,12 +65,12 @@ class Environment:
                 yield session
             except EnvError as error:
                 session.failure = str(error)
-                _report(error, example, "so the episode counts as a failure")
+                report_failure(error, example)
             finally:
                 try:
                     await session.close()
                 except EnvError as error:
-                    _report(error, example, "after the episode, which still counts")
+                    report_failure(error, example, effect="after the episode, which still counts")
 
     @cached_property
     def _semaphore(self) -> asyncio.Semaphore:
@@ -173,9 +173,15 @@ def _means_tools(value: Any) -> bool:
     return any(callable(item) or (isinstance(item, dict) and "function" in item) for item in items)
 
 
-def _report(error: EnvError, example: Example, effect: str) -> None:
+def report_failure(
+    error: EnvError,
+    example: Example,
+    culprit: str = "environment",
+    effect: str = "so the episode counts as a failure",
+) -> None:
+    """Warn of a failure with its traceback, unless one of its kind has been shown."""
     warn(
         error.kind,
-        f"{example.source or example.id}: the environment failed, {effect}. This kind of "
+        f"{example.source or example.id}: the {culprit} failed, {effect}. This kind of "
         f"failure is shown once. {error}\n{error.details}".rstrip(),
     )

@@ -233,7 +233,7 @@ def _reward_to_go(members: list[Episode], turn: int, weights: Mapping[str, float
     if None in totals:
         return members
     to_go = [
-        (total or 0) - math.fsum(each.reward for each in episode.turns[:turn])
+        (total or 0) - math.fsum(each.reward or 0 for each in episode.turns[:turn])
         for episode, total in zip(members, totals, strict=True)
     ]
     copies = []

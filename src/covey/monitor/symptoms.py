@@ -227,9 +227,11 @@ def _truncated(stats: StageStats) -> Iterator[Finding]:
 
 def _reward_is_constant(stats: StageStats) -> Iterator[Finding]:
     """A reward has given the same score to every completion."""
-    ignored = {_reward_name(reward) for reward in stats.stage.settings.rewards if not reward.weight}
-    if stats.stage.settings.env is None:
-        ignored.add("env")  # With tools alone, it scores only their failures.
+    settings = stats.stage.settings
+    ignored = {_reward_name(reward) for reward in settings.rewards if not reward.weight}
+    # With tools alone, or an agent that leaves the score to other rewards, it scores only failures.
+    if not (settings.env or (settings.agent and stats.constant.keys() - ignored == {"env"})):
+        ignored.add("env")
     counted = {name: score for name, score in stats.constant.items() if name not in ignored}
     for name, score in counted.items():
         # A lone reward at 0 or 1 is a task that is too hard or too easy, and is reported as that.
@@ -266,14 +268,16 @@ def _reward_fails(stats: StageStats) -> Iterator[Finding]:
             subject = f"The reward {part.removeprefix('rewards/')!r}"
             limit = f"reward_timeout ({settings.reward_timeout:g} s) or the reward's own timeout"
             advice = (
-                "If the replies are not at fault, advice the error that was shown, or set the "
+                "If the replies are not at fault, fix the error that was shown, or set the "
                 'reward\'s on_error to "skip". A number there sets the score of a failure'
             )
         elif part == "env":
             subject, limit = "The environment", f"env_timeout ({settings.env_timeout:g} s)"
+            if settings.agent:
+                subject, limit = "The agent", f"agent.timeout ({settings.agent.timeout:g} s)"
             advice = (
-                "If the replies are not at fault, advice the error of env or tools that was shown, "
-                'or add { name = "env", on_error = "skip" } to rewards'
+                "If the replies are not at fault, fix the error that was shown, or add "
+                '{ name = "env", on_error = "skip" } to rewards'
             )
         else:
             continue

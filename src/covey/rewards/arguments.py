@@ -305,7 +305,7 @@ def question(messages: Sequence[Message]) -> str:
 def _from_environment(episode: Episode) -> dict[str, Any]:
     if not episode.turns:
         return {}
-    total = sum(turn.reward for turn in episode.turns)
+    total = episode.env_reward
     return {"messages": episode.messages, "env_info": episode.env_info, "env_reward": total}
 
 
@@ -319,10 +319,11 @@ def _prompt(example: Example, episode: Episode) -> list[Message]:
 def first_reply(episode: Episode) -> int:
     """The index of the policy's first reply in `episode.messages`.
 
-    The prompt may hold worked examples with assistant messages, so this counts from the end.
+    The prompt may hold worked examples with assistant messages, so this counts from the end. An
+    agent's last conversation may hold fewer replies than its episode has.
     """
     said = [index for index, each in enumerate(episode.messages) if each["role"] == "assistant"]
-    return said[-len(episode.turns)]
+    return said[-len(episode.turns) :][0]
 
 
 def _conversation(example: Example, episode: Episode) -> list[Message]:
@@ -332,7 +333,10 @@ def _conversation(example: Example, episode: Episode) -> list[Message]:
 def _reply_ids(episode: Episode) -> list[int]:
     """The ids of only the last reply, so that their number can be compared with `max_tokens`."""
     ids = episode.completion_ids
-    return ids[len(ids) - episode.turns[-1].sampled :] if episode.turns else ids
+    if not episode.turns:
+        return ids
+    start = sum(turn.sampled for turn in episode.turns[: episode.last_turn])
+    return ids[start : start + episode.turns[episode.last_turn].sampled]
 
 
 def _reply(episode: Episode) -> Message:

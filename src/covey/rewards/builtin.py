@@ -97,7 +97,7 @@ def overlong(completion_ids: Sequence[int], max_tokens: int, buffer: int | None 
 
 
 def env(env_reward: float | None) -> float | None:
-    """The sum of the rewards that the environment gave the episode's replies."""
+    """The sum of the rewards that the environment gave, or the one that the agent returned."""
     return env_reward
 
 

@@ -25,7 +25,7 @@ BatchCall = Callable[[Sequence[Member], bool], Awaitable[Result | Failure]]
 """Calls a batch function on some episodes. True shortens the time limit, to look for a hang."""
 
 ENV = "env"
-"""The name of the reward that is the sum of an environment's per-turn rewards."""
+"""The name of the reward that is the sum of an environment's per-turn rewards, or an agent's."""
 HELD_UP = "held up"
 """The kind of failure that another episode caused. Such an episode is always skipped."""
 _PARTS = 8
@@ -49,6 +49,9 @@ def settle(
                 episode.rewards[name] = _env_failure_score(episode, name, weight, default, on_error)
             elif name in episode.errors:
                 episode.rewards[name] = _error_score(on_error[name], default)
+            elif name == ENV and episode.unfinished and episode.env_reward is None:
+                # An agent that a limit cut off gave no reward. Running on must not escape the loss.
+                episode.rewards[name] = default
     for episode in episodes:
         if episode.failure:
             episode.skipped = _skips_env_failure(episode, on_error)
@@ -85,7 +88,7 @@ def _env_failure_score(
     if name != ENV:
         return default
     # A failure must not cancel the penalties that the episode had already earned.
-    earned = sum(turn.reward for turn in episode.turns)
+    earned = episode.env_reward or 0.0
     return _error_score(on_error[ENV], worst([default, earned], weight))
 
 

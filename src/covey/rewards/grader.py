@@ -174,7 +174,7 @@ class Grader:
         if failures:
             self._latest_failure[name] = failures[0]
             self._report(name, failures, len(failures) + len(scores))
-        elif all(score is None for score in scores):
+        elif name != ENV and all(score is None for score in scores):  # An agent may return None.
             self._warn_once(
                 (name, "no scores"),
                 f"The reward {name!r} returned None or NaN for all {len(scores)} episodes, so it "

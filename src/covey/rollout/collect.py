@@ -92,14 +92,19 @@ async def grade(groups: list[Group], spec: RolloutSpec, round: Round) -> list[Gr
         _score_failures(whole_step, grader)
     if spec.guard:
         spec.guard.check(whole_step, round.step)
+    if round.step == 1 and spec.references != "only":
+        require_agent_reward(whole_step, grader)
     return groups
 
 
 def sampling_metrics(groups: Sequence[Group], spec: RolloutSpec) -> Metrics:
     """The metrics of a step's graded groups, and those that rewards logged since the last call."""
     metrics = rollout_metrics(groups, spec.grader.weights)
-    if spec.generator.environment:
+    if spec.generator.multi_turn:
         metrics |= turn_metrics(groups)
+    if spec.generator.agent:
+        played = (e for group in groups for e in group.episodes if e.turns and not e.injected)
+        metrics["branches/mean"] = mean(len(episode.branches) for episode in played)
     metrics |= failure_metrics(groups, () if spec.references == "only" else spec.grader.weights)
     metrics |= {f"logged/{name}": spec.logged.pop(name) for name in list(spec.logged)}
     return metrics | group_metrics(groups)
@@ -125,8 +130,10 @@ class FailureGuard:
     the policy or a passing outage is the likelier cause, so it takes several such steps in a row.
     """
 
-    def __init__(self, grader: Grader, first_step: int) -> None:
+    def __init__(self, grader: Grader, first_step: int, culprit: str = "environment") -> None:
+        """`culprit` is what an episode's failure is blamed on: the environment or the agent."""
         self._grader = grader
+        self._culprit = culprit
         self._first_step = first_step
         self._failing_since: dict[str, int] = {}
 
@@ -151,22 +158,34 @@ class FailureGuard:
                 if raised + late == len(graded):
                     found[name] = grader.total_failure(name), raised > 0
         elif episodes:
-            found[ENV] = _environment_failure(episodes), True
+            found[ENV] = _every_episode_failed(self._culprit, episodes), True
         for name in self._failing_since.keys() - found.keys():
             del self._failing_since[name]
         return {name: found[name] for name in found if not grader.has_error_score(name)}
 
 
-def require_replies(groups: Sequence[Group], step: int) -> None:
-    """Refuse a first evaluation in which the environment never let the policy reply."""
+def require_replies(groups: Sequence[Group], step: int, culprit: str) -> None:
+    """Refuse a first evaluation in which the environment or agent never let the policy reply."""
     episodes = [episode for group in groups for episode in group.episodes]
     if step == 0 and episodes and all(e.failure and not any(e.mask) for e in episodes):
-        raise InputError(_environment_failure(episodes))
+        raise InputError(_every_episode_failed(culprit, episodes))
 
 
-def _environment_failure(episodes: Sequence[Episode]) -> str:
+def require_agent_reward(groups: Sequence[Group], grader: Grader) -> None:
+    """Refuse an agent that returned no reward for any episode, if no other reward has a weight."""
+    weighted = [name for name, weight in grader.weights.items() if weight]
+    done = [e for group in groups for e in group.episodes if e.turns and e.turns[-1].done]
+    if weighted == [ENV] and done and all(episode.env_reward is None for episode in done):
+        raise InputError(
+            "agent: it returned None for every episode, and rewards has nothing else to score "
+            "them. Return the episode's reward, or name one, as in rewards=number. To learn from "
+            'a teacher alone, set rewards = [{ name = "env", weight = 0 }].'
+        )
+
+
+def _every_episode_failed(culprit: str, episodes: Sequence[Episode]) -> str:
     return (
-        f"The environment failed in every episode ({len(episodes):,} of them). The first: "
+        f"The {culprit} failed in every episode ({len(episodes):,} of them). The first: "
         f"{episodes[0].failure}"
     )
 
@@ -196,7 +215,7 @@ def rollout_metrics(groups: Sequence[Group], reward_names: Iterable[str]) -> Met
 
 
 def turn_metrics(groups: Sequence[Group]) -> Metrics:
-    """An environment's turn and failure metrics. Only the failures count reference responses."""
+    """An environment's or agent's metrics. Only the failures count reference responses."""
     episodes = [episode for group in groups for episode in group.episodes]
     played = [episode.turns for episode in episodes if not (episode.injected or episode.failure)]
     kinds = [episode.failure.partition(": ")[0] for episode in episodes if episode.failure]

@@ -14,7 +14,7 @@ from covey.data.rows import ABSENT, lookup
 from covey.errors import InputError, suggest
 from covey.maths import mean
 from covey.rewards import Grader
-from covey.rollout.collect import require_replies
+from covey.rollout.collect import require_agent_reward, require_replies
 from covey.rollout.generate import EpisodeGenerator
 from covey.rollout.teachers import Teachers
 from covey.types import Episode, Evaluation, Example, Group, Sampling
@@ -64,6 +64,8 @@ class Evaluator:
         graded = await _sample(self.generator, sampler, to_grade, step, where, self.grader.start)
         for groups in graded.values():  # One by one, so that no set's scores depend on another's.
             await self.grader.grade(groups, step=step, steps=steps)
+        if step == 0:
+            require_agent_reward(_groups_of(graded, graded), self.grader)
 
         def result(*names: str) -> Evaluation:
             drawn = _groups_of(taught, names)
@@ -123,7 +125,7 @@ async def _sample(
 
     sampled = dict(zip(sets, await asyncio.gather(*map(sample_set, sets)), strict=True))
     for groups in sampled.values():
-        require_replies(groups, step)
+        require_replies(groups, step, generator.culprit)
     return sampled
 
 

@@ -1,21 +1,23 @@
-"""Generate rollouts: a group of episodes for each example, with or without an environment."""
+"""Generate rollouts: a group of episodes for each example, with any environment or agent."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 
+from covey.agents import Agent, RequestError
 from covey.contracts import Sampler
 from covey.data.messages import has_prompt, last_question
 from covey.envs import EnvError, Environment
 from covey.errors import InputError
 from covey.rewards.arguments import first_reply
 from covey.rollout import references
+from covey.rollout.agent import AgentEpisode
 from covey.rollout.template import ASKED, Schemas, prefill
 from covey.rollout.tokenization import ChatTokenizer
-from covey.rollout.transcript import Transcript
+from covey.rollout.transcript import AddReply, ReplyOptions, Transcript
 from covey.rollout.turns import TurnTokenizer
 from covey.runtime.notices import warn
 from covey.seeds import derive
@@ -23,10 +25,10 @@ from covey.types import Episode, Example, Group, Message, ReplyParts, Request, S
 
 UNBOUNDED = 1 << 20
 """The token limit of an episode that neither the settings nor the model's context limit."""
+_MOST_STOP_STRINGS = 4
+"""How many a vLLM server takes, unless it was started for a longer `rollout.stop`."""
 
 _Prompt = tuple[int, ...]
-_AddReply = Callable[[Transcript, Schemas], Awaitable[None]]
-"""Adds the next reply to a transcript, given the tools on offer."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,19 @@ class EpisodeGenerator:
     top_logprobs: int = 0
     routes: bool = False
     environment: Environment | None = None
+    agent: Agent | None = None
     max_turns: int = 1
     max_episode_tokens: int | None = None
+
+    @property
+    def multi_turn(self) -> bool:
+        """Whether an environment or an agent decides the prompts and the number of replies."""
+        return bool(self.environment or self.agent)
+
+    @property
+    def culprit(self) -> str:
+        """What a failed episode is blamed on, in messages."""
+        return "agent" if self.agent else "environment"
 
     async def generate(
         self,
@@ -80,17 +93,17 @@ class EpisodeGenerator:
 
     async def reference(self, example: Example, version: int) -> Episode:
         """Make an episode of the row's reference response, as if the policy had sampled it."""
-        replies = references.replies(example, several=self.environment is not None)
+        replies = references.replies(example, several=self.multi_turn)
 
-        async def reply(transcript: Transcript, tools: Schemas) -> None:
-            asked = example
-            if self.environment:  # The template writes a reply alike after any history.
+        async def reply(transcript: Transcript, options: ReplyOptions) -> None:
+            asked, tools = example, options.tools
+            if self.multi_turn:  # The template writes a reply alike after any history.
                 begun = transcript.messages[-1:] if prefill(transcript.messages) else []
                 asked = replace(example, messages=[ASKED, *begun], tools=())
-            message = replies[len(transcript.turns)]
+            message = replies[options.number]
             tokens, replaced = references.target(self.chat, asked, message)
             transcript.drop_prompt_end(replaced)
-            if self.environment and len(tokens) > self._tokens_left(transcript):
+            if self.multi_turn and len(tokens) > self._tokens_left(transcript):
                 cause = "shorten it, or raise rollout.max_episode_tokens"
                 raise EnvError("the reference response does not fit the episode", cause)
             text = references.text_of(self.chat, message, tokens)
@@ -134,24 +147,27 @@ class EpisodeGenerator:
         version: int,
         place: tuple[int | str, ...],
     ) -> Episode:
-        async def reply(transcript: Transcript, tools: Schemas) -> None:
-            turn = len(transcript.turns)
-            may_continue = self.environment is not None and turn + 1 < self.max_turns
+        async def reply(transcript: Transcript, options: ReplyOptions) -> None:
+            may_continue = self.multi_turn and options.number + 1 < self.max_turns
+            has_history = len(transcript.tokens) > transcript.first_prompt_len
+            stop = self._stop_strings(options.stop)
             request = Request(
                 tuple(transcript.tokens),
-                derive(*place, turn),
-                min(self.max_tokens, self._tokens_left(transcript)),
+                derive(*place, options.key),
+                min(
+                    self.max_tokens, options.max_tokens or UNBOUNDED, self._tokens_left(transcript)
+                ),
                 version,
                 self.sampling,
-                self.stop,
+                stop,
                 self.top_logprobs,
-                shared_prefix_len=transcript.first_prompt_len if turn else 0,
+                shared_prefix_len=transcript.first_prompt_len if has_history else 0,
                 max_episode_tokens=self._token_budget(transcript) if may_continue else 0,
                 routes=self.routes,
             )
             completion = await sampler.sample(request)
-            text = self.chat.parser.text(completion.tokens, self.stop)
-            parts = self._parts(transcript, completion.tokens, text, tools)
+            text = self.chat.parser.text(completion.tokens, stop)
+            parts = self._parts(transcript, completion.tokens, text, options.tools)
             transcript.add_completion(completion, text, parts)
 
         transcript = Transcript(version, sampled=True)
@@ -162,10 +178,12 @@ class EpisodeGenerator:
         example: Example,
         prompt: _Prompt,
         transcript: Transcript,
-        reply: _AddReply,
+        reply: AddReply,
         turns: int,
     ) -> Episode:
         """Alternate replies and environment steps, until `done` or a limit on turns or tokens."""
+        if self.agent:
+            return await self._run_agent(self.agent, example, transcript, reply, turns)
         environment = self.environment
         opened = environment.session(example) if environment else nullcontext(_SingleTurnSession())
         async with opened as session:
@@ -173,7 +191,8 @@ class EpisodeGenerator:
             prompt = prompt or self._turn_tokenizer.conversation(example, messages, tools)
             transcript.add_context(prompt, messages or example.messages)
             while True:
-                await reply(transcript, tools or example.tools)
+                turn = len(transcript.turns)
+                await reply(transcript, ReplyOptions(tools or example.tools, turn, key=turn))
                 step = await session.step(transcript.text, transcript.parts)
                 transcript.record_step(step)
                 if step.done or len(transcript.turns) == turns:
@@ -193,6 +212,33 @@ class EpisodeGenerator:
             warn("one turn", "rollout.max_turns is 1, so the policy sees no answer. Raise it.")
         return transcript.conversation(session.schemas, session.failure)
 
+    async def _run_agent(
+        self, agent: Agent, example: Example, empty: Transcript, reply: AddReply, turns: int
+    ) -> Episode:
+        """Call the agent, and answer its requests until it returns."""
+        for own_loop in (False, True):  # It starts again if another episode blocked its loop.
+            episode = AgentEpisode(
+                example,
+                self.chat.source,
+                self._turn_tokenizer,
+                empty,
+                reply,
+                self._tokens_left,
+                turns,
+            )
+            result = await agent.run(example, episode.complete, own_loop=own_loop)
+            if not result.held_up:
+                break
+        return episode.finish(result)
+
+    def _stop_strings(self, asked: tuple[str, ...]) -> tuple[str, ...]:
+        """The run's stop strings, and those that an agent's request adds."""
+        stop = (*self.stop, *(string for string in asked if string not in self.stop))
+        if len(stop) > (most := max(len(self.stop), _MOST_STOP_STRINGS)):
+            message = f"A request may have {most} stop strings, those of rollout.stop included."
+            raise RequestError(400, "invalid_value", message, "stop")
+        return stop
+
     def _parts(
         self, transcript: Transcript, tokens: Sequence[int], text: str, tools: Schemas
     ) -> ReplyParts:
@@ -201,8 +247,8 @@ class EpisodeGenerator:
         return self.chat.parser.parse(transcript.tokens, tokens, text, begun, tools)
 
     def _prompts(self, examples: Sequence[Example]) -> list[_Prompt]:
-        """Each example's prompt tokens. They are empty if an environment gives the first prompt."""
-        return [()] * len(examples) if self.environment else self.chat.prompts(examples)
+        """Each example's prompt tokens. They are empty if an environment or agent gives them."""
+        return [()] * len(examples) if self.multi_turn else self.chat.prompts(examples)
 
     def _token_budget(self, transcript: Transcript) -> int:
         """The most tokens that the episode can gain after its first prompt."""

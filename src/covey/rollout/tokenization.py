@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from covey.config.sections import DataSettings
+from covey.envs import EnvError
 from covey.errors import InputError
 from covey.models.source import ModelSource
 from covey.rollout.parsing import ReplyParser
@@ -20,6 +21,10 @@ _COMMON_HEADERS = ("<|im_start|>assistant", "<|start_header_id|>assistant", "<st
 _TOKENIZED_AT_ONCE = 1024
 _CHARACTERS_PER_TOKEN = 32
 """More than nearly any text averages. It only decides how much of a huge prompt is tried first."""
+
+
+class PromptTooLong(EnvError):
+    """An environment's or an agent's prompt has more tokens than a prompt may have."""
 
 
 class FittedExamples(NamedTuple):
@@ -73,9 +78,10 @@ class ChatTokenizer:
         if not prompt:
             raise InputError("it has no tokens")
         if self.limit and len(prompt) > self.limit and self.settings.overlong != "cut":
-            raise InputError(
+            raise PromptTooLong(
+                "the opening cannot be a prompt",
                 f"it has more than the {self.limit:,} tokens that data.max_prompt_tokens or the "
-                "model's context allows. Shorten it, or set data.overlong=cut"
+                "model's context allows. Shorten it, or set data.overlong=cut",
             )
         return self._cut(prompt)
 

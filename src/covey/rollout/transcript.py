@@ -4,14 +4,17 @@ Tokens are only appended, and the conversation is never tokenized again. So each
 the ids that were sampled, in the context that it had.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from copy import copy
 from dataclasses import replace
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from covey.replies import with_reply
+from covey.rollout.template import Schemas
 from covey.types import Completion, Episode, Finish, Message, ReplyParts, Step, TopK, Turn
 
 
@@ -29,18 +32,18 @@ class Transcript:
         self.parts = ReplyParts("")
         """The last reply's reasoning, content and tool calls."""
         self._version = version
-        self._sampled = sampled
+        self.sampled = sampled
         self._mask: list[int] = []
         self._completions: list[Completion] = []
         self._info: dict[str, Any] = {}
 
     def add_context(self, tokens: Sequence[int], messages: Sequence[Message]) -> None:
         """Append tokens that are not trained on: the first prompt, or an observation."""
+        if not self.tokens:
+            self.first_prompt_len = len(tokens)
         self.tokens += tokens
         self._mask += [0] * len(tokens)
         self.messages += messages
-        if not self.turns:
-            self.first_prompt_len = len(self.tokens)
 
     def add_reply(
         self, tokens: Sequence[int], text: str, parts: ReplyParts, finish: Finish = "stop"
@@ -57,8 +60,28 @@ class Transcript:
         self._completions.append(completion)
         self.add_reply(completion.tokens, text, parts, completion.finish)
 
+    def fork(self) -> "Transcript":
+        """A transcript with this one's tokens and messages as its context, and no turns yet."""
+        fork = Transcript(self._version, sampled=self.sampled)
+        fork.add_context(self.tokens, self.messages)
+        fork.first_prompt_len = self.first_prompt_len
+        return fork
+
+    def leads_to(self, later: "Transcript") -> bool:
+        """Whether the context of the later transcript's replies begins with all these tokens."""
+        length = len(self.tokens)
+        return length <= later._mask.index(1) and later.tokens[:length] == self.tokens
+
+    def followed_by(self, later: "Transcript") -> "Transcript":
+        """One transcript with the replies of this one, and of one that it `leads_to`."""
+        whole = copy(later)
+        whole._mask = self._mask + later._mask[len(self._mask) :]
+        whole.turns = self.turns + later.turns
+        whole._completions = self._completions + later._completions
+        return whole
+
     def drop_prompt_end(self, count: int) -> None:
-        """Remove the last tokens of a generation prompt, before a reply that replaces them."""
+        """Remove the last tokens of the context, before tokens that replace them."""
         del self.tokens[len(self.tokens) - count :], self._mask[len(self._mask) - count :]
         self.first_prompt_len = min(self.first_prompt_len, len(self.tokens))
 
@@ -77,14 +100,13 @@ class Transcript:
     def episode(self) -> Episode:
         """The finished episode, without the fields that only an environment fills."""
         completions = self._completions
-        entropies = [each.entropy for each in completions if each.entropy is not None]
         return Episode(
             tokens=self.tokens,
             mask=self._mask,
             logprobs=_concatenated([each.logprobs for each in completions])
-            if self._sampled
+            if self.sampled
             else None,
-            entropy=_concatenated(entropies) if entropies else None,
+            entropy=_joined([each.entropy for each in completions]),
             head=_concatenated_heads([each.head for each in completions if each.head is not None]),
             text=self.text,
             finish=self.turns[-1].finish if self.turns else "stop",
@@ -103,6 +125,61 @@ class Transcript:
             env_info=self._info,
             failure=failure,
         )
+
+
+class ReplyOptions(NamedTuple):
+    """What one reply is asked for with, besides its context and the run's settings."""
+
+    tools: Schemas
+    number: int
+    """How many replies were asked for before this one."""
+    key: int
+    """Tells the reply from the episode's others, and so decides its seed."""
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+AddReply = Callable[[Transcript, ReplyOptions], Coroutine[Any, Any, None]]
+"""Adds the next reply to a transcript: a sampled one, or the row's reference response."""
+
+
+def branched_episode(replies: Sequence[Transcript], last: Transcript) -> Episode:
+    """Join transcripts of one reply each, shortest context first, into as few branches as may be.
+
+    `last` is the one whose text, messages and parts are the episode's.
+    """
+    branches: list[Transcript] = []
+    for reply in replies:
+        before = (index for index, branch in enumerate(branches) if branch.leads_to(reply))
+        index = max(before, key=lambda index: len(branches[index].tokens), default=None)
+        if index is None:
+            branches.append(reply)
+        else:
+            branches[index] = branches[index].followed_by(reply)
+    turns = [turn for branch in branches for turn in branch.turns]
+    parts = [branch.episode() for branch in branches]
+    return Episode(
+        tokens=[token for part in parts for token in part.tokens],
+        mask=[bit for part in parts for bit in part.mask],
+        logprobs=_joined([part.logprobs for part in parts]),
+        entropy=_joined([part.entropy for part in parts]),
+        head=_concatenated_heads([part.head for part in parts if part.head is not None]),
+        text=last.text,
+        finish=last.turns[-1].finish,
+        version=min(part.version for part in parts),
+        routes=_joined([part.routes for part in parts]),
+        turns=turns,
+        messages=last.messages,
+        parts=last.parts,
+        branch_starts=list(accumulate(len(part.tokens) for part in parts[:-1])),
+        branch_messages=[branch.messages for branch in branches] if len(branches) > 1 else [],
+        last_turn=next(index for index, turn in enumerate(turns) if turn is last.turns[-1]),
+    )
+
+
+def _joined(tensors: list[Tensor | None]) -> Tensor | None:
+    present = [tensor for tensor in tensors if tensor is not None]
+    return _concatenated(present) if present else None
 
 
 def _without_last_token(completion: Completion) -> Completion:

@@ -59,6 +59,7 @@ EPISODE = Schema(
         "parts": "parts",
         "branch_starts": "branch_starts",
         "branch_messages": "branch_messages",
+        "last_turn": "last_turn",
     },
 )
 TOP_K = Schema("Head", TopK, {"ids": "ids", "logprobs": "logprobs", "complete": "complete"})

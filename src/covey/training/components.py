@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from transformers.utils import logging as transformers_logging
 
-from covey import data
+from covey import agents, data
 from covey.config.sections import RewardSettings
 from covey.config.settings import REASONING_MAX_TOKENS, Settings
 from covey.data.fingerprints import without_trained
@@ -37,6 +37,19 @@ class Job:
     resources: ExitStack
     """Closed when the job ends."""
     _graders: list[tuple[object, Grader]] = field(default_factory=list)
+    _agents: list[agents.Agent] = field(default_factory=list)
+
+    def agent(self, settings: Settings) -> agents.Agent | None:
+        """The run's agent, if it has one. All stages and evaluations share it and its endpoint."""
+        if settings.agent and (settings.env or settings.tools):
+            raise InputError(
+                f"agent: it runs its own loop and tools, so {'env' if settings.env else 'tools'} "
+                "cannot be set too. Remove one."
+            )
+        name = settings.model if isinstance(settings.model, str) else "policy"
+        if not self._agents and (agent := agents.agent(settings.agent, name)):
+            self._agents.append(self.resources.enter_context(closing(agent)))
+        return self._agents[0] if self._agents else None
 
     def grader(self, settings: Settings) -> Grader:
         """The grader of these settings. Stages with the same rewards share one.
@@ -107,25 +120,29 @@ def with_room_to_reason(settings: Settings, source: ModelSource) -> Settings:
 
 def require_reward(settings: Settings) -> None:
     """Refuse settings in which no reward has a weight."""
-    scoring = [each for each in _rewards(settings) if each.name != "env" or settings.env]
+    has_total = bool(settings.env or settings.agent)
+    scoring = [each for each in _rewards(settings) if each.name != "env" or has_total]
     if not any(reward.weight for reward in scoring):
         raise InputError("rewards: there is none with a weight. Name one, as in rewards=number.")
 
 
 def _rewards(settings: Settings) -> list[RewardSettings]:
-    """The rewards to grade by. An environment's total is one, whether or not it is listed."""
+    """The rewards to grade by. An environment's or agent's is one, whether or not it is listed."""
+    has_total = bool(settings.env or settings.agent)
     listed = [reward for reward in settings.rewards if reward.name == "env"]
-    if listed and settings.env is None and not settings.tools:
-        raise InputError("rewards: 'env' is an environment's total, but env is not set.")
+    if listed and not settings.multi_turn:
+        raise InputError(
+            "rewards: 'env' is an environment's total or an agent's reward, but env is not set."
+        )
     if len(listed) > 1 or any(reward.label for reward in listed):
         raise InputError("rewards: list 'env' once, and with no label.")
-    if listed and settings.env is None:
+    if listed and not has_total:
         # Tools earn nothing, so the entry only says what a tool's failure costs.
         [entry] = listed
         weight = 0.0 if entry.on_error in (None, "skip") else entry.weight
         others = [reward for reward in settings.rewards if reward is not entry]
         return [*others, entry.model_copy(update={"weight": weight})]
-    if settings.env and not listed:
+    if has_total and not listed:
         return [*settings.rewards, RewardSettings(name="env")]
     return settings.rewards
 
@@ -172,12 +189,17 @@ def single_turn_generator(
 
 
 def episode_generator(
-    settings: Settings, chat: ChatTokenizer, size: int, temperature: float
+    settings: Settings,
+    chat: ChatTokenizer,
+    size: int,
+    temperature: float,
+    agent: agents.Agent | None = None,
 ) -> EpisodeGenerator:
-    """A generator whose episodes go on over turns, in the environment and with the tools."""
+    """A generator whose episodes go on over turns, with the environment, tools or agent."""
     return replace(
         single_turn_generator(settings, chat, size, temperature),
         environment=_environment(settings),
+        agent=agent,
         max_turns=settings.rollout.max_turns,
         max_episode_tokens=settings.rollout.max_episode_tokens,
     )
@@ -188,16 +210,19 @@ def _environment(settings: Settings) -> Environment | None:
 
 
 def evaluator(
-    settings: Settings, chat: ChatTokenizer, sets: HeldOutSets, grader: Grader
+    settings: Settings, chat: ChatTokenizer, sets: HeldOutSets, job: Job
 ) -> tuple[Evaluator, int]:
     """An evaluator of what fits the context, and the most tokens that its episodes can have."""
-    fitted, longest = {}, 0
+    fitted, longest, agent = {}, 0, job.agent(settings)
     for name, rows in sets.items():
         key = settings.data.held_out_key(name)
         fitted[name], length = fit_to_context(settings, chat, list(rows), key)
         longest = max(longest, length)
-    generator = episode_generator(settings, chat, settings.eval.samples, settings.eval.temperature)
-    return Evaluator(fitted, generator, grader, settings.seed, settings.eval.by), longest
+        if agent:
+            agent.check(fitted[name])
+    section = settings.eval
+    generator = episode_generator(settings, chat, section.samples, section.temperature, agent)
+    return Evaluator(fitted, generator, job.grader(settings), settings.seed, section.by), longest
 
 
 def fit_to_context(
@@ -208,13 +233,14 @@ def fit_to_context(
     `key` names the data in messages.
     """
     reply = settings.rollout.max_tokens
-    if (env := _environment(settings)) is None:
+    if not settings.multi_turn:
         fitted = chat.fit(examples, key)
         return fitted.examples, chat.room_after((), fitted.longest + reply)
-    env.check(examples)
+    if env := _environment(settings):
+        env.check(examples)
     if all(has_prompt(example.messages) for example in examples):
         examples = chat.fit(examples, key).examples
-    # Only the environment knows how long its openings and observations are.
+    # Only the environment or agent knows how long its openings and observations are.
     gain = settings.rollout.max_episode_tokens or UNBOUNDED
     return examples, chat.room_after((), (chat.limit or UNBOUNDED) + gain)
 
@@ -224,9 +250,9 @@ def longest_reference(
 ) -> int:
     """Require every example to have a reference response, and return the most tokens in one.
 
-    In an environment a reference is held to the same limits as any episode, so the result is 0.
+    Over several turns a reference is held to the same limits as any episode, so the result is 0.
     """
-    if settings.env is None and not settings.tools:
+    if not settings.multi_turn:
         return references.longest_reference(chat, examples, needed_by)
     references.require_references(examples, needed_by)
     return 0

@@ -50,7 +50,7 @@ def evaluate(settings: Settings, checkpoint: Checkpoint | None, progress: Progre
         chat = ChatTokenizer(source, settings.data)
         if checkpoint and set_aside:
             _warn_if_split_changed(settings, chat, trained, checkpoint)
-        evaluator, longest = components.evaluator(settings, chat, sets, grader)
+        evaluator, longest = components.evaluator(settings, chat, sets, job)
         teacher_pool = TeacherPool(settings, source, has_learner=False)
         teachers = teacher_pool.teachers(settings, evaluator.generator, [], evaluator.sets, longest)
         progress.working("loading the model")

@@ -170,11 +170,14 @@ def _plan_stage(
     if settings.data.train is None:
         raise InputError("data.train is not set. Name the data, as in data.train=train.jsonl.")
     rollout = settings.rollout
+    agent = job.agent(settings)
     grader, chat = job.grader(settings), ChatTokenizer(source, settings.data)
     rows, set_aside = (
         (shared.examples, shared.set_aside) if shared else components.split_rows(settings)
     )
     examples, longest = components.fit_to_context(settings, chat, rows, "data.train")
+    if agent:
+        agent.check(examples)
     taught = bool(settings.teachers or teacher_prompts(examples))
     algorithm = _algorithm(settings, grader, taught=taught)
     algorithm = with_stored_parts(algorithm, settings, stage=len(before))
@@ -191,11 +194,11 @@ def _plan_stage(
     if settings.data.held_out:
         trained = [*examples, *(example for stage in before for example in stage.examples)]
         sets = components.held_out_sets(settings, grader, set_aside, trained, quiet=bool(shared))
-        evaluator, longest_held_out = components.evaluator(settings, chat, sets, grader)
+        evaluator, longest_held_out = components.evaluator(settings, chat, sets, job)
         longest = max(longest, longest_held_out)
 
     feed = shared.feed if shared else _feed(settings, examples)
-    generator = components.episode_generator(settings, chat, 1, rollout.temperature)
+    generator = components.episode_generator(settings, chat, 1, rollout.temperature, agent)
     sampled_from = examples if algorithm.samples else []
     held_out = evaluator.sets if evaluator else {}
     teachers = teacher_pool.teachers(settings, generator, sampled_from, held_out, longest)
@@ -216,7 +219,7 @@ def _plan_stage(
         top_logprobs=algorithm.top_logprobs(rollout.sampling),
         routes=algorithm.router_replay,
     )
-    guard = FailureGuard(grader, first_step=done + 1)
+    guard = FailureGuard(grader, done + 1, generator.culprit)
     return Stage(
         settings=settings,
         algorithm=algorithm,
@@ -248,6 +251,10 @@ def _algorithm(settings: Settings, grader: Grader, *, taught: bool) -> Algorithm
         teacher=taught,
         reward=any(grader.weights.values()),
     )
+    if algorithm.credit == "turn" and settings.agent:
+        raise InputError(
+            'algorithm.credit: an agent gives one reward for the whole episode. Use "episode".'
+        )
     if algorithm.credit == "turn" and settings.rollout.max_turns == 1:
         logger.warning("algorithm.credit does nothing here: rollout.max_turns is 1.")
     return algorithm

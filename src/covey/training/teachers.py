@@ -49,6 +49,11 @@ class TeacherPool:
         """Check and return one stage's teachers. Its episodes have up to `longest` tokens."""
         rows = [*examples, *(row for each in held_out.values() for row in each)]
         prompts = teacher_prompts(rows)
+        if prompts and settings.agent:
+            raise InputError(
+                f"{prompts[0][0].source}: an agent writes its own prompts, so teacher_prompt has "
+                "no question to replace. Remove the column, or list it in data.columns.ignore."
+            )
         members = self._named or ([self._policy] if prompts else [])
         teachers = Teachers(members, generator.reworded, settings.rollout.temperature)
         if members:

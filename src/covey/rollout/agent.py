@@ -1,0 +1,231 @@
+"""Answer the chat requests of an agent's episode, and join their replies into an `Episode`.
+
+A request that repeats an earlier reply's conversation goes on from that reply's tokens, as an
+environment's next turn does. Any other request is tokenized afresh. Either way the reply gets its
+own `Transcript`, and only when the episode ends are those chained into branches. So seeds, branches
+and their order depend on what was asked, and not on when.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from dataclasses import dataclass, replace
+from itertools import count
+
+from covey.agents import AgentResult, ChatReply, ChatRequest, RequestError
+from covey.envs import EnvError
+from covey.envs.session import report_failure
+from covey.models.source import ModelSource
+from covey.rollout.chat_messages import begins_with, reply_message
+from covey.rollout.template import Schemas, prefill
+from covey.rollout.tokenization import PromptTooLong
+from covey.rollout.transcript import AddReply, ReplyOptions, Transcript, branched_episode
+from covey.rollout.turns import TurnTokenizer
+from covey.runtime.notices import warn
+from covey.seeds import derive
+from covey.types import Episode, Example, Message
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """One request that has been answered."""
+
+    transcript: Transcript
+    """The prompt and the reply. Only that reply is in its loss mask."""
+    tools: Schemas
+    order: tuple[int, ...]
+    """The length of the prompt, then the seed: a sort key in which a reply follows its history."""
+    can_continue: bool
+    """False if the tokens end with the client's stop string, which the agent never saw."""
+    arrivals: int
+    """How many requests had arrived when the reply ended."""
+    context: Context
+    """The context variables after the reply, in which a sampler may note who holds its KV cache."""
+
+
+class AgentEpisode:
+    """One episode of an agent. `complete` answers its requests, and `finish` gives the result.
+
+    Args:
+        empty: A transcript with no tokens, from which each fresh conversation starts.
+        tokens_left: How many more tokens a transcript may gain.
+        max_turns: The most replies in the episode, over all its branches.
+    """
+
+    def __init__(
+        self,
+        example: Example,
+        source: ModelSource,
+        tokenizer: TurnTokenizer,
+        empty: Transcript,
+        reply: AddReply,
+        tokens_left: Callable[[Transcript], int],
+        max_turns: int,
+    ) -> None:
+        self._example = replace(example, tools=())  # The model sees only a request's tools.
+        self._source = source
+        self._tokenizer = tokenizer
+        self._empty = empty
+        self._reply = reply
+        self._tokens_left = tokens_left
+        self._max_turns = max_turns
+        self._exchanges: list[_Exchange] = []
+        self._seeds: set[int] = set()
+        """The seed of each request that is answered or pending."""
+        self._arrivals = 0
+        self._limit: str | None = None
+        """Why a request was refused, if one has run into a limit on turns or tokens."""
+
+    async def complete(self, request: ChatRequest) -> ChatReply:
+        """Sample the reply to one request. A request that is cancelled leaves no trace."""
+        if len(self._seeds) >= self._max_turns:
+            cause = f"This episode has had the {self._max_turns} replies that it may have"
+            raise self._refusal("max_turns_exceeded", f"{cause} (rollout.max_turns).")
+        transcript, context = self._prompt(request)
+        asked = derive(*transcript.tokens, str((request.max_tokens, request.stop)))
+        # Identical requests get different seeds, so that they are independent samples.
+        seed = next(each for n in count() if (each := derive(asked, n)) not in self._seeds)
+        number = len(self._seeds)
+        options = ReplyOptions(request.tools, number, seed, request.max_tokens, request.stop)
+        self._seeds.add(seed)
+        self._arrivals += 1
+        try:
+            await asyncio.create_task(self._reply(transcript, options), context=context)
+        except BaseException as error:
+            self._seeds.remove(seed)
+            if isinstance(error, EnvError):
+                raise self._too_long(str(error)) from None
+            raise
+        return self._record(request, transcript, seed, context)
+
+    def finish(self, result: AgentResult) -> Episode:
+        """The episode of the replies so far, given how the agent function ended.
+
+        An agent that raises after a limit has refused it is unfinished, like an environment's
+        episode at that limit, and has not failed.
+        """
+        exchanges = sorted(self._exchanges, key=lambda each: each.order)
+        error = result.error
+        if error is None and not exchanges:
+            cause = self._limit or "point its client at the base_url and api_key that it is given"
+            error = EnvError("the agent got no reply from the model", cause)
+        elif error and exchanges and self._limit and not result.timed_out:
+            if self._empty.sampled:
+                warn(
+                    "agent limit",
+                    f"{self._example.source or self._example.id}: the agent ended at a limit, so "
+                    f"the episode counts as unfinished. This is shown once. {self._limit} {error}",
+                )
+            error = None
+        if error:
+            report_failure(error, self._example, "agent")
+        failure = None if error is None else str(error)
+        if not exchanges:
+            return self._empty.conversation((), failure)
+        # Of replies that were pending together, none is later than another.
+        last = max(exchanges, key=lambda each: (each.arrivals, each.order))
+        episode = branched_episode([each.transcript for each in exchanges], last.transcript)
+        turns = [replace(turn, reward=None) for turn in episode.turns]
+        turns[-1] = replace(turns[-1], reward=result.reward, done=result.error is None)
+        return replace(episode, turns=turns, tools=list(last.tools), failure=failure)
+
+    def _prompt(self, request: ChatRequest) -> tuple[Transcript, Context]:
+        """A transcript of the request's prompt, and the context variables to sample it in."""
+        earlier = self._continued(request)
+        if earlier and (transcript := self._after(earlier.transcript, request)):
+            return transcript, earlier.context.copy()
+        try:
+            tokens = self._tokenizer.conversation(self._example, request.messages, request.tools)
+        except PromptTooLong as error:
+            raise self._too_long(str(error).removeprefix(f"{error.kind}: ")) from None
+        except EnvError as error:
+            raise RequestError(400, "invalid_prompt", str(error), "messages") from None
+        transcript = self._empty.fork()
+        transcript.add_context(tokens, request.messages)
+        return transcript, copy_context()
+
+    def _continued(self, request: ChatRequest) -> _Exchange | None:
+        """The exchange whose conversation is the longest unchanged beginning of the request's."""
+        messages = request.messages
+        if messages[-1]["role"] == "assistant":  # Only a whole prompt can begin the reply.
+            return None
+
+        def closeness(exchange: _Exchange) -> tuple[int, bool, tuple[int, ...]]:
+            # Replies with equal content may still differ in their reasoning or their calls' ids.
+            said = exchange.transcript.messages
+            return len(said), messages[len(said) - 1 : len(said)] == said[-1:], exchange.order
+
+        for exchange in sorted(self._exchanges, key=closeness, reverse=True):
+            said = exchange.transcript.messages
+            if (
+                exchange.can_continue
+                and exchange.tools == request.tools
+                and begins_with(messages, said)
+                and messages[len(said)]["role"] != "assistant"
+            ):
+                return exchange
+        return None
+
+    def _after(self, earlier: Transcript, request: ChatRequest) -> Transcript | None:
+        """Append the request's new messages to a reply. None if the template cannot do that."""
+        added, room = request.messages[len(earlier.messages) :], self._tokens_left(earlier)
+        try:
+            observation = self._tokenizer.observation(earlier, added, request.tools, room)
+        except EnvError:
+            return None
+        if observation is None:
+            raise self._too_long(
+                f"after the {len(earlier.tokens):,} tokens up to its last reply, the model's "
+                f"context and rollout.max_episode_tokens leave room for only {room:,}"
+            )
+        transcript = earlier.fork()
+        if observation.replaces_end_token:
+            transcript.drop_prompt_end(1)
+        transcript.add_context(observation.tokens, added)
+        return transcript
+
+    def _record(
+        self, request: ChatRequest, transcript: Transcript, seed: int, context: Context
+    ) -> ChatReply:
+        """Keep a transcript that has just been given its reply, and return that reply."""
+        [turn], text = transcript.turns, transcript.text
+        stopped = any(string in text for string in request.stop)
+        if stopped:
+            transcript.text = _before(text, request.stop)
+            content = _before(transcript.parts.content, request.stop)
+            transcript.parts = replace(transcript.parts, content=content)
+        message = reply_message(
+            transcript.text, transcript.parts, has_tools=bool(request.tools), seed=seed
+        )
+        transcript.messages[-1] = _after_prefill(message, request.messages)
+        prompt, tokens = transcript.tokens[: -turn.sampled], transcript.tokens[-turn.sampled :]
+        self._exchanges.append(
+            _Exchange(
+                transcript, request.tools, (len(prompt), seed), not stopped, self._arrivals, context
+            )
+        )
+        logprobs, source = transcript.episode().logprobs, self._source
+        texts = []
+        if request.logprobs:
+            texts = [source.decode([token], source.special_tokens) for token in tokens]
+        values = [0.0] * len(tokens) if logprobs is None else logprobs.tolist()
+        return ChatReply(message, turn.finish, prompt, tokens, values, texts)
+
+    def _too_long(self, cause: str) -> RequestError:
+        message = f"The conversation exceeds the maximum context length: {cause}."
+        return self._refusal("context_length_exceeded", message, "messages")
+
+    def _refusal(self, code: str, message: str, param: str | None = None) -> RequestError:
+        """The error for a request that has run into a limit. Clients do not retry its status."""
+        self._limit = message
+        return RequestError(400, code, message, param)
+
+
+def _before(text: str, stop: tuple[str, ...]) -> str:
+    """The text up to the first stop string, which OpenAI's protocol leaves out of a reply."""
+    return min((text.partition(string)[0] for string in stop), key=len)
+
+
+def _after_prefill(reply: Message, asked: list[Message]) -> Message:
+    """The whole of the assistant's message, if the request had begun it."""
+    return reply | {"content": asked[-1]["content"] + reply["content"]} if prefill(asked) else reply
