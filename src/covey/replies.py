@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from covey.types import Episode, Message, ReplyParts
@@ -18,12 +19,14 @@ class ReasoningFormat(NamedTuple):
 
 
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
+HARMONY = ReasoningFormat("<|channel|>analysis<|message|>", _FINAL_CHANNEL, _FINAL_CHANNEL)
+"""gpt-oss's channels."""
 KNOWN_FORMATS = (
     ReasoningFormat("<think>", "</think>"),
     ReasoningFormat("[THINK]", "[/THINK]"),
     ReasoningFormat("<seed:think>", "</seed:think>"),
     ReasoningFormat("<|channel>thought", "<channel|>"),
-    ReasoningFormat("<|channel|>analysis<|message|>", _FINAL_CHANNEL, _FINAL_CHANNEL),
+    HARMONY,
 )
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """The names under which a message may hold its reasoning."""
@@ -64,8 +67,21 @@ def split_reply(
 ) -> ReplyParts:
     """Split a reply into its parts. Content and tool calls count only after the reasoning.
 
-    A closing marker counts without an opening one, which the prompt may have written. With
-    `tool_names`, a call may also be plain JSON with no tags around it.
+    A call is JSON between `<tool_call>` tags, or with `tool_names` also JSON with no tags.
+    """
+    parts = split_reasoning(text, formats)
+    if tagged := _TAGGED_CALL.findall(parts.content):
+        calls = [leading_json(call.strip())[0] for call in tagged]
+        return replace(parts, content=_TAGGED_CALL.sub("", parts.content).strip(), tool_calls=calls)
+    if tool_names:
+        return replace(parts, tool_calls=list(_bare_calls(parts.content, tool_names)))
+    return parts
+
+
+def split_reasoning(text: str, formats: Sequence[ReasoningFormat] = KNOWN_FORMATS) -> ReplyParts:
+    """Split a reply into its reasoning and its content, in which any tool calls stay.
+
+    A closing marker counts without an opening one, which the prompt may have written.
     """
     reasoning, content, reasoned_first = "", text, False
     # The first marker decides the format, since reasoning may mention another format's tags.
@@ -74,12 +90,7 @@ def split_reply(
         reasoned_first = reasoned_first if reasoning else first
         reasoning += more
         formats = [each for each in formats if each != markers]
-    calls = [leading_json(call.strip())[0] for call in _TAGGED_CALL.findall(content)]
-    if calls:
-        content = _TAGGED_CALL.sub("", content).strip()
-    elif tool_names:
-        calls = list(_bare_calls(content, tool_names))
-    return ReplyParts(content, reasoning, calls, reasoned_first)
+    return ReplyParts(content, reasoning, [], reasoned_first)
 
 
 def without_reasoning(text: str) -> str:

@@ -169,7 +169,10 @@ class ReplyParts:
     """What the model says to the user. Empty if its reasoning never closed."""
     reasoning: str = ""
     tool_calls: list[Any] = field(default_factory=list)
-    """Each call as written, usually `{"name", "arguments"}`. None for a call that is not JSON."""
+    """Each call, usually `{"name", "arguments"}`.
+
+    A malformed call is None where it should have been JSON, and its text in any other format.
+    """
     reasoned_first: bool = False
     """Whether the reply began with reasoning, closed it, and opened no more."""
 

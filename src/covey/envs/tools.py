@@ -63,6 +63,9 @@ def toolbox(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
 
 def checked_call(value: Any, names: Collection[str]) -> ToolCall:
     """Validate one of a reply's parsed tool calls against the tools' names."""
+    if isinstance(value, str):
+        error = "Error: the call is malformed. Write it in the format that came with the tools."
+        return ToolCall("unknown", None, error)
     if not (isinstance(value, dict) and isinstance(name := value.get("name"), str)):
         return ToolCall("unknown", None, f"Error: write a call as {CALL_FORM}, in valid JSON.")
     if name not in names:

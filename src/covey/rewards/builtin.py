@@ -35,6 +35,8 @@ def exact(
     """
     if completion_reasoning:  # If the prompt opened the reasoning, no marker in the text shows it.
         completion = completion.partition(completion_reasoning)[2]
+    # A gold answer may be a call in the model's own format, which the content leaves out.
+    said = _normalized(completion_content or split_reply(completion).content)
     verdicts = []
     for gold in gold_texts(answer):
         text, calls = _normalized(split_reply(gold).content), _tool_calls(gold)
@@ -43,7 +45,7 @@ def exact(
             spellings.add(format(Decimal(text), "f").removesuffix(".0"))
         if text or calls:
             has_calls = not calls or _tool_calls(completion) == calls
-            verdicts.append(has_calls and _normalized(completion_content) in spellings)
+            verdicts.append(has_calls and said in spellings)
     return float(any(verdicts)) if verdicts else None
 
 

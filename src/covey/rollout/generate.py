@@ -15,7 +15,7 @@ from covey.errors import InputError
 from covey.rewards.arguments import first_reply
 from covey.rollout import references
 from covey.rollout.agent import AgentEpisode
-from covey.rollout.template import ASKED, Schemas, prefill
+from covey.rollout.template import Schemas, prefill
 from covey.rollout.tokenization import ChatTokenizer
 from covey.rollout.transcript import AddReply, ReplyOptions, Transcript
 from covey.rollout.turns import TurnTokenizer
@@ -96,12 +96,14 @@ class EpisodeGenerator:
         replies = references.replies(example, several=self.multi_turn)
 
         async def reply(transcript: Transcript, options: ReplyOptions) -> None:
-            asked, tools = example, options.tools
-            if self.multi_turn:  # The template writes a reply alike after any history.
-                begun = transcript.messages[-1:] if prefill(transcript.messages) else []
-                asked = replace(example, messages=[ASKED, *begun], tools=())
-            message = replies[options.number]
-            tokens, replaced = references.target(self.chat, asked, message)
+            message, tools = replies[options.number], options.tools
+            if self.multi_turn:
+                message, target = self._turn_tokenizer.reference(
+                    example, transcript, message, tools
+                )
+            else:
+                target = references.target(self.chat, example, message)
+            tokens, replaced = target
             transcript.drop_prompt_end(replaced)
             if self.multi_turn and len(tokens) > self._tokens_left(transcript):
                 cause = "shorten it, or raise rollout.max_episode_tokens"

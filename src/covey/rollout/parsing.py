@@ -1,6 +1,7 @@
 """Decode a reply's tokens, and split the reply into reasoning, content and tool calls."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,10 +11,15 @@ from typing import Any
 
 from covey.models.source import ModelSource
 from covey.replies import KNOWN_FORMATS, split_reply
+from covey.rollout.call_format import GENERIC_FORMAT, HARMONY_FORMAT, Call, CallFormat, learn_format
 from covey.rollout.template import (
     ANSWERED,
     ASKED,
+    PROBE_CALL,
+    PROBE_NAME,
+    PROBE_TOOLS,
     REPLY,
+    SEEN,
     ChatTemplate,
     Schemas,
     reasoning_of,
@@ -58,22 +64,24 @@ class ReplyParser:
         `prefill` is the start of the reply, which `prompt` ends with. The model did not write the
         prefill, so only what it leaves open counts: reasoning, an answer block or a box.
         """
-        names = [tool.get("function", tool).get("name") for tool in tools]
         tail = prompt[-(_HEADER_TOKENS + len(prefill.encode())) :]
         opened = self.opened_reasoning(tail, prefill) or _open_answer(prefill)
-        parts = split_reply(opened + text, self._formats, names)
+        parts = self._split(opened + text, tools)
         if not (self._has_response_template and (message := self._parsed(tail, tokens, tools))):
             return parts
+        reasoning = reasoning_of(message)
+        calls = list(map(_function_of, message.get("tool_calls") or ()))
+        markers_suffice = bool(parts.reasoning or not reasoning)
+        if markers_suffice and parts.tool_calls and not any(calls) and tools and self._call_format:
+            return parts  # The chat template writes calls that the response template cannot read.
         content = str(message.get("content") or "")
         if prefill:
             written = str(self._parsed(tail, [], tools).get("content") or "")
             content = _open_answer(written) + content.removeprefix(written)
         # Content may hold markers or calls that the response template does not know.
-        rest = split_reply(content, self._formats, names)
-        reasoning = reasoning_of(message)
-        calls = list(map(_function_of, message.get("tool_calls") or ()))
+        rest = self._split(content, tools)
         reasoned_first = parts.reasoned_first
-        if reasoning and not parts.reasoning:  # In a format that only the tokenizer knows.
+        if not markers_suffice:  # The reasoning is in a format that only the tokenizer knows.
             reasoned_first = bool(content or calls)
         return replace(
             rest,
@@ -92,6 +100,59 @@ class ReplyParser:
             if opening in last or (last == prefill and before.endswith(opening)):
                 return opening
         return ""
+
+    @cached_property
+    def reads_template_calls(self) -> bool:
+        """Whether a tool call that the chat template writes is parsed back to the same call."""
+        if not (template := self._template):
+            return False
+        if self._call_format or not self._has_response_template:
+            return bool(self._call_format)
+        texts = template.probe([ASKED], add_generation_prompt=True), self._calls_text([PROBE_CALL])
+        prompt, reply = self._source.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        calls = self._parsed(prompt, reply, PROBE_TOOLS).get("tool_calls") or ()
+        return list(map(_function_of, calls)) == [PROBE_CALL]
+
+    @cached_property
+    def call_ending(self) -> str:
+        """What the model writes after a call's last string argument, up to its end token."""
+        return self._calls_text([PROBE_CALL]).partition(REPLY)[2]
+
+    def _split(self, text: str, tools: Schemas) -> ReplyParts:
+        """Split a reply by its markers. With tools on offer, calls are in the template's format."""
+        if not tools:
+            return split_reply(text, self._formats)
+        return (self._call_format or GENERIC_FORMAT).split_reply(text, self._formats, tools)
+
+    @cached_property
+    def _call_format(self) -> CallFormat | None:
+        """The format of the chat template's tool calls. None if it has none that can be learned."""
+        template = self._template
+        if not (template and template.shows_tools and template.call_markup):
+            return None
+        if "<|channel|>commentary" in template.call_markup:
+            return HARMONY_FORMAT
+        learned = learn_format(self._calls_text, template.reasoned_reply)
+        channels = self._formats[0]
+        if not (learned and channels.content_opening):
+            return learned
+        preamble, found, _ = template.reply_with_calls([PROBE_CALL], SEEN).partition(SEEN)
+        opening = preamble.strip() if found else channels.content_opening
+        return replace(learned, channels=channels, preamble_opening=opening)
+
+    def _calls_text(self, calls: list[Call]) -> str:
+        """What the model writes to make these calls, between any reasoning and its end token."""
+        assert self._template
+        text = self._template.reply_with_calls(calls)
+        for markers in self._formats:
+            text = text.rpartition(markers.closing)[2]
+        if content_opening := self._formats[0].content_opening:  # An empty message may come first.
+            text = text.removeprefix(content_opening + self._template.reply_header)
+        source = self._source
+        ends = filter(None, (source.decode([t], source.special_tokens) for t in source.end_tokens))
+        end_token = re.compile("|".join(map(re.escape, ends)) or "(?!)")
+        end = end_token.search(text, max(text.rfind(PROBE_NAME), 0))
+        return text[: end.start()] if end else text.removesuffix(self._template.closing)
 
     def _parsed(self, prompt: Sequence[int], tokens: Sequence[int], tools: Schemas) -> Message:
         """Parse a reply into a message with `tokenizer.parse_response`. Empty if that fails."""

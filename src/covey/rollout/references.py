@@ -42,7 +42,7 @@ def target(chat: ChatTokenizer, example: Example, reply: Message) -> Target:
     whole = chat.tokenized(answered, whole=True)
     shared = shared_length(prompt, whole)
     _require_same_prompt(chat, example, len(prompt) - shared)
-    tokens = _ended(chat, whole[shared:])
+    tokens = _ended(chat, whole[shared:], chat.call_end if reply.get("tool_calls") else chat.end)
     text = chat.source.decode(whole[max(shared - 1, 0) :], chat.source.special_tokens)
     _require_all_trained(chat, example, reply, text, prompt)
     return Target(tokens, len(prompt) - shared)
@@ -110,13 +110,13 @@ def _without_reasoning(reply: Message) -> Message:
     return kept | {"content": parts.content} if parts.reasoning and not parts.tool_calls else kept
 
 
-def _ended(chat: ChatTokenizer, tokens: tuple[int, ...]) -> tuple[int, ...]:
-    """Cut a target at its end token, or add one: a reply must teach the model to stop."""
+def _ended(chat: ChatTokenizer, tokens: tuple[int, ...], end: tuple[int, ...]) -> tuple[int, ...]:
+    """Cut a target at its end token, or add `end`: a reply must teach the model to stop."""
     ends = [index for index, token in enumerate(tokens) if token in chat.source.end_tokens]
     if ends and chat.closing_ends:
         # Count from the end, since the reply's own text may spell an end token.
         return tokens[: ends[-chat.closing_ends :][0] + 1]
-    return tokens if ends and ends[-1] == len(tokens) - 1 else tokens + chat.end
+    return tokens if ends and ends[-1] == len(tokens) - 1 else tokens + end
 
 
 def _require_same_prompt(chat: ChatTokenizer, example: Example, replaced: int) -> None:
@@ -154,6 +154,8 @@ def _require_all_trained(
     called = [call.get("function", call).get("name", "") for call in reply.get("tool_calls", ())]
     if any(map(lost, called)):
         refuse("tool call", "write the call in the reply's content")
+    if len(called) > 1 and not chat.template.takes_parallel_calls:
+        refuse("second tool call", "give each call a reply of its own")
     inline, apart = split_reply(reply["content"]).reasoning, reasoning_of(reply)
     if chat.settings.thinking is False or not (inline or apart) or not lost(inline or apart):
         return

@@ -29,18 +29,25 @@ TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError)
 QUESTION, REPLY, SEEN = "3141592653", "4815162342", "2718281828"
 ASKED: Message = {"role": "user", "content": QUESTION}
 ANSWERED: Message = {"role": "assistant", "content": REPLY}
+PROBE_NAME = "probe"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
 PROBE_TOOLS = [
     {
         "type": "function",
-        "function": {"name": "probe", "description": SEEN, "parameters": _PARAMETERS},
+        "function": {"name": PROBE_NAME, "description": SEEN, "parameters": _PARAMETERS},
     }
 ]
-PROBE_CALL = {"name": "probe", "arguments": {"x": REPLY}}
+PROBE_CALL = {"name": PROBE_NAME, "arguments": {"x": REPLY}}
 CALLED: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"type": "function", "id": "call00001", "function": PROBE_CALL}],
+}
+RETURNED: Message = {
+    "role": "tool",
+    "name": PROBE_NAME,
+    "tool_call_id": "call00001",
+    "content": SEEN,
 }
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -103,7 +110,7 @@ class ChatTemplate:
     @cached_property
     def renders_reasoning(self) -> bool:
         """Whether the template writes out a reply's `reasoning_content`."""
-        return SEEN in self._reasoned_reply
+        return SEEN in self.reasoned_reply
 
     @cached_property
     def expects_reasoning(self) -> bool:
@@ -137,7 +144,7 @@ class ChatTemplate:
     @cached_property
     def reply_header(self) -> str:
         """The markup after a user message's content that is the same for every kind of reply."""
-        replies = self.probe([ASKED, ANSWERED, ASKED]), self._reasoned_reply
+        replies = self.probe([ASKED, ANSWERED, ASKED]), self.reasoned_reply
         header = self.generation_prompt
         for text in replies:
             header = header[: shared_length(header, text.partition(QUESTION)[2])]
@@ -146,7 +153,7 @@ class ChatTemplate:
     @cached_property
     def reasoning_formats(self) -> tuple[ReasoningFormat, ...]:
         """The reasoning markers to look for: the template's, if new, then the well-known ones."""
-        opening, _, rest = self._after_header(self._reasoned_reply).partition(SEEN)
+        opening, _, rest = self._after_header(self.reasoned_reply).partition(SEEN)
         closing, found, _ = rest.partition(REPLY)
         known = any(each.closing in closing for each in KNOWN_FORMATS)
         if known or not (found and opening.strip() and closing.strip()):
@@ -157,12 +164,30 @@ class ChatTemplate:
 
     @cached_property
     def call_markup(self) -> str:
-        """The text of a reply that is one tool call, as the template writes it."""
-        text = self._after_header(self.probe([ASKED, CALLED], PROBE_TOOLS))
-        return text.removesuffix(self.closing) if REPLY in text else ""
+        """The text of replies with tool calls, as the template writes them. Empty if it cannot."""
+        one = self.reply_with_calls([PROBE_CALL])
+        several = self.reply_with_calls([PROBE_CALL] * 2, SEEN)
+        texts = (text.removesuffix(self.closing) for text in (one, several))
+        return "".join(texts) if REPLY in one else ""
 
     @cached_property
-    def _reasoned_reply(self) -> str:
+    def takes_parallel_calls(self) -> bool:
+        """Whether the template writes more than one tool call in a reply."""
+        return self.reply_with_calls([PROBE_CALL] * 2).count(REPLY) == 2
+
+    @cached_property
+    def after_call(self) -> str:
+        """The markup from the value of a call's last argument, through its result, to the reply."""
+        text = self.probe([ASKED, CALLED, RETURNED], PROBE_TOOLS, add_generation_prompt=True)
+        return text.partition(REPLY)[2]
+
+    def reply_with_calls(self, calls: Sequence[dict[str, Any]], content: str = "") -> str:
+        """The text of a last reply with these calls. Empty if the template refuses them."""
+        return self._after_header(self.probe([ASKED, with_calls(calls, content)], PROBE_TOOLS))
+
+    @cached_property
+    def reasoned_reply(self) -> str:
+        """The text of a conversation whose reply has reasoning and content."""
         return self.probe([ASKED, ANSWERED | {"reasoning_content": SEEN}])
 
     def _after_header(self, text: str) -> str:
@@ -202,6 +227,15 @@ def prefill(messages: Sequence[Message]) -> str:
     if not messages or messages[-1]["role"] != "assistant":
         return ""
     return str(messages[-1][_prefill_key(messages[-1])])
+
+
+def with_calls(calls: Sequence[dict[str, Any]], content: str = "") -> Message:
+    """An assistant message with these calls, each a `name` and its `arguments`."""
+    tool_calls = [
+        {"type": "function", "id": f"call{number:05d}", "function": call}
+        for number, call in enumerate(calls, 1)
+    ]
+    return {"role": "assistant", "content": content, "tool_calls": tool_calls}
 
 
 def reasoning_of(message: Message) -> str:

@@ -228,6 +228,15 @@ class ChatTokenizer:
         return tuple(token for token in candidates if token in ends)[:1]
 
     @cached_property
+    def call_end(self) -> tuple[int, ...]:
+        """The end token of a reply with tool calls, which may differ from that of other replies."""
+        before_result = self.template.after_call.partition(SEEN)[0] if self.templated else ""
+        ends = [
+            token for token in self.encode([before_result])[0] if token in self.source.end_tokens
+        ]
+        return tuple(ends[:1]) or self.end
+
+    @cached_property
     def closing_ends(self) -> int:
         """How many end tokens the template puts after a conversation's last reply."""
         [closing] = self.encode([self.template.closing if self.templated else ""])

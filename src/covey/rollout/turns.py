@@ -1,26 +1,32 @@
-"""Tokenize what a conversation has besides replies: its prompt, and the messages after a reply."""
+"""Tokenize what a conversation has besides sampled replies: its prompt, and each later turn."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, repeat, takewhile
 from typing import NamedTuple
 
 from covey.envs import EnvError
-from covey.envs.tools import CALL_FORM, ToolCall, checked_call
 from covey.errors import InputError
-from covey.replies import split_reply
+from covey.rollout import references
+from covey.rollout.generic_tools import (
+    calls_as_content,
+    calls_from_content,
+    results_as_user,
+    with_tool_instructions,
+)
 from covey.rollout.special_tokens import SpecialTokenEscaper
 from covey.rollout.template import (
     ANSWERED,
     ASKED,
-    PROBE_CALL,
-    PROBE_TOOLS,
+    CALLED,
+    PROBE_NAME,
     QUESTION,
     REPLY,
+    RETURNED,
     SEEN,
     Schemas,
+    prefill,
 )
 from covey.rollout.tokenization import ChatTokenizer
 from covey.rollout.transcript import Transcript
@@ -56,8 +62,10 @@ class TurnTokenizer:
         messages = [each if each in example.messages else escape(each) for each in messages]
         tools = escape(tools) or example.tools
         if tools is not example.tools and not self.template_has_tools:
-            messages = _results_as_user(list(map(_calls_as_content, messages)))
-            messages, tools = _with_tool_instructions(messages, tools), []
+            if refusal := self.tools_refusal:
+                raise EnvError("tools cannot be offered", refusal)
+            messages = results_as_user(list(map(calls_as_content, messages)))
+            messages, tools = with_tool_instructions(messages, tools), []
         try:
             text = self._chat.render(replace(example, messages=messages), tools)
             return self._chat.environment_prompt(text, self._escaper.encode)
@@ -74,17 +82,15 @@ class TurnTokenizer:
         if sum(len(each["content"]) for each in messages) > room * _MOST_CHARACTERS_PER_TOKEN:
             return None  # Tokenizing it could take minutes.
         native_tools = self._escaper.escape(tools) if tools and self.template_has_tools else []
-        history = [self._placeholder(each) for each in transcript.messages[:-1]]
-        if not (native_tools if tools else self._shows_role("tool", native_tools)):
-            history, messages = _results_as_user(history), _results_as_user(messages)
-        if unshown := [
-            each["role"] for each in messages if not self._shows_role(each["role"], native_tools)
-        ]:
+        history, reply, messages = self._stand_ins(transcript, messages, tools, native_tools)
+        results = _leading_results(messages) if "tool_calls" in reply else []
+        roles = [each["role"] for each in messages[len(results) :]]
+        if unshown := [role for role in roles if not self._shows_role(role, native_tools)]:
             role = unshown[0]
             cause = "send the text as the user's, or set data.chat_template"
             raise EnvError(f"the chat template cannot show a {role} message after a reply", cause)
         try:
-            text = self._after_reply(self._escaper.escape(messages), native_tools, history)
+            text = self._after_reply(messages, native_tools, history, reply)
             ids = self._escaper.encode(text)
         except Exception as error:
             raise EnvError("the chat template fails on step's messages", str(error)) from None
@@ -92,18 +98,112 @@ class TurnTokenizer:
         gained = len(observation.tokens) - observation.replaces_end_token
         return observation if gained < room else None
 
+    def reference(
+        self, example: Example, transcript: Transcript, reply: Message, tools: Schemas
+    ) -> tuple[Message, references.Target]:
+        """Tokenize a reference reply as the transcript's next, with its calls in the run's format.
+
+        Returns the reply as it was given to the template, and its tokens.
+        """
+        native = bool(tools) and self.template_has_tools
+        if tools:
+            reply = calls_from_content(reply) if native else calls_as_content(reply)
+        # The template writes a reply alike after any history, except that one after a tool's
+        # result may go on with the turn of the call.
+        history = [ASKED]
+        if prefill(transcript.messages):
+            history.append(transcript.messages[-1])
+        elif native and transcript.messages[-1]["role"] == "tool":
+            history += [CALLED, RETURNED]
+        chat = self._chat
+        target = references.target(chat, replace(example, messages=history, tools=()), reply)
+        text = chat.parser.text(target.tokens)
+        if (
+            native
+            and chat.call_end
+            and chat.parser.parse((), target.tokens, text, "", tools).tool_calls
+        ):
+            # A template may end a conversation's last reply otherwise than one that results follow.
+            target = target._replace(tokens=target.tokens[:-1] + chat.call_end)
+        return reply, target
+
+    def describe_call_format(self) -> str:
+        """The format of tool calls, in words for the start-up summary."""
+        if self.tools_refusal:
+            return f"refused: {self.tools_refusal}"
+        if self.template_has_tools:
+            return "in the chat template's own format"
+        return "in covey's generic format, since no chat template gives the model one"
+
     @cached_property
     def template_has_tools(self) -> bool:
-        """Whether the template shows tools and their results, and writes a call as JSON."""
+        """Whether tools go through the chat template, and not in the generic format."""
+        return self._template_writes_calls and not self.tools_refusal
+
+    @cached_property
+    def tools_refusal(self) -> str | None:
+        """Why tools cannot be offered, if the template has a format that covey cannot follow."""
+        chat = self._chat
+        if not self._template_writes_calls:
+            return None
+        if not chat.parser.reads_template_calls:
+            fault = "writes tool calls in a format that covey cannot parse back"
+        elif SEEN not in chat.template.after_call:
+            fault = "writes tool calls, but does not show their results"
+        else:
+            return None
+        given = chat.settings.chat_template
+        name = "data.chat_template" if given else f"the chat template of {chat.source.name}"
+        return (
+            f"{name} {fault}. Set data.chat_template to another. With one that leaves `tools` "
+            "out, calls are in the generic format"
+        )
+
+    @property
+    def _template_writes_calls(self) -> bool:
+        """Whether the template shows the tools, and has a format of its own for calling them."""
         template = self._chat.template
-        if not (template.in_use and template.shows_tools):
-            return False
-        text = self._chat.parser.text(self._chat.encode([template.call_markup])[0])
+        return bool(template.in_use and template.shows_tools and template.call_markup)
+
+    def _stand_ins(
+        self, transcript: Transcript, messages: list[Message], tools: Schemas, native_tools: Schemas
+    ) -> tuple[list[Message], Message, list[Message]]:
+        """What the template gets for the history, for the last reply, and for the new messages."""
+        history = [self._placeholder(each) for each in transcript.messages[:-1]]
+        added = self._escaper.escape(messages)
+        if not self.template_has_tools:
+            if tools or not self._shows_role("tool", ()):
+                history, added = results_as_user(history), results_as_user(added)
+            return history, ANSWERED, added
+        # Templates look for the call that a result answers.
+        for index, each in enumerate(history):
+            if each["role"] == "assistant" and (results := _leading_results(history[index + 1 :])):
+                history[index] = self._call_stand_in(results, [], QUESTION)
+        results = _leading_results(added)
+        if results and transcript.parts.tool_calls:
+            names = _called_names(transcript, messages[: len(results)])
+            return history, self._call_stand_in(results, names, REPLY), added
+        shown = self._shows_role("tool", native_tools)
+        return history, ANSWERED, added if shown else results_as_user(added)
+
+    def _call_stand_in(self, results: list[Message], names: Sequence[str], value: str) -> Message:
+        """A reply with a call for each result. Only its last call has an argument, `value`.
+
+        `names` are those of the tools that were called, for results that do not name theirs.
+        """
+        unnamed = chain(self._escaper.escape(names), repeat(PROBE_NAME))
         calls = [
-            checked_call(call, ["probe"]) for call in split_reply(text, (), ["probe"]).tool_calls
+            {
+                "type": "function",
+                "id": result.get("tool_call_id", RETURNED["tool_call_id"]),
+                "function": {"name": result.get("name") or name, "arguments": {}},
+            }
+            for result, name in zip(results, unnamed, strict=False)
         ]
-        understood = ToolCall("probe", PROBE_CALL["arguments"]) in calls
-        return understood and self._shows_role("tool", PROBE_TOOLS)
+        if not self._chat.template.takes_parallel_calls:
+            calls = calls[:1]
+        calls[-1]["function"]["arguments"] = {"x": value}
+        return CALLED | {"tool_calls": calls}
 
     def _placeholder(self, message: Message) -> Message:
         """An earlier message without its text, so that rendering the history costs little.
@@ -117,14 +217,19 @@ class TurnTokenizer:
         return {**self._escaper.escape(labels), "content": QUESTION}
 
     def _after_reply(
-        self, messages: list[Message], tools: Schemas, history: Sequence[Message] = (ASKED,)
+        self,
+        messages: list[Message],
+        tools: Schemas,
+        history: Sequence[Message] = (ASKED,),
+        reply: Message = ANSWERED,
     ) -> str:
         """The template's text from the end of a reply, through `messages`, to the next reply."""
         if not self._chat.templated:
             return "\n\n".join(each["content"] for each in messages)
-        conversation = [*history, ANSWERED, *messages]
+        conversation = [*history, reply, *messages]
         text: str = self._chat.template.render(conversation, tools, add_generation_prompt=True)
-        return text.partition(REPLY)[2]
+        ending = self._chat.parser.call_ending if "tool_calls" in reply else ""
+        return text.partition(REPLY)[2].removeprefix(ending)
 
     def _spliced(self, reply: Sequence[int], ids: tuple[int, ...]) -> ObservationTokens:
         """Fit the template's `ids` onto a reply, without repeating closing tokens that it has."""
@@ -148,7 +253,7 @@ class TurnTokenizer:
     def _shows_role(self, role: str, tools: Schemas) -> bool:
         """Whether the template shows a message of this role. Some silently drop unknown roles."""
         if (key := (role, bool(tools))) not in self._shown:
-            message = {"role": role, "content": SEEN, "name": "probe", "tool_call_id": "call00001"}
+            message = RETURNED | {"role": role}
             try:
                 self._shown[key] = SEEN in self._after_reply([message], tools)
             except Exception:
@@ -156,31 +261,13 @@ class TurnTokenizer:
         return self._shown[key]
 
 
-def _with_tool_instructions(messages: list[Message], tools: Schemas) -> list[Message]:
-    """Describe the tools in the first message, since the template may have no system role."""
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    instructions = f"Tools:\n{listed}\nTo call one, write {CALL_FORM}"
-    first, *rest = messages
-    parts = [instructions, first["content"]]
-    content = "\n\n".join(parts if first["role"] == "user" else parts[::-1])
-    return [first | {"content": content}, *rest]
+def _called_names(transcript: Transcript, results: list[Message]) -> list[str]:
+    """The name of the tool that gave each result of the last reply: by its id, else in order."""
+    calls = transcript.messages[-1].get("tool_calls") or ()
+    by_id = {call.get("id"): call["function"]["name"] for call in calls}
+    in_order = [call["function"]["name"] for call in calls]
+    return [by_id.get(r.get("tool_call_id"), n) for r, n in zip(results, in_order, strict=False)]
 
 
-def _calls_as_content(message: Message) -> Message:
-    """Write a message's tool calls in its content, in the generic format."""
-    calls = (json.dumps(c["function"], ensure_ascii=False) for c in message.get("tool_calls") or ())
-    written = [f"<tool_call>{call}</tool_call>" for call in calls]
-    content = "\n".join(filter(None, [message["content"], *written]))
-    return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
-
-
-def _results_as_user(messages: list[Message]) -> list[Message]:
-    """Turn tool results into user messages. Adjacent ones are joined, so that roles alternate."""
-    converted: list[Message] = []
-    for are_results, run in groupby(messages, lambda each: each["role"] == "tool"):
-        if are_results:
-            results = (f"<tool_response>{each['content']}</tool_response>" for each in run)
-            converted.append({"role": "user", "content": "\n".join(results)})
-        else:
-            converted += run
-    return converted
+def _leading_results(messages: Sequence[Message]) -> list[Message]:
+    return list(takewhile(lambda each: each["role"] == "tool", messages))

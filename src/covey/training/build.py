@@ -20,6 +20,7 @@ from covey.models.source import ModelSource
 from covey.monitor.live import RunMonitor
 from covey.rewards.model import reward_model
 from covey.rewards.registry import is_model
+from covey.rollout.turns import TurnTokenizer
 from covey.run import RunFolder, resuming
 from covey.run.folder import Run
 from covey.run.record import RunRecord, build_record
@@ -209,6 +210,9 @@ def _stage_summary(stage: Stage) -> dict[str, str]:
         lines["agent"] = f"{name}, up to {rollout.max_turns} replies in an episode"
     if weights := stage.rollout.grader.weights:
         lines["rewards"] = " + ".join(n if w == 1 else f"{w:g} {n}" for n, w in weights.items())
+    if settings.tools or settings.agent or settings.env:
+        call_format = TurnTokenizer(stage.rollout.generator.chat).describe_call_format()
+        lines["tool calls"] = call_format if settings.tools else f"if any, {call_format}"
     if teachers := stage.teachers.describe():
         lines["teachers"] = teachers
     batch = f"{stage.prompts} reference responses"

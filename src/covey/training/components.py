@@ -24,6 +24,7 @@ from covey.rollout.evaluate import Evaluator, HeldOutSets
 from covey.rollout.generate import UNBOUNDED, EpisodeGenerator
 from covey.rollout.template import ChatTemplate
 from covey.rollout.tokenization import ChatTokenizer
+from covey.rollout.turns import TurnTokenizer
 from covey.runtime.event_loop import BlockingLoop
 from covey.runtime.notices import warning_once
 from covey.types import Example
@@ -196,6 +197,8 @@ def episode_generator(
     agent: agents.Agent | None = None,
 ) -> EpisodeGenerator:
     """A generator whose episodes go on over turns, with the environment, tools or agent."""
+    if settings.tools and (refusal := TurnTokenizer(chat).tools_refusal):
+        raise InputError(f"tools: {refusal}.")
     return replace(
         single_turn_generator(settings, chat, size, temperature),
         environment=_environment(settings),
