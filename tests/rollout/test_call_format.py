@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import pytest
 
 from covey import InputError
-from covey.envs.tools import Tool
+from covey.envs.tools import Tool, checked_call
 from covey.rewards.builtin import exact
 from covey.rollout.literals import read_literal, typed_value
 from covey.rollout.template import shared_length, with_calls
@@ -128,6 +129,18 @@ def test_several_calls_with_reasoning_and_content(model):
     assert parts.tool_calls == calls, text
     assert parts.content == "Let me see." * ("Let me see." in text)
     assert parts.reasoning == "The moon is new." * ("moon" in text)
+
+
+def test_a_garbled_call_gives_a_call_or_an_error_and_never_raises(model):
+    _, good = parsed(model, with_calls([call("record", text="a", items=["b", {"c": 1}])]))
+    rng = random.Random(0)
+    for _ in range(60):
+        cut = rng.randrange(len(good))
+        junk = rng.choice([*STRINGS, good[:cut]])
+        text = good[:cut] + junk + good[cut + rng.randrange(6) :]
+        for each in parts_of_text(model.chat, text).tool_calls:
+            checked = checked_call(each, ["record"])
+            assert checked.error or isinstance(checked.arguments, dict)
 
 
 def reference_episode(model, tools, *replies):
@@ -360,6 +373,7 @@ def test_exact_pays_a_gold_answer_that_is_a_call_in_the_models_format():
         ("3", None, 3),
         ("3+4", None, "3+4"),
         ("007", {"type": "integer"}, "007"),
+        ("['\\U99999999']", {}, ["\\U99999999"]),
         ("Nonesuch", {}, "Nonesuch"),
         ("{'a': None}", {"$ref": "#/$defs/A"}, {"a": None}),
         ("[" * 5000, {"type": "array"}, "[" * 5000),

@@ -25,9 +25,9 @@ RenderCalls = Callable[[list[Call]], str]
 _NEVER = "(?!)"
 _NAME = r"[\w.:/-]{1,128}+"
 _KEY = r"""[^\s<>"'=:,(){}][^\n<>"'=,(){}]{0,127}?"""
-_PIECE = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]|\w+|\S")
-"""A tag, a word or a punctuation mark. A reply may have any white space between two of them."""
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+_PIECE = re.compile(rf"{_TAG.pattern}|\w+|\S")
+"""A tag, a word or a punctuation mark. A reply may have any white space between two of them."""
 _VARYING = re.compile(rf"{PROBE_NAME}|call\d+|\d+")
 """The pieces of a probe that differ in a real call: a repeated name, an id or an index."""
 _FIRST_KEY, _SECOND_KEY = "key_a", "key_b"
@@ -91,7 +91,8 @@ class CallFormat:
                 found, position = self._read(text, start.start(), _parameters(tools), closing)
                 calls += found
             else:
-                position = _next(closing, text, start.end())
+                closed = closing.search(text, start.end())
+                position = closed.start() if closed else len(text)
                 rest += text[start.start() : position]
         return (text, []) if closing.search(text, position) else (rest + text[position:], calls)
 
@@ -100,7 +101,7 @@ class CallFormat:
     ) -> tuple[Sequence[Call | str], int]:
         """The calls that follow one another from `start`, and where they end.
 
-        If one is malformed, none counts, and they reach to the next `closing` of any reasoning.
+        If one is malformed, none counts, and they reach to the last `closing` of any reasoning.
         """
         calls: list[Call] = []
         found = self.opening.match(text, start)
@@ -118,7 +119,7 @@ class CallFormat:
                 calls[-1]["arguments"][key], found = self._value(text, position, kind, schema)
         if found:
             return calls, found.end()
-        end = _next(closing, text, start + 1)
+        end = max((each.start() for each in closing.finditer(text, start + 1)), default=len(text))
         return [text[start:end]], end
 
     def _value(
@@ -150,7 +151,8 @@ def learn_format(render: RenderCalls, other_markup: str = "") -> CallFormat | No
     text = render([call])
     if learned.split_reply(text, (), ()).tool_calls != [call]:
         return None
-    as_json = [checked_call(each, [PROBE_NAME]) for each in split_reply(text, (), [""]).tool_calls]
+    names = [PROBE_NAME]
+    as_json = [checked_call(each, names) for each in split_reply(text, (), names).tool_calls]
     return replace(learned, is_json=[each.arguments for each in as_json] == [call["arguments"]])
 
 
@@ -183,6 +185,7 @@ class _Delimiters(NamedTuple):
 
 
 def _learned(render: RenderCalls, other_markup: str) -> CallFormat:
+    """Turn the delimiters of probe calls into patterns. Raises `ValueError` if there are none."""
     string, number = _Delimiters.of(render, REPLY), _Delimiters.of(render, int(REPLY))
     opening = number.opening.lstrip()
     tags = (tag for tag in _TAG.finditer(opening) if tag[0] not in other_markup)
@@ -267,13 +270,8 @@ def _property(parameters: Any, key: str) -> Any:
     return properties.get(key) if isinstance(properties, dict) else None
 
 
-def _next(pattern: re.Pattern[str], text: str, position: int) -> int:
-    """Where the pattern next matches, or else the end of the text."""
-    found = pattern.search(text, position)
-    return found.start() if found else len(text)
-
-
 GENERIC_FORMAT = replace(_learned(generic_calls, ""), is_json=True)
+"""The format of `generic_calls`."""
 
 _HARMONY_RECIPIENT = r"(?:^|<\|start\|>assistant|<\|channel\|>\w+) ?to=functions\."
 HARMONY_FORMAT = CallFormat(

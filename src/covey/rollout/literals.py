@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|[bfnrt\\/'\"])")
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = re.compile(rf"\\(x{_HEX}{{2}}|(?:u|U000{_HEX}|U0010){_HEX}{{4}}|[bfnrt\\/'\"])")
 _CONTROL_CHARACTERS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 _SCHEMA_TYPES = {
     type(None): {"null"},

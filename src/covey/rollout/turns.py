@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, repeat, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from covey.envs import EnvError
 from covey.errors import InputError
@@ -192,7 +192,7 @@ class TurnTokenizer:
         `names` are those of the tools that were called, for results that do not name theirs.
         """
         unnamed = chain(self._escaper.escape(names), repeat(PROBE_NAME))
-        calls = [
+        calls: list[dict[str, Any]] = [
             {
                 "type": "function",
                 "id": result.get("tool_call_id", RETURNED["tool_call_id"]),
