@@ -188,6 +188,14 @@ def test_an_environments_turns_are_marked(tiny_model, tmp_path):
     assert "again" in segments[2].text
 
 
+def test_each_branch_of_an_agents_episode_is_shown(covey, project):
+    Path("mine.py").write_text("from tests.agent_functions import branching\n")
+    result = covey("check", "sums.toml", "agent=mine.py:branching")
+    assert result.status == 0, result.err
+    headings = re.findall(r"\nOne episode, branch (\d) of 3\ngiven +\d+ +<s>", result.out)
+    assert headings == ["1", "2", "3"] and result.out.count("\ntrained ") == 5
+
+
 def test_a_teacher_alone_needs_no_reward(covey, project):
     result = covey("check", "sums.toml", "rewards=[]", "teachers=[{base=true}]", *WHOLE)
     assert "KL to the teacher" in result.out, result.err

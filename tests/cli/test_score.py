@@ -82,6 +82,23 @@ def test_a_noisy_failing_reward_leaves_the_json_clean_and_torch_is_never_importe
     assert "ValueError" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"turns": [{"sampled": "many", "reward": 0}]}, "turns.0.sampled"),
+        ({"last_turn": 1}, "last reply is missing"),
+        ({"messages": [{"role": "user", "content": "Q"}]}, "last reply is missing"),
+    ],
+)
+def test_a_damaged_saved_episode_is_refused_by_its_line(damage, cause):
+    messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "4"}]
+    line = {"prompt": "P", "answer": 4, "completion": "4", "finish": "stop", "rewards": {}}
+    line |= {"messages": messages, "turns": [{"sampled": 1, "reward": None}]}
+    write([line, line | damage])
+    result = score("--reward", "number")
+    assert result.exit_code == 2 and "line 2" in result.stderr and cause in result.stderr
+
+
 def test_a_file_is_never_split_into_rows_for_a_batch_function():
     Path("batch.py").write_text(
         "def judge(completions):\n    [only] = completions\n    return [1]\n"

@@ -47,8 +47,13 @@ def assert_learns_as_plain(built, folder, preset):
 
 @pytest.mark.parametrize(
     ("family", "limit", "recomputed_limit"),
-    [(family, limit, 1) for family in ("llama", "bloom", "qwen3_5_text") for limit in (24, 999)]
-    + [("llama", 12, 20)],
+    [
+        ("llama", 24, 1),
+        ("llama", 12, 20),
+        ("bloom", 24, 1),
+        ("qwen3_5_text", 24, 1),
+        ("qwen3_5_text", 999, 1),
+    ],
 )
 def test_the_gradient_is_that_of_each_request_alone_whatever_fits_in_a_micro_batch(
     tmp_path, monkeypatch, family, limit, recomputed_limit

@@ -1,16 +1,19 @@
 """Agents through the real endpoint and the real loop."""
 
+import json
 import threading
 from statistics import fmean
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
 
 import covey
+from covey.cli.commands import app
 from covey.models.fast.fused import FusedDecoder
 from tests import runs, tiny
-from tests.agent_functions import Client, branch, chatting
+from tests.agent_functions import Client, branch, branching, chatting
 from tests.engines import flat, plain_logprobs, spy_after_probe, trace
 
 SGD = {"lora": {"rank": 0}, "optimizer": {"name": "sgd", "lr": 0.5, "max_grad_norm": 0}}
@@ -129,6 +132,30 @@ def test_a_run_keeps_its_agent_for_evaluation_and_a_resume_notices_an_edit(tiny_
         train(tiny_model(), out, steps=2, **given)
     run = train(tiny_model(), out, steps=2, accept_changes=True, **given)
     assert [line["turns/mean"] for line in run.metrics] == [2, 3]
+
+
+SEEN = """
+import json, zlib
+
+def seen(prompt, messages, completion_ids, env_info):
+    said = [(each["role"], each["content"]) for each in messages]
+    return zlib.crc32(json.dumps([prompt, said, completion_ids, env_info]).encode())
+"""
+
+
+def test_branches_are_logged_and_a_saved_evaluation_is_graded_again_alike(tiny_model, tmp_path):
+    (file := tmp_path / "seen.py").write_text(SEEN)
+    rewards = [{"name": f"{file}:seen", "weight": 0, "in_process": True}]
+    given = {"rewards": rewards, "data": {"eval": [{"prompt": "2 + 2 =", "response": "4"}]}}
+    run = train(tiny_model(), tmp_path / "run", agent=branching, **given)
+    for line in runs.rollouts(run, 1):
+        assert [line["tokens"][start] for start in line["branch_starts"]] == [line["tokens"][0]] * 2
+        assert len(line["branch_messages"]) == 3 and line["messages"] in line["branch_messages"]
+    saved = run.path / "evals" / "step-000001.jsonl"
+    [line], reward = runs.lines(saved), f"{{name='{file}:seen',in_process=true}}"
+    assert line["last_turn"] != len(line["turns"]) - 1
+    result = CliRunner().invoke(app, ["score", str(saved), "--reward", reward, "--json"])
+    assert json.loads(result.stdout)["reward"] == line["rewards"]["seen"]
 
 
 def needs_a_hint(base_url, api_key, hint):

@@ -11,6 +11,7 @@ from statistics import fmean
 from covey import data
 from covey.config import load
 from covey.config.settings import Settings
+from covey.data.saved_episodes import restore_turns
 from covey.errors import InputError
 from covey.replies import saved_parts
 from covey.rewards import Grader
@@ -79,7 +80,7 @@ def _episode(example: Example, text: str, need_ids: Sequence[str]) -> Episode:
     finish: Finish = "length" if cut_off else "stop"
     episode = Episode(ids, [1] * len(ids), None, None, None, text, finish, 0)
     episode.parts = saved_parts(example.columns, text)
-    return episode
+    return restore_turns(example, episode)
 
 
 def _grade(grader: Grader, examples: Sequence[Example], episodes: Sequence[Episode]) -> None:

@@ -6,7 +6,7 @@ context and choices.
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from random import Random
@@ -16,6 +16,7 @@ from covey.config.sections import MAIN_SET, ColumnSettings, DataSettings
 from covey.data import choices, examples, prompts, sources
 from covey.data.fingerprints import split_off
 from covey.data.rows import ABSENT, Chosen, Row, lookup
+from covey.data.saved_episodes import set_conversation_aside
 from covey.data.sources import Part
 from covey.errors import InputError, suggest
 from covey.seeds import derive
@@ -87,7 +88,9 @@ def load(
 def scorable(source: Any, columns: ColumnSettings | None = None) -> list[tuple[Example, str]]:
     """Read examples and their `completion` column, for `covey score`. Rows need no prompt."""
     settings = DataSettings(columns=columns or ColumnSettings())
-    found = _read(source, "FILE", settings, strict=True, needs_prompt=False)
+    found = _read(
+        source, "FILE", settings, strict=True, needs_prompt=False, edit=set_conversation_aside
+    )
     return [(example, examples.completion(example)) for example in found]
 
 
@@ -137,11 +140,17 @@ def _build_prompts(
 
 
 def _read(
-    source: Any, key: str, settings: DataSettings, *, strict: bool, needs_prompt: bool
+    source: Any,
+    key: str,
+    settings: DataSettings,
+    *,
+    strict: bool,
+    needs_prompt: bool,
+    edit: Callable[[Row], Row] = lambda row: row,
 ) -> list[Example]:
     """Read every part of a source. A chosen column that no row has is an error if `strict`.
 
-    Otherwise such a column gets a warning.
+    Otherwise such a column gets a warning. `edit` changes each row before it is read.
     """
     chosen = settings.columns.by_key()
     found: list[Example] = []
@@ -153,7 +162,7 @@ def _read(
     if settings.revision:
         mix = [sources.at_revision(one, settings.revision) for one in mix]
     for part in _parts(mix, key, chosen):
-        rows, present = _chosen_in(part, chosen)
+        rows, present = _chosen_in(part._replace(rows=map(edit, part.rows)), chosen)
         unused = {role: name for role, name in unused.items() if role not in present}
         try:
             found += _part_examples(part.name, rows, present, settings, needs_prompt)

@@ -191,7 +191,8 @@ def _optional_fields(episode: Episode) -> Line:
         "failure": episode.failure,
         "errors": episode.errors,
     }
-    return {name: value for name, value in fields.items() if value}
+    present = {name: value for name, value in fields.items() if value}
+    return present | {"last_turn": episode.last_turn} if episode.branch_starts else present
 
 
 def _per_token_fields(episode: Episode) -> Line:

@@ -24,6 +24,7 @@ const CHARTS = [
   { title: "Cut off", metrics: { truncated: "cut off" }, share: true },
   { title: "Gradient norm", metrics: { grad_norm: "norm" }, note: "before clipping", floor: true },
   { title: "Turns", metrics: { "turns/mean": "mean", "turns/max": "most" }, floor: true },
+  { title: "Branches", metrics: { "branches/mean": "mean" }, note: "in an episode", floor: true },
   ...(rewardNames.length > 1 ? rewardNames : []).map((name) => (
     { title: `Reward: ${name.slice(8, -5)}`, metrics: { [name]: "reward" } })),
 ];

@@ -1,0 +1,63 @@
+"""Read back an environment's or agent's episode from a line that an evaluation saved.
+
+Such a line has the row's columns and the episode's fields side by side. Its `messages` is the whole
+conversation, and must not be taken for the row's prompt.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from covey.data.messages import as_messages
+from covey.data.rows import BadRow, Row
+from covey.errors import InputError
+from covey.types import Episode, Example, Message, Turn
+
+_CONVERSATION = "episode_messages"
+
+
+class _SavedFields(BaseModel):
+    turns: list[Turn]
+    env_info: dict[str, Any] = {}
+    last_turn: int = -1
+
+
+def set_conversation_aside(row: Row) -> Row:
+    """The row, with a saved episode's `messages` under a name that plays no role."""
+    if not (isinstance(row.columns, Mapping) and _is_saved_episode(row.columns)):
+        return row
+    columns = dict(row.columns)
+    columns[_CONVERSATION] = columns.pop("messages")
+    return row._replace(columns=columns)
+
+
+def restore_turns(example: Example, episode: Episode) -> Episode:
+    """The episode with any turns, conversation and `env_info` that its line has saved."""
+    columns = {name: value for name, value in example.columns.items() if value is not None}
+    if _CONVERSATION not in columns or "turns" not in columns:
+        return episode
+    try:
+        saved = _SavedFields.model_validate(columns)
+        messages: list[Message] = as_messages(columns[_CONVERSATION])
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}."
+    except BadRow as error:
+        cause = f"messages: {error}"
+    else:
+        has_reply = any(message["role"] == "assistant" for message in messages)
+        if has_reply and -1 <= saved.last_turn < len(saved.turns):
+            return replace(episode, messages=messages, **dict(saved))
+        cause = "its last reply is missing from turns or messages."
+    raise InputError(f"{example.source}: the saved episode is damaged: {cause}")
+
+
+def _is_saved_episode(columns: Mapping[str, Any]) -> bool:
+    if not {"messages", "completion", "finish", "rewards"} <= columns.keys():
+        return False
+    match columns.get("turns"):
+        case [{"sampled": _}, *_]:
+            return True
+    return bool(columns.get("failure"))  # It broke off before its first reply.
