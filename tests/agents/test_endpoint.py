@@ -11,7 +11,8 @@ import httpx
 import pytest
 
 from covey.agents import ChatRequest, RequestError
-from covey.agents.endpoint import MAX_BODY_BYTES, Endpoint, bypass_proxies
+from covey.agents.endpoint import MAX_BODY_BYTES, Endpoint
+from covey.agents.http_clients import bypass_proxies
 from covey.runtime.event_loop import EventLoopThread
 from covey.runtime.notices import warning_once
 from tests.agents.scripted import LONG, QUESTION, Replies, calling, reply

@@ -1,7 +1,6 @@
 """The OpenAI-compatible HTTP server on loopback, which routes each request by its episode's key."""
 
 import asyncio
-import os
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -181,17 +180,3 @@ def _unknown_route(route: str) -> RequestError:
             "model, such as OpenAIChatCompletionsModel."
         )
     return RequestError(404, "unknown_url", message)
-
-
-def bypass_proxies() -> None:
-    """Keep requests to the endpoint, with their keys, away from a proxy that the environment names.
-
-    HTTP clients read these variables when they are built, and child processes inherit them.
-    """
-    if {"http_proxy", "all_proxy"}.isdisjoint(map(str.lower, os.environ)):
-        return
-    # Clients differ in which spelling they read, so both get the hosts of either.
-    names = ("no_proxy", "NO_PROXY")
-    hosts = [host.strip() for name in names for host in os.environ.get(name, "").split(",")]
-    exempt = "*" if "*" in hosts else ",".join(dict.fromkeys(filter(None, [*hosts, HOST])))
-    os.environ.update(dict.fromkeys(names, exempt))

@@ -11,7 +11,8 @@ from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
-from covey.agents.endpoint import Endpoint, bypass_proxies
+from covey.agents.endpoint import Endpoint
+from covey.agents.http_clients import bypass_proxies, hide_late_close_errors
 from covey.agents.protocol import Complete
 from covey.agents.session import Session
 from covey.agents.watchdog import Ending, watch
@@ -141,6 +142,7 @@ def agent(settings: AgentSettings | None, model: str) -> Agent | None:
     if settings is None:
         return None
     bypass_proxies()  # First, since the agent's file may build a client as it is imported.
+    hide_late_close_errors()
     source = settings.name
     function = plugins.load(source, "agent") if isinstance(source, str) else source
     if not callable(function) or inspect.isclass(function):

@@ -387,7 +387,7 @@ def serve(
 
     with stderr.handling_errors():
         settings = read(model, overrides or [])
-        if not all(map(find_spec, ("fastapi", "uvicorn", "pyrage", "tinker"))):
+        if not all(map(find_spec, ("fastapi", "pyrage", "tinker"))):
             raise missing_extra("covey serve", "serve")
         from covey.serve import server
 
