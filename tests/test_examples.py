@@ -12,10 +12,13 @@ REWARDS = {
     "quickstart.py": ["number"],
     "custom_reward.py": ["word_count", "repetition"],
     "from_trl.py": ["accuracy_reward", "brevity_reward"],
+    "agent.py": ["env"],
 }
+MARKS = {"agent.py": [pytest.mark.backends]}
+NAMES = sorted(file.name for file in EXAMPLES.glob("*.py"))
 
 
-@pytest.mark.parametrize("name", sorted(file.name for file in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in NAMES])
 def test_the_example_runs(name, tiny_model, tmp_path, monkeypatch, capsys, caplog):
     train, small = covey.train, {"model": tiny_model(), "steps": 2, "eval": {"limit": 4}}
     monkeypatch.setattr(covey, "train", lambda **settings: train(**settings | small))
