@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from statistics import fmean
 from typing import TYPE_CHECKING, Self
@@ -15,11 +16,11 @@ from covey.errors import InputError
 from covey.rewards import arguments, worker
 from covey.rewards.failures import ENV, Graded, Member, OnError, gradable, isolate_failures, settle
 from covey.rewards.function import Failure, Result, RewardCall
-from covey.rewards.registry import ResolvedReward, find
+from covey.rewards.registry import GroupCalls, ResolvedReward, find
 from covey.rewards.runner import Runner, Started
 from covey.runtime.credentials import masked
 from covey.runtime.notices import WarnOnce
-from covey.types import Episode, Example, Group
+from covey.types import Example, Group
 
 if TYPE_CHECKING:
     from covey.config.sections import RewardSettings
@@ -49,8 +50,8 @@ class Grader:
         self._runners: dict[str, Runner] = {}
         self._columns: dict[str, None] = {}
         self._warn_once = WarnOnce()
-        # Keyed by id(episode). Holding the episode too keeps that id from being reused.
-        self._started: dict[tuple[str, int], tuple[Started, Episode]] = {}
+        # Keyed by `_call_key`. Holding the episodes too keeps their ids from being reused.
+        self._started: dict[Hashable, tuple[Started, Sequence[Member]]] = {}
         for reward in rewards:
             resolved = _with_settings(
                 find(reward.name, reward.options, max_tokens), reward, timeout
@@ -88,23 +89,27 @@ class Grader:
         runners = self._runners.items()
         return [name for name, each in runners if parameter in each.signature.parameters.names]
 
-    def start(self, group: Group) -> None:
+    def start(self, group: Group, *, held_out: bool = False) -> None:
         """Start grading a group in the workers, without waiting. `grade` collects the scores."""
         for name, runner in self._runners.items():
-            if not (runner.signature.batched or runner.reward.in_process):
-                for example, episode in gradable([group]):
-                    started = runner.start(self._call(runner, example, episode))
-                    self._started[name, id(episode)] = started, episode
+            if not (_takes_whole_batch(runner) or runner.reward.in_process):
+                for members, call in self._calls(runner, group, held_out):
+                    self._started[_call_key(name, members)] = runner.start(call), members
 
-    async def grade(self, groups: Sequence[Group], *, step: int = 0, steps: int = 0) -> None:
-        """Fill in each episode's `rewards`, `errors` and `reward`, after `step` of `steps`."""
+    async def grade(
+        self, groups: Sequence[Group], *, step: int = 0, steps: int = 0, held_out: bool = False
+    ) -> None:
+        """Fill in each episode's `rewards`, `errors` and `reward`, after `step` of `steps`.
+
+        `held_out` says that the groups are an evaluation's, whose scores are compared across steps.
+        """
         for group in groups:
             for episode in group.episodes:
                 episode.rewards, episode.errors = dict.fromkeys(self.weights), {}
         self.metrics = {}
         if gradable(groups):
             self.has_worked.add(ENV)
-            runs = (self._run(name, groups, step, steps) for name in self._runners)
+            runs = (self._run(name, groups, step, steps, held_out) for name in self._runners)
             by_reward = await asyncio.gather(*runs)
             self.metrics = _mean_logged([outcome for graded in by_reward for _, outcome in graded])
             for name, graded in zip(self._runners, by_reward, strict=True):
@@ -125,18 +130,24 @@ class Grader:
         details = masked(self._latest_failure[name].details).rstrip()
         return f"The reward {name!r} failed for every episode.\n{details}"
 
-    def _call(self, runner: Runner, example: Example, episode: Episode) -> RewardCall:
-        values = arguments.for_episode(runner.signature, example, episode, self._max_tokens)
-        return RewardCall(values)
+    def _calls(self, runner: Runner, group: Group, held_out: bool) -> GroupCalls:
+        """The calls that grade a group: one for each episode, unless the reward makes its own."""
+        members = gradable([group])
+        if members and runner.reward.group_calls:
+            return runner.reward.group_calls(members, held_out)
+        values = partial(arguments.for_episode, runner.signature, max_tokens=self._max_tokens)
+        return [([member], RewardCall(values(*member))) for member in members]
 
-    async def _run(self, name: str, groups: Sequence[Group], step: int, steps: int) -> list[Graded]:
+    async def _run(
+        self, name: str, groups: Sequence[Group], step: int, steps: int, held_out: bool
+    ) -> list[Graded]:
         """Call one reward on the groups' episodes. A batch that fails is tried again in parts."""
         runner, members = self._runners[name], gradable(groups)
-        if not runner.signature.batched:
-            calls = [self._call(runner, *member) for member in members]
-            started = [self._started.pop((name, id(e)), (None, e))[0] for _, e in members]
-            outcomes = await runner.run(calls, started)
-            return [([member], outcome) for member, outcome in zip(members, outcomes, strict=True)]
+        if not _takes_whole_batch(runner):
+            calls = [each for group in groups for each in self._calls(runner, group, held_out)]
+            started = [self._started.pop(_call_key(name, some), (None, ()))[0] for some, _ in calls]
+            outcomes = await runner.run([call for _, call in calls], started)
+            return [(some, outcome) for (some, _), outcome in zip(calls, outcomes, strict=True)]
 
         async def call(some: Sequence[Member], short_timeout: bool) -> Result | Failure:
             values = arguments.for_batch(runner.signature, some, self._columns, step, steps)
@@ -197,6 +208,14 @@ class Grader:
             )
         if not new and len(failures) == episodes:
             _logger.warning("The reward %r failed for all %d episodes.", name, episodes)
+
+
+def _takes_whole_batch(runner: Runner) -> bool:
+    return runner.signature.batched and runner.reward.group_calls is None
+
+
+def _call_key(name: str, members: Sequence[Member]) -> Hashable:
+    return name, *(id(episode) for _, episode in members)
 
 
 def _one_line(failure: Failure) -> str:

@@ -17,6 +17,8 @@ from covey.errors import InputError, missing_extra, suggest
 from covey.rewards import builtin
 from covey.rewards.arguments import with_swift_args
 from covey.rewards.builtin import gold_contents, gold_quantities, gold_texts
+from covey.rewards.failures import Member
+from covey.rewards.function import RewardCall
 from covey.rewards.symbolic import Math
 from covey.rewards.worker import usual_workers
 from covey.runtime import plugins
@@ -33,10 +35,13 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "env": builtin.env,
 }
 _ALIASES = {name: f"covey.tasks.perturbreason:{name}" for name in ("triplet_f1", "chain")}
-_NAMES = (*_BUILT_IN, "math", reasoning_gym.NAME, *_ALIASES)
+_NAMES = (*_BUILT_IN, "math", "judge", reasoning_gym.NAME, *_ALIASES)
 _MATH_SECONDS = 5.0
 _REASONING_GYM_SECONDS = 10.0
 _MATHEMATICAL = re.compile(r"[\d\\^+=<>√π∞]")
+
+GroupCalls = list[tuple[list[Member], RewardCall]]
+"""The calls that grade one group, each with the episodes that it scores."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class ResolvedReward:
     """The `file.py:name` that the reward was loaded from, if any."""
     check: Callable[[Sequence[Example]], None] | None = None
     """Refuses data that the reward cannot grade, beyond columns that are missing."""
+    group_calls: Callable[[Sequence[Member], bool], GroupCalls] | None = None
+    """Makes the calls from a group's episodes and `held_out`, if not one for each episode."""
     # Defaults, which the reward's settings may override:
     in_process: bool = False
     concurrency: int | None = None
@@ -77,6 +84,8 @@ def find(
         return ResolvedReward(source, _BUILT_IN[source], options, check=check, in_process=True)
     if source == "math":
         return _math(options)
+    if source == "judge":
+        return _judge(options)
     if source == reasoning_gym.NAME:
         return _reasoning_gym(options)
     spec = _ALIASES.get(source, source)
@@ -114,6 +123,14 @@ def _math(options: Mapping[str, Any]) -> ResolvedReward:
         concurrency=usual_workers(),
         timeout=_MATH_SECONDS,
     )
+
+
+def _judge(options: Mapping[str, Any]) -> ResolvedReward:
+    from covey.rewards import judge  # It imports httpx.
+
+    judge.check_options(options)
+    calls = partial(judge.judge_calls, options)
+    return ResolvedReward("judge", judge.Judge, options, group_calls=calls)
 
 
 def _reasoning_gym(options: Mapping[str, Any]) -> ResolvedReward:

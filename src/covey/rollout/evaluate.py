@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from covey.config.sections import MAIN_SET
@@ -61,9 +62,10 @@ class Evaluator:
         if taught := await _sample(generator, sampler, to_teach, step, (self.seed, "teachers")):
             await teachers.score(_groups_of(taught, taught), learner, sampler)
         where = (self.seed, "eval")
-        graded = await _sample(self.generator, sampler, to_grade, step, where, self.grader.start)
+        start_grading = partial(self.grader.start, held_out=True)
+        graded = await _sample(self.generator, sampler, to_grade, step, where, start_grading)
         for groups in graded.values():  # One by one, so that no set's scores depend on another's.
-            await self.grader.grade(groups, step=step, steps=steps)
+            await self.grader.grade(groups, step=step, steps=steps, held_out=True)
         if step == 0:
             require_agent_reward(_groups_of(graded, graded), self.grader)
 
