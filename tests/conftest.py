@@ -10,6 +10,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_TRACKING_URI="http://127.0.0.1:9",
     TINKER_TELEMETRY="0",
     TINKER_BASE_URL="http://127.0.0.1:9",
     RAY_USAGE_STATS_ENABLED="0",

@@ -1,4 +1,4 @@
-"""The real TensorBoard and W&B libraries, the latter offline, read back from what they wrote."""
+"""The real trackers, with W&B offline and MLflow on SQLite, read back from what they wrote."""
 
 import json
 import shutil
@@ -11,7 +11,8 @@ import pytest
 import covey
 from covey.monitor import trackers
 from tests import runs
-from tests.monitor.watched import train
+from tests.monitor.watched import in_process, train
+from tests.stand_in import serving
 
 CUT_OFF = {"stop": [], "max_tokens": 3}
 
@@ -25,6 +26,27 @@ def offline(monkeypatch, tmp_path):
     wandb = pytest.importorskip("wandb")
     yield wandb
     wandb.teardown()
+
+
+@pytest.fixture(scope="module")
+def mlflow_uri(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
+
+
+@pytest.fixture
+def mlflow_client(mlflow_uri, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri)
+    monkeypatch.chdir(tmp_path)
+    return pytest.importorskip("mlflow").MlflowClient()
+
+
+def mlflow_runs(client, experiment):
+    return client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+
+
+def mlflow_curve(client, run, key):
+    history = client.get_metric_history(run.info.run_id, key)
+    return sorted((metric.step, metric.value) for metric in history)
 
 
 def killed_and_resumed(model, out, **log):
@@ -127,6 +149,72 @@ def test_wandb_gets_no_option_or_command_line(tiny_model, tmp_path, offline, mon
     assert "rewards.0.options.note" in sent
     files = [path for path in run.path.glob("wandb/**/*") if path.is_file()]
     assert not [file for file in files if b"made-up" in file.read_bytes()]
+
+
+@pytest.mark.backends
+def test_mlflow_resumes_one_run_and_has_each_step_once(tiny_model, tmp_path, mlflow_client):
+    run = killed_and_resumed(tiny_model(), tmp_path / "run", trackers=["mlflow"], project="sums")
+    [tracked] = mlflow_runs(mlflow_client, "sums")
+    assert (tracked.info.run_name, tracked.info.status) == ("run", "FINISHED")
+    rewards = [(line["step"], line["reward"]) for line in run.metrics]
+    assert mlflow_curve(mlflow_client, tracked, "reward") == rewards
+    evaluations = runs.lines(run.path / "evals.jsonl")
+    expected = [(line["step"], line["reward"]) for line in evaluations]
+    assert mlflow_curve(mlflow_client, tracked, "eval/reward") == expected
+    assert [step for step, _ in expected] == [0, 4, 6]
+    params, tags = tracked.data.params, tracked.data.tags
+    assert (params["rollout.max_tokens"], params["steps"], tags["changed/steps"]) == ("3", "4", "6")
+    assert "cut off" in tags["diagnosis/truncated"]
+
+
+@pytest.mark.backends
+def test_mlflow_takes_any_name_gets_no_option_and_is_sent_a_deleted_run_again(
+    tiny_model, tmp_path, mlflow_client
+):
+    kinds = ["C++", "C##", "a//b", "..", "x" * 300]
+    rows = [row | {"kind": kind} for row, kind in zip(runs.ROWS, kinds, strict=False)]
+    options = {"note": "made-up"}
+    settings = {
+        "rewards": [in_process(lambda completion, note: len(completion) % 2, options=options)],
+        "data": {"eval": rows},
+        "eval": {"by": "kind", "samples": 2, "temperature": 1, "at_start": False},
+        "log": {"trackers": ["mlflow"], "project": "names"},
+    }
+    train(tiny_model(), tmp_path / "run", steps=1, **settings)
+    [first] = mlflow_runs(mlflow_client, "names")
+    assert "eval/pass_at_2" in first.data.metrics
+    assert sum(key.startswith("eval/by/") and "/reward" in key for key in first.data.metrics) == 4
+    assert "rewards.0.options.note" in first.data.params
+    assert "made-up" not in str(first.to_dictionary())
+
+    mlflow_client.delete_run(first.info.run_id)
+    stop = [lambda metrics, groups: metrics["step"] == 3]  # It is evaluated after it is logged.
+    train(tiny_model(), tmp_path / "run", callbacks=stop, **settings)
+    [second] = mlflow_runs(mlflow_client, "names")
+    for key, steps in {"reward": [1, 2, 3], "eval/reward": [1, 3]}.items():
+        assert [step for step, _ in mlflow_curve(mlflow_client, second, key)] == steps
+
+
+@pytest.mark.backends
+def test_mlflow_marks_a_run_that_raises_as_failed(tiny_model, tmp_path, mlflow_client):
+    log = {"trackers": ["mlflow"], "project": "raises"}
+    callbacks = [lambda metrics, groups: 1 / (metrics["step"] - 2) > 0]
+    with pytest.raises(ZeroDivisionError):
+        train(tiny_model(), tmp_path / "run", log=log, callbacks=callbacks)
+    assert [run.info.status for run in mlflow_runs(mlflow_client, "raises")] == ["FAILED"]
+
+
+@pytest.mark.backends
+def test_an_mlflow_server_that_refuses_costs_a_warning_without_its_password(
+    tiny_model, tmp_path, monkeypatch, caplog
+):
+    pytest.importorskip("mlflow")
+    with serving(lambda request: (403, [])) as url:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", url.replace("//", "//me:made-up@"))
+        run = train(tiny_model(), tmp_path / "run", steps=2, log={"trackers": ["mlflow"]})
+    assert len(run.metrics) == 2
+    assert "mlflow failed" in caplog.text
+    assert "made-up" not in caplog.text
 
 
 @pytest.mark.backends

@@ -241,10 +241,10 @@ class CheckpointSettings(Section):
 class LogSettings(Section):
     """Experiment trackers that receive the metrics, in addition to the run folder."""
 
-    trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
-    """Trackers to send the metrics to: `tensorboard`, `wandb` or both."""
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+    """Trackers to send the metrics to: any of `tensorboard`, `wandb` and `mlflow`."""
     project: str = "covey"
-    """The project in Weights & Biases."""
+    """The project in Weights & Biases, and the experiment in MLflow."""
     name: str | None = None
     """The run's name in a tracker. By default the run folder's name."""
 

@@ -1,11 +1,15 @@
-"""Experiment trackers: send a run's metrics to TensorBoard and Weights & Biases."""
+"""Experiment trackers: send a run's metrics to TensorBoard, Weights & Biases and MLflow."""
 
 import logging
+import re
 import secrets
+import time
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, Protocol
@@ -14,10 +18,12 @@ from covey.config.sections import LogSettings
 from covey.errors import RunError, missing_extra
 from covey.monitor.diagnosis import RunHistory, shareable_settings
 from covey.runtime import files
+from covey.runtime.credentials import masked
 
 Scalars = dict[str, float]
 
 _SECONDS_TO_FINISH = 90
+_MLFLOW_KEY_LENGTH, _MLFLOW_VALUE_LENGTH = 250, 6000
 
 _logger = logging.getLogger("covey")
 
@@ -71,14 +77,10 @@ class WeightsAndBiases:
         if online and wandb.run is None and not wandb.login(prompt=False, verify=False):
             raise RunError("nobody is logged in. Run `wandb login`, or set WANDB_MODE=offline")
         folder = history.folder.path.resolve()
-        file = folder / "wandb" / "run-id"
-        if not file.exists():
-            file.parent.mkdir(exist_ok=True)
-            files.write_file(file, secrets.token_hex(8).encode())
         self._run = wandb.init(
             project=settings.project,
             name=settings.name or folder.name,
-            id=file.read_text().strip(),
+            id=_run_id(folder / "wandb"),
             dir=str(folder),
             config=shareable_settings(history.record),
             resume="allow" if online else None,
@@ -110,9 +112,106 @@ class WeightsAndBiases:
         self._run.finish(exit_code=int(failed))
 
 
+class MLflow:
+    """Logs to one MLflow run, which a resume finds again by a tag that the run folder keeps.
+
+    MLflow's own id would hold in one store only. By the tag, a run that moves to another store or
+    experiment, or that was deleted there, is sent afresh.
+    """
+
+    def __init__(self, settings: LogSettings, history: RunHistory) -> None:
+        from mlflow import MlflowClient
+
+        # With a client of its own, the caller's active run is left alone.
+        self._client = client = MlflowClient()
+        folder = history.folder.path.resolve()
+        experiment, tag = self._experiment_id(settings.project), _run_id(folder / "mlflow")
+        found = client.search_runs([experiment], f"tags.`covey.id` = '{tag}'", max_results=1)
+        run = found[0] if found else client.create_run(experiment, tags={"covey.id": tag})
+        self._id = run.info.run_id
+        client.update_run(self._id, "RUNNING", settings.name or folder.name)
+        self._log_settings(shareable_settings(history.record), run.data.params, run.data.tags)
+        self.next_step = int(run.data.tags.get("covey.step", -1)) + 1
+
+    def _experiment_id(self, name: str) -> str:
+        from mlflow import MlflowException
+
+        if self._client.get_experiment_by_name(name) is None:
+            try:
+                return self._client.create_experiment(name)
+            except MlflowException as error:  # Another run of a sweep may have been first.
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        return self._client.get_experiment_by_name(name).experiment_id
+
+    def _log_settings(
+        self, settings: Mapping[str, Any], params: Mapping[str, str], tags: Mapping[str, str]
+    ) -> None:
+        """A parameter can never change, so a setting that a resume has changed becomes a tag."""
+        from mlflow.entities import Param, RunTag
+
+        new, changed = [], []
+        for name, value in settings.items():
+            key, changed_key = _mlflow_key(name), _mlflow_key(f"changed/{name}")
+            text = str(value)[:_MLFLOW_VALUE_LENGTH]
+            if key not in params:
+                new.append(Param(key, text))
+            elif text != tags.get(changed_key, params[key]):
+                changed.append(RunTag(changed_key, text))
+        self._client.log_batch(self._id, params=new, tags=changed, synchronous=True)
+
+    def log(self, step: int, scalars: Scalars) -> None:
+        from mlflow.entities import Metric, RunTag
+
+        scalars = {_mlflow_key(name): float(value) for name, value in scalars.items()}
+        if step < self.next_step:
+            # MLflow would keep both values of a step that is done again. Its evaluation may be new.
+            scalars = {
+                key: value
+                for key, value in scalars.items()
+                if key.startswith("eval/") and not self._has(key, step)
+            }
+        self.next_step = max(self.next_step, step + 1)
+        now = int(time.time() * 1000)
+        metrics = [Metric(key, value, now, step) for key, value in scalars.items()]
+        progress = RunTag("covey.step", str(self.next_step - 1))
+        self._client.log_batch(self._id, metrics, tags=[progress], synchronous=True)
+
+    def _has(self, key: str, step: int) -> bool:
+        return any(each.step == step for each in self._client.get_metric_history(self._id, key))
+
+    def note(self, step: int, key: str, text: str) -> None:
+        name = _mlflow_key(f"diagnosis/{key}")
+        self._client.set_tag(self._id, name, text[:_MLFLOW_VALUE_LENGTH], synchronous=True)
+
+    def close(self, failed: bool) -> None:
+        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+
+
+def _mlflow_key(name: str) -> str:
+    """A name as MLflow accepts it: a short, plain relative path. Distinct names stay distinct."""
+    name = name.replace("pass@", "pass_at_")
+    parts = (re.sub(r"[^\w .-]|^\.+|^$", "_", part) for part in name.split("/"))
+    key = "/".join(parts)[:_MLFLOW_KEY_LENGTH]
+    if key == name:
+        return key
+    suffix = f"-{zlib.crc32(name.encode(errors='replace')):08x}"
+    return key[: _MLFLOW_KEY_LENGTH - len(suffix)] + suffix
+
+
+def _run_id(folder: Path) -> str:
+    """The run's id in one tracker. It is made on first use, and kept in that tracker's folder."""
+    file = folder / "run-id"
+    if not file.exists():
+        folder.mkdir(exist_ok=True)
+        files.write_file(file, secrets.token_hex(8).encode())
+    return file.read_text().strip()
+
+
 _SERVICES: dict[str, Callable[[LogSettings, RunHistory], Service]] = {
     "tensorboard": TensorBoard,
     "wandb": WeightsAndBiases,
+    "mlflow": MLflow,
 }
 
 
@@ -162,7 +261,7 @@ class Tracker:
                 "log.trackers: %s failed, and training goes on without it: %s. The run folder "
                 "has every figure.",
                 self._name,
-                str(error).rstrip(".") or type(error).__name__,
+                masked(str(error)).rstrip(".") or type(error).__name__,
             )
             if service is not None:
                 with suppress(Exception):
