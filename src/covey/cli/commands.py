@@ -164,29 +164,35 @@ def sample(
 @app.command()
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or RUN@STEP.")],
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="A new folder. Optional with --push.")
+    ] = None,
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         typer.Option(
             help="auto is the starting model's type, or float32 if rounding would undo training."
         ),
     ] = "auto",
+    push: Annotated[
+        str | None,
+        typer.Option(
+            metavar="OWNER/NAME", help="Upload it to this private repository on the hub too."
+        ),
+    ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="With --push: the repository is public.")
+    ] = False,
 ) -> None:
     """Write a run's model, with its adapter merged in, as a Hugging Face folder."""
-    from covey.cli import inputs, stderr
-    from covey.runtime import terminal
+    from covey.cli import stderr
+    from covey.cli.export import export_model
 
+    if folder is None and push is None:
+        raise typer.BadParameter("name a new folder, or give --push.", param_hint="DIR")
+    if public and push is None:
+        raise typer.BadParameter("needs --push OWNER/NAME.", param_hint="--public")
     with stderr.handling_errors() as console:
-        settings, checkpoint = inputs.for_export(run)
-        with stderr.display(console) as progress:
-            progress.working("merging")
-            from covey import training
-
-            written = training.export(settings, checkpoint, folder, dtype)
-        console.print(
-            terminal.labelled(f"The model of step {checkpoint.step} is in ", str(folder), "")
-        )
-        console.print(f"It is in {written}.")
+        export_model(run, folder, dtype, push, public, console)
 
 
 @app.command(context_settings=_TAKES_SETTINGS)

@@ -6,10 +6,12 @@ where the rounding error is small beside the update.
 """
 
 import copy
+import json
 import math
 from functools import partial
 from pathlib import Path
 from shutil import copyfile
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,6 +85,33 @@ def save_whole(
     cast = partial(_narrowed, dtype=dtype, exact_in=exact_in or dtype)
     write = partial(_write, policy, source, folder, dtype) if folder else None
     policy.send(write, cast)
+
+
+def copy_whole(source: ModelSource, folder: Path) -> None:
+    """Copy a saved model's weights, configs and code, but nothing else that is in its folder."""
+    patterns = ["model*.safetensors", "model.safetensors.index.json", "config.json"]
+    patterns += ["generation_config.json", *_PROCESSOR_FILES]
+    if getattr(source.config, "auto_map", None):
+        patterns.append("*.py")
+    for pattern in patterns:
+        for file in Path(source.name).glob(pattern):
+            copyfile(file, folder / file.name)
+
+
+def remove_local_paths(folder: Path) -> None:
+    """Remove from a saved model's configs the paths that its parts were once loaded from."""
+
+    def without_paths(table: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in table.items()
+            if not (key.endswith(("_file", "_path", "_dir")) and Path(str(value)).is_absolute())
+        }
+
+    for file in folder.glob("*config.json"):
+        content = file.read_bytes()
+        if (cleaned := json.loads(content, object_hook=without_paths)) != json.loads(content):
+            file.write_text(json.dumps(cleaned, indent=2) + "\n")
 
 
 def _write(

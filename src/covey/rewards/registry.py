@@ -35,7 +35,7 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "env": builtin.env,
 }
 _ALIASES = {name: f"covey.tasks.perturbreason:{name}" for name in ("triplet_f1", "chain")}
-_NAMES = (*_BUILT_IN, "math", "judge", reasoning_gym.NAME, *_ALIASES)
+BUILT_IN_NAMES = (*_BUILT_IN, "math", "judge", reasoning_gym.NAME, *_ALIASES)
 _MATH_SECONDS = 5.0
 _REASONING_GYM_SECONDS = 10.0
 _MATHEMATICAL = re.compile(r"[\d\\^+=<>√π∞]")
@@ -95,7 +95,7 @@ def find(
         return _require_callable(
             ResolvedReward(name, target, options, spec, in_process=source in _ALIASES)
         )
-    hint = suggest(source, _NAMES)
+    hint = suggest(source, BUILT_IN_NAMES)
     raise InputError(
         f"rewards: there is no built-in reward {source!r}. {hint} "
         "For a function of your own, write file.py:name."
@@ -107,7 +107,7 @@ def is_model(source: Any) -> bool:
     if not isinstance(source, str):
         torch = sys.modules.get("torch")
         return bool(torch and isinstance(source, torch.nn.Module) and hasattr(source, "config"))
-    if source in _NAMES or ":" in source or source.endswith(".py"):
+    if source in BUILT_IN_NAMES or ":" in source or source.endswith(".py"):
         return False
     return "/" in source or Path(source, "config.json").is_file()
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from shutil import copytree
 from typing import Any
 
 import torch
@@ -18,10 +17,12 @@ from covey.data.prompts import apply_templates
 from covey.engine.assembly import Engine
 from covey.errors import InputError
 from covey.models.checkpoint import has_weights, saved_policy
-from covey.models.export import save_in_dtype, save_whole
+from covey.models.export import copy_whole, remove_local_paths, save_in_dtype, save_whole
 from covey.models.source import ModelSource, inspect_model
 from covey.models.start import open_start
 from covey.models.streaming import MergedPolicy
+from covey.monitor.diagnosis import RunHistory
+from covey.monitor.model_card import model_card
 from covey.rollout.tokenization import ChatTokenizer
 from covey.run import Checkpoint, RunFolder
 from covey.runtime import files, hub_commits
@@ -96,36 +97,43 @@ def sample(
 
 
 def export(settings: Settings, checkpoint: Checkpoint, folder: Path, dtype: str = "auto") -> str:
-    """Write the policy at a checkpoint as a whole model, with its tokenizer.
+    """Write the policy at a checkpoint as a whole model, with its tokenizer and a model card.
 
     Returns the model's dtype, with the reason for it if it is not the obvious one.
     """
-    if folder.is_file() or not files.is_empty(folder):
-        raise InputError(f"{folder} is not empty. Name a new folder.")
-    record = stored.read_record(checkpoint.path.parent.parent) or {}
+    require_empty(folder)
+    history = RunHistory.read(RunFolder(checkpoint.path.parent.parent))
     written = "float32" if dtype == "auto" else dtype
     lora, sampled_in = settings.lora, None
     if lora.merge or not lora.rank:  # With no adapter beside them, the weights were rounded.
-        sampled_in = record.get("engine", {}).get("dtype")
+        sampled_in = history.record.get("engine", {}).get("dtype")
 
     def write(into: Path) -> None:
         nonlocal written
         if needed is None and written == "float32" and not source.adapters:
-            copytree(source.name, into, dirs_exist_ok=True)
-            return
-        if needed is None:
+            copy_whole(source, into)
+        elif needed is None:
             policy = MergedPolicy(open_start(source, torch.float32))
             save_whole(policy, source, into, getattr(torch, written))
         else:
             policy = saved_policy(source, lora, checkpoint.path, nf4=bool(settings.quantize))
             written = save_in_dtype(policy, source, into, dtype, sampled_in)
         components.save_tokenizer(source, ChatTokenizer(source, settings.data), into)
+        remove_local_paths(into)
+        card = model_card(history, checkpoint.step, written)
+        (into / "README.md").write_text(card, encoding="utf-8")
 
     with _pinned_job(checkpoint):
         source, needed = _find_model(settings, checkpoint)
         # No rename can replace a mount point, or the folder that a shell is in.
         (files.fill_folder if folder.is_dir() else files.write_folder)(folder.resolve(), write)
     return written
+
+
+def require_empty(folder: Path) -> None:
+    """Refuse to export to anything but a new or empty folder."""
+    if folder.is_file() or not files.is_empty(folder):
+        raise InputError(f"{folder} is not empty. Name a new folder.")
 
 
 @contextmanager
