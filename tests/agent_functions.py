@@ -27,18 +27,18 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def branch(client, messages):
+def branch(client, messages, threads=2):
     """Continue, fork in parallel, and rewrite the history. Returns a reward."""
     history = [*messages, client.ask(*messages, temperature=0), user("go on</s>")]
     history.append(client.ask(*history))
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(threads) as pool:
         left, right = pool.map(lambda text: client.ask(*history, user(text)), ["left", "right"])
     last = client.ask(*messages, right, user(f"or {left['content']}"))
     return runs.checksum(last["content"])
 
 
-def branching(base_url, api_key, messages):
-    return branch(Client(base_url, api_key), messages)
+def branching(base_url, api_key, messages, threads=2):
+    return branch(Client(base_url, api_key), messages, threads)
 
 
 def chatting(base_url, api_key, messages, turns=5):

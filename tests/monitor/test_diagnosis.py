@@ -75,13 +75,25 @@ def test_a_reward_that_is_saturated_has_varied():
     assert list(diagnose([full] * 30)) == ["constant/form"]
 
 
+def test_an_agents_constant_reward_is_a_fault_only_if_no_other_reward_scores():
+    constant, agent = {"rewards/env/mean": 0.5, "rewards/env/std": 0.0}, ["agent=a.py:solve"]
+    other = {"rewards/number/mean": 0.5, "rewards/number/std": 0.3}
+    assert diagnose([constant | other] * 30, overrides=agent) == {}
+    alone = [*agent, 'rewards=[{name="number", weight=0}]']
+    assert list(diagnose([constant | other] * 30, overrides=alone)) == ["constant/env"]
+
+
 @pytest.mark.parametrize(
-    ("part", "setting"),
-    [("rewards/number", "reward_timeout (60 s)"), ("env", "env_timeout (60 s)")],
+    ("part", "overrides", "setting"),
+    [
+        ("rewards/number", [], "reward_timeout (60 s)"),
+        ("env", [], "env_timeout (60 s)"),
+        ("env", ["agent=a.py:solve"], "agent.timeout (600 s)"),
+    ],
 )
-def test_time_outs_name_their_limit(part, setting):
+def test_time_outs_name_their_limit(part, overrides, setting):
     late = {f"{part}/failures": 0, f"{part}/timeouts": 40, "unscored": 40}
-    [case] = diagnose([late] * 20).values()
+    [case] = diagnose([late] * 20, overrides=overrides).values()
     assert "Of 640 episodes in steps 11 to 20" in case.finding.evidence
     assert setting in case.finding.fix
 

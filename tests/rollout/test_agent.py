@@ -193,6 +193,15 @@ def test_calls_stay_in_the_content_if_no_tool_was_offered_or_one_is_malformed(sa
     assert reply.message == {"role": "assistant", "content": said, "reasoning_content": "hm"}
 
 
+def test_a_call_reaches_the_agent_with_an_unknown_name_or_its_arguments_as_a_string():
+    async def agent(ask):
+        await ask(user("Q"), tools=TOOLS)
+
+    said = r'<tool_call>{"name": "other", "arguments": "{\"a\": 1}"}</tool_call>'
+    _, [reply] = act(said, agent, template=AGENT)
+    assert reply.message["tool_calls"][0]["function"] == {"name": "other", "arguments": {"a": 1}}
+
+
 @pytest.mark.parametrize("opening", ["Q", "rewritten"])
 @pytest.mark.parametrize("role", ["tool", "user"])
 def test_text_from_a_tool_never_becomes_a_control_token(opening, role):

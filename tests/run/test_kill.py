@@ -9,7 +9,7 @@ import pytest
 
 import covey
 from covey.config.schema import merge
-from tests import runs
+from tests import agent_functions, runs
 from tests.run import killing
 from tests.run.outcomes import assert_same_run
 
@@ -44,10 +44,18 @@ SETUPS = {
     },
 }
 SETUPS["long steps"] = SETUPS["curriculum"] | {"checkpoint": {}}
+# With one request at a time, timing does not decide the batches, and so changes no bit.
+AGENT = {
+    "agent": {"name": agent_functions.branching, "options": {"threads": 1}, "concurrency": 1},
+    "steps": 4,
+    "checkpoint": {"every": 1},
+}
 
 
 def settings(model, out, setup):
-    return merge(runs.settings(model, str(out), **COMMON), SETUPS[setup])
+    return merge(
+        runs.settings(model, str(out), **COMMON), AGENT if setup == "agent" else SETUPS[setup]
+    )
 
 
 def kill_runs(model, folder, setup, kills):
@@ -82,6 +90,12 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tiny_model
         assert len({len(line["turns"]) for line in runs.rollouts(run, 1)}) > 1
     else:
         assert any(line.get("groups/resampled") for line in run.metrics)
+
+
+@pytest.mark.backends
+def test_an_agents_run_that_is_killed_ends_as_an_unbroken_one(tiny_model, tmp_path):
+    assert kill_runs(tiny_model(), tmp_path, "agent", kills=3)["kills"] == 3
+    assert {line["branches/mean"] for line in covey.Run(tmp_path / "unbroken").metrics} == {3}
 
 
 @pytest.mark.soak

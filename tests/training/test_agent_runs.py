@@ -121,6 +121,19 @@ def test_sft_gives_the_agent_the_reference_replies(tiny_model, tmp_path):
     assert tiny.tokenizer().decode(said) == "c<turn></s>dd<turn></s>"
 
 
+def test_a_resumed_run_samples_the_same_tokens_however_its_requests_are_batched(
+    tiny_model, tmp_path
+):
+    given = {"rollout": {"prompts": 2, "group_size": 2}, **SGD}
+    whole = train(tiny_model(), tmp_path / "whole", steps=2, agent=branching, **given)
+    train(tiny_model(), tmp_path / "parts", agent=branching, **given)
+    one_by_one = {"name": branching, "concurrency": 1}
+    parts = train(tiny_model(), tmp_path / "parts", steps=2, agent=one_by_one, **given)
+    first, second = ([line["tokens"] for line in runs.rollouts(run, 2)] for run in (whole, parts))
+    assert first == second
+    torch.testing.assert_close(runs.trained_tensors(whole), runs.trained_tensors(parts))
+
+
 def test_a_run_keeps_its_agent_for_evaluation_and_a_resume_notices_an_edit(tiny_model, tmp_path):
     file, out = tmp_path / "mine.py", tmp_path / "run"
     file.write_text(FILE)

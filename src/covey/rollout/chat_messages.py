@@ -7,7 +7,8 @@ the calls other ids, or drop its reasoning. None of that makes it another messag
 from collections.abc import Sequence
 from typing import Any
 
-from covey.replies import ARGUMENT_KEYS, without_reasoning
+from covey.envs.tools import checked_call
+from covey.replies import without_reasoning
 from covey.rollout.template import reasoning_of
 from covey.seeds import derive
 from covey.types import Message, ReplyParts
@@ -58,7 +59,6 @@ def _functions(message: Message) -> list[tuple[str, Any]]:
 
 def _function(call: Any) -> dict[str, Any] | None:
     """The name and arguments of a call as the model wrote it, or None if it is malformed."""
-    if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
-        return None
-    arguments = next((call[key] for key in ARGUMENT_KEYS if key in call), {})
-    return {"name": call["name"], "arguments": arguments} if isinstance(arguments, dict) else None
+    # A call of an unknown tool is passed on, since the agent may tell the model of its mistake.
+    checked = checked_call(call, [str(call.get("name"))] if isinstance(call, dict) else [])
+    return None if checked.error else {"name": checked.name, "arguments": checked.arguments}

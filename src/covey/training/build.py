@@ -206,7 +206,7 @@ def _stage_summary(stage: Stage) -> dict[str, str]:
     if shares := stage.feed.shares():
         lines["balance"] = "".join(f"\n  {line}" for line in shares)
     if agent := settings.agent:
-        name = getattr(getattr(agent.name, "func", agent.name), "__name__", agent.name)
+        name = getattr(getattr(agent.name, "func", agent.name), "__name__", str(agent.name))
         lines["agent"] = f"{name}, up to {rollout.max_turns} replies in an episode"
     if weights := stage.rollout.grader.weights:
         lines["rewards"] = " + ".join(n if w == 1 else f"{w:g} {n}" for n, w in weights.items())
