@@ -24,7 +24,7 @@ quickstart: $(READY) ## Train a small model at arithmetic; ARGS="seed=1" overrid
 test: $(READY) ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
 
-test-backends: $(BACKENDS_READY) ## Test the other back ends, the trackers, and the report in Chromium
+test-backends: $(BACKENDS_READY) .venv-openenv/.ready ## Test the other back ends, the trackers, and the report in Chromium
 	$(BIN)/python -m pytest -m backends $(ARGS)
 
 test-vllm: $(READY) ## Test against a real vLLM: VLLM_URL=... or VLLM_PYTHON=...
@@ -68,6 +68,10 @@ $(BACKENDS_READY): $(READY) requirements-backends.txt
 
 .venv-cookbook/.ready: tests/serve/requirements-cookbook.txt $(READY)
 	$(BIN)/python -m pip install --no-deps --upgrade --target .venv-cookbook -r $<
+	touch $@
+
+.venv-openenv/.ready: tests/envs/requirements-openenv.txt $(READY)
+	$(BIN)/python -m pip install --no-deps --upgrade --target .venv-openenv -r $<
 	touch $@
 
 .venv-trl/.ready: benchmarks/requirements.txt

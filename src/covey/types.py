@@ -19,7 +19,7 @@ In tensor shapes, n is the number of tokens that are trained on: the ones in the
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
@@ -191,6 +191,23 @@ class Turn:
 
 
 @dataclass
+class TrlRollout:
+    """What TRL's reward functions get of an episode whose environment was written for TRL."""
+
+    environment: Any
+    """The live instance that played the episode. None after `release`."""
+    completion: list[Message]
+    """The replies and the tools' results, with each reply's tool calls under `tool_calls`."""
+    on_release: Callable[[], None] | None
+
+    def release(self) -> None:
+        """Let the instance play another episode, since no reward will read it any more."""
+        if self.on_release:
+            self.on_release()
+        self.environment = self.on_release = None
+
+
+@dataclass
 class Episode:
     """One attempt at an example: a single reply, or a conversation with an environment.
 
@@ -260,6 +277,8 @@ class Episode:
     """Each branch's whole conversation, if there are several. `messages` is the last reply's."""
     last_turn: int = -1
     """The index in `turns` of the last reply, which may be in any branch."""
+    trl: TrlRollout | None = None
+    """Set if the environment was written for TRL. It serves the rewards, and is never stored."""
 
     @property
     def env_reward(self) -> float | None:

@@ -271,3 +271,15 @@ def test_the_recipes_run(recipe, tiny_model, tmp_path):
     )
     assert [line["env/failures"] for line in run.metrics] == [0, 0]
     assert run.metrics[0]["loss"] > 0 and run.metrics[1]["reward"] is not None
+
+
+def test_the_pages_class_for_trl_runs(page, tiny_model):
+    [command] = re.findall(r"^covey (train .*counter\.py.*)$", PAGE, re.MULTILINE)
+    model = tiny_model(max_position_embeddings=1024)
+    small = ["steps=1", "rollout.group_size=2", "rollout.max_tokens=4"]
+    with pytest.raises(SystemExit) as caught:
+        main([*shlex.split(command), f"model={model}", "out=run", *small])
+    assert not caught.value.code
+    for line in runs.lines("run/rollouts/step-000001.jsonl"):
+        target = int(re.findall(r"\d", line["messages"][0]["content"])[0])
+        assert line["rewards"] == {"near": -target / 10, "env": 0}

@@ -53,6 +53,8 @@ def test_every_field_comes_back_exactly(tmp_path):
     full = full_episode()
     failed = Episode([], [], torch.empty(0), None, None, "", "stop", 0, failure="no reset")
     for field in fields(Episode):  # A new field must be added above.
+        if field.name == "trl":  # It holds a live object, only for the rewards.
+            continue
         default = field.default if field.default_factory is MISSING else field.default_factory()
         assert repr(getattr(full, field.name)) != repr(default), field.name
     episode_files.write(tmp_path / "file", [[full, failed], [], [full]], {"seconds": 2})

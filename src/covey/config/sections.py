@@ -202,9 +202,10 @@ class EnvSettings(Section):
     name: str | Callable[..., Any]
     """The environment: `guessing`, `calculator`, `gymnasium`, or the `file.py:name` of a class, of
     a function that builds one, or of a turn scheduler. From Python, also the class or function
-    itself."""
+    itself. The class may be one for TRL's `environment_factory`. A URL names an OpenEnv server."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for the environment's constructor."""
+    """Keyword arguments for the environment's constructor. An OpenEnv server takes `headers`,
+    `action` and `observation`."""
     concurrency: PositiveInt = 512
     """The most instances of the environment that run at once."""
 

@@ -189,6 +189,7 @@ COUNTERPARTS = [
     Counterpart("generation_batch_size", "rollout.prompts", "It counts prompts, not completions."),
     Counterpart("num_generations rollout.n", "rollout.group_size"),
     Counterpart("max_completion_length max_response_length max_new_tokens", "rollout.max_tokens"),
+    Counterpart("environment_factory", "env"),
     Counterpart("max_tool_calling_iterations max_assistant_turns", "rollout.max_turns"),
     Counterpart("beta kl_loss_coef kl_coef", "algorithm.kl"),
     Counterpart("use_kl_loss", "algorithm.kl", "It is the coefficient, and 0 turns the term off."),

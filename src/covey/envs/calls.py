@@ -9,6 +9,7 @@ import concurrent.futures
 import ctypes
 import inspect
 import math
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
@@ -301,6 +302,8 @@ class Caller:
     def _submit(self, function: Callable[[], Any]) -> ThreadedCall:
         if self._calls is None:
             self._calls = _new_call_thread()
+            # A caller that is kept for a later episode may never be released.
+            weakref.finalize(self, self._calls.put, None)
         self._calls.put(call := ThreadedCall(function))
         return call
 

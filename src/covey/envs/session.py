@@ -10,7 +10,9 @@ from typing import Any
 
 from covey.data.messages import has_prompt, has_system
 from covey.envs.calls import Caller, EnvError, WaitBudget, then
-from covey.envs.tools import Tool, ToolCall, checked_call, toolbox
+from covey.envs.openenv import OpenEnvServer, OpenEnvWrapper
+from covey.envs.tools import Toolbox, ToolCall, checked_call, toolbox
+from covey.envs.trl import TrlWrapper, is_trl, reply_message
 from covey.envs.wrappers import (
     GymnasiumWrapper,
     checked_messages,
@@ -23,7 +25,7 @@ from covey.rewards.arguments import row_values
 from covey.rewards.function import copied
 from covey.runtime.notices import CallMonitor, warn
 from covey.runtime.plugins import Parameters
-from covey.types import Example, Message, ReplyParts, Step
+from covey.types import Example, Message, ReplyParts, Step, TrlRollout, Turn
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Environment:
     concurrency: int = 512
     needs: Sequence[str] = ()
     """What every row must have: `prompt`, `answer`, or a column."""
+    _idle: list[tuple[TrlWrapper, Caller]] = field(default_factory=list)
+    """Instances of TRL's kind that may play again, each with the thread that built it."""
     _wait_budget: WaitBudget = field(default_factory=WaitBudget)
     _monitors: dict[str, CallMonitor] = field(default_factory=dict)
 
@@ -58,9 +62,9 @@ class Environment:
     async def session(self, example: Example) -> AsyncIterator["Session"]:
         """Open one episode's session. An `EnvError` ends the block, and becomes its `failure`."""
         async with self._semaphore:
-            session = Session(
-                self, example, Caller(self._wait_budget, self.timeout, self._monitors)
-            )
+            new = None, Caller(self._wait_budget, self.timeout, self._monitors)
+            env, call = self._idle.pop() if self._idle else new
+            session = Session(self, example, call, env)
             try:
                 yield session
             except EnvError as error:
@@ -72,6 +76,10 @@ class Environment:
                 except EnvError as error:
                     report_failure(error, example, effect="after the episode, which still counts")
 
+    def reuse(self, env: TrlWrapper, call: Caller) -> None:
+        """Let a later episode reset this instance, in place of building one."""
+        self._idle.append((env, call))
+
     @cached_property
     def _semaphore(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(self.concurrency)
@@ -80,8 +88,13 @@ class Environment:
 class Session:
     """One episode's environment. Its methods raise `EnvError` when the user's code fails."""
 
-    def __init__(self, environment: Environment, example: Example, call: Caller) -> None:
+    def __init__(
+        self, environment: Environment, example: Example, call: Caller, env: Any = None
+    ) -> None:
+        """`env` is an instance to use again. Without one, `reset` builds one."""
         self.failure: str | None = None
+        self.trl: TrlRollout | None = None
+        """After `finish`, what an environment of TRL's kind leaves for the rewards."""
         self._environment = environment
         # `reset` may change its example, but this group and later epochs still need the row.
         self._example = replace(
@@ -89,9 +102,13 @@ class Session:
         )
         self._system = example.messages[0] if has_system(example.messages) else None
         self._call = call
-        self._env: Any = None
-        self._tools: dict[str, Tool] = {}
+        self._env = env
+        self._server: OpenEnvServer | None = None
+        """The server on which this episode holds a session."""
+        self._tools: Toolbox = {}
         self._tool_calls = 0
+        self._completion: list[Message] = []
+        """The replies and the tools' results, as TRL writes them."""
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
@@ -100,8 +117,15 @@ class Session:
 
     async def reset(self) -> list[Message]:
         """Build and reset the environment, and return the episode's first messages."""
-        self._env = await self._call("its constructor", self._environment.make, late=close_env)
-        messages: list[Message] = await self._call("reset", self._reset)
+        if self._env is None:
+            self._env = await self._call("its constructor", self._build, late=close_env)
+        reset = partial(self._call, "reset", self._reset)
+        messages: list[Message]
+        if isinstance(self._env, OpenEnvWrapper):
+            messages = await self._env.server.admit(reset, self._environment.timeout)
+            self._server = self._env.server
+        else:
+            messages = await reset()
         if not messages:
             raise EnvError("reset returned no messages", "return the opening ones, as a list")
         self._tools = await self._call("reading its tools", self._find_tools)
@@ -111,18 +135,43 @@ class Session:
 
     async def step(self, reply: str, parts: ReplyParts) -> Step:
         """Answer a reply: with the results of its tool calls if it has any, else by `step`."""
+        step: Step
         if self._tools and parts.tool_calls:
-            calls = [checked_call(call, self._tools) for call in parts.tool_calls]
-            return Step([await self._run_tool(call) for call in calls])
-        step: Step = await self._call("step", partial(self._step, reply, parts))
+            step = await self._run_tools(parts.tool_calls)
+        else:
+            step = await self._call("step", partial(self._step, reply, parts))
+        if isinstance(self._env, TrlWrapper):
+            self._completion += [reply_message(parts), *step.messages]
         return step
 
+    async def finish(self, turns: list[Turn]) -> list[Turn]:
+        """The turns of an episode that has ended, with any reward that is given only then."""
+        if not isinstance(env := self._env, TrlWrapper):
+            return turns
+        reward = await self._call("get_reward", env.reward)
+        while self._completion[-1]["role"] == "tool":  # A limit kept these from the policy.
+            self._completion.pop()
+        reuse = partial(self._environment.reuse, env, self._call)
+        self.trl = TrlRollout(env.instance, self._completion, reuse)
+        *earlier, last = turns
+        return [*(replace(turn, reward=None) for turn in earlier), replace(last, reward=reward)]
+
     async def close(self) -> None:
+        if self.trl:  # The instance and its thread will play again.
+            return
         try:
             if self._env is not None:
                 await self._call.to_the_end("close", partial(close_env, self._env))
         finally:
             self._call.release()
+            if self._server:
+                self._server.leave()
+
+    def _build(self) -> Any:
+        def wrapped(env: Any) -> Any:
+            return TrlWrapper(env) if is_trl(type(env)) else env
+
+        return then(self._environment.make(), wrapped)
 
     def _reset(self) -> Any:
         if is_gymnasium(self._env):
@@ -137,8 +186,10 @@ class Session:
         positional = [] if names and names[0] in named else [reply]
         return then(self._env.step(*positional, **named), checked_step)
 
-    def _find_tools(self) -> dict[str, Tool]:
+    def _find_tools(self) -> Toolbox:
         """The tools from the settings, and those in the environment's `tools` attribute."""
+        if isinstance(self._env, TrlWrapper | OpenEnvWrapper):
+            return toolbox([*self._environment.tools, *self._env.described_tools()])
         tools = getattr(self._env, "tools", ())
         if not (isinstance(tools, list | tuple) and all(map(callable, tools))):
             if _means_tools(tools):
@@ -153,16 +204,29 @@ class Session:
             tools = ()
         return toolbox([*self._environment.tools, *tools])
 
-    async def _run_tool(self, call: ToolCall) -> Message:
-        """Run one tool call, and return its result or its error as a tool message."""
-        content = call.error
-        if content is None:
+    async def _run_tools(self, calls: Sequence[Any]) -> Step:
+        """Run a reply's tool calls in order, until one ends the episode."""
+        total = Step()
+        for call in calls:
+            step = await self._run_tool(checked_call(call, self._tools))
+            messages, reward = total.messages + step.messages, total.reward + step.reward
+            total = Step(messages, reward, step.done, total.info | step.info)
+            if step.done:
+                break
+        return total
+
+    async def _run_tool(self, call: ToolCall) -> Step:
+        """Run one tool call. The step's one message has its result or its error."""
+        result: Any = call.error
+        if result is None:
             run = partial(self._tools[call.name].run, call.arguments)
-            content = await self._call(f"the tool {call.name}", run)
+            result = await self._call(f"the tool {call.name}", run)
+        step = result if isinstance(result, Step) else Step([{"content": result}])
         self._tool_calls += 1
         # Mistral's template insists on an id of nine letters and digits.
         label = {"name": call.name, "tool_call_id": f"call{self._tool_calls:05d}"}
-        return {"role": "tool", **label, "content": content}
+        message = {"role": "tool", **label, "content": step.messages[0]["content"]}
+        return replace(step, messages=[message])
 
 
 def _means_tools(value: Any) -> bool:

@@ -52,10 +52,29 @@ class Tool:
         return then(self.function(**keywords), _as_text)
 
 
-def toolbox(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
+class DescribedTool(NamedTuple):
+    """A tool that brings its own schema and checks its own arguments, as a server's tool does."""
+
+    schema: dict[str, Any]
+    function: Callable[[Any], Any]
+    """Takes the arguments as a dict. It gives text, or a `Step` with that text as its message."""
+
+    @property
+    def name(self) -> str:
+        return str(self.schema["function"]["name"])
+
+    def run(self, arguments: Any) -> Any:
+        return self.function(arguments)
+
+
+Toolbox = dict[str, Tool | DescribedTool]
+
+
+def toolbox(functions: Iterable[Callable[..., Any] | DescribedTool]) -> Toolbox:
     """Make a `Tool` of each function, by name. Refuses two different functions with one name."""
-    tools: dict[str, Tool] = {}
-    for tool in map(Tool, functions):
+    tools: Toolbox = {}
+    for function in functions:
+        tool = function if isinstance(function, DescribedTool) else Tool(function)
         if tools.setdefault(tool.name, tool).function != tool.function:
             raise InputError(f"tools: two are named {tool.name!r}. Rename one.")
     return tools

@@ -3,6 +3,7 @@
 covey's interface is `reset(example) -> messages` and `step(reply) -> Step`. Two other kinds are
 wrapped to fit it: Gymnasium's text environments, and turn schedulers. A turn scheduler is a
 function that is called after each reply, and returns the next message or None to end the episode.
+TRL's environments and OpenEnv's have their wrappers in `trl.py` and `openenv.py`.
 """
 
 import inspect
@@ -11,7 +12,7 @@ from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
-from covey.data.messages import as_messages
+from covey.data.messages import as_messages, has_prompt
 from covey.data.rows import BadRow
 from covey.envs.calls import EnvError, then
 from covey.replies import with_reply
@@ -32,9 +33,7 @@ def checked_step(step: Any) -> Step:
     """Validate what `step` returned, and copy it with plain types. Raises `EnvError`."""
     if not isinstance(step, Step):
         raise EnvError("step returned no covey.Step", f"it returned {brief(step)}")
-    reward: float = scalar(step.reward)
-    if not (isinstance(reward, Real) and abs(reward) < 1e300):
-        raise EnvError("step returned a bad reward", f"{brief(step.reward)} is no finite number")
+    reward = checked_reward(step.reward, "step")
     if not isinstance(step.info, Mapping):
         raise EnvError("step returned a bad info", f"{brief(step.info)} is no dict")
     messages = checked_messages(step.messages, "step")
@@ -44,7 +43,15 @@ def checked_step(step: Any) -> Step:
             "step returned a message of the assistant's",
             "covey keeps the history, so return only what is new",
         )
-    return Step(messages, float(reward), bool(step.done), copied(dict(step.info)))
+    return Step(messages, reward, bool(step.done), copied(dict(step.info)))
+
+
+def checked_reward(value: Any, method: str) -> float:
+    """The reward that `method` returned, as a float. Raises `EnvError` unless it is finite."""
+    reward: float = scalar(value)
+    if not (isinstance(reward, Real) and abs(reward) < 1e300):
+        raise EnvError(f"{method} returned a bad reward", f"{brief(value)} is no finite number")
+    return float(reward)
 
 
 def checked_messages(value: Any, method: str) -> list[Message]:
@@ -82,12 +89,7 @@ class GymnasiumWrapper:
         self._env = env
 
     def reset(self, example: Example) -> Any:
-        # The seed depends only on the row, so that a group's episodes can be compared.
-        seed = example.columns.get("seed")
-        offered = {
-            "seed": seed if type(seed) is int else derive(example.id) % 2**31,
-            "options": dict(example.columns),
-        }
+        offered = {"seed": row_seed(example), "options": dict(example.columns)}
         keywords = Parameters.of(self._env.reset).select(offered)
         return then(self._env.reset(**keywords), lambda result: _first_messages(example, result))
 
@@ -99,13 +101,25 @@ class GymnasiumWrapper:
 
 
 def _first_messages(example: Example, result: Any) -> list[Message]:
-    """The row's prompt, which gives the rules, followed by the first observation."""
     if not (isinstance(result, tuple) and len(result) == 2):
         raise EnvError(
             "reset returned no (observation, info)",
             f"it returned {brief(result)}. Unless it is Gymnasium's, write reset(self, example)",
         )
-    messages, seen = list(example.messages), _observed(result[0])
+    return opening(example, result[0])
+
+
+def row_seed(example: Example) -> int:
+    """An environment's seed. It depends only on the row, so a group's episodes can be compared."""
+    seed = example.columns.get("seed")
+    return seed if type(seed) is int else derive(example.id) % 2**31
+
+
+def opening(example: Example, observation: Any) -> list[Message]:
+    """The row's prompt, which gives the rules, followed by the first observation."""
+    messages, seen = list(example.messages), _observed(observation)
+    if not seen["content"] and has_prompt(messages):
+        return messages
     if messages and messages[-1]["role"] == seen["role"]:
         seen["content"] = f"{messages.pop()['content']}\n\n{seen['content']}"
     return [*messages, seen]

@@ -24,10 +24,17 @@ _ENV_NAMES = {"env_info", "env_reward"}
 _PART_NAMES = {"completion_content", "completion_reasoning", "completion_reasoned_first"}
 _SHARED_NAMES = {"completion_ids", "messages", *_PART_NAMES, *_ENV_NAMES}
 _EPISODE_NAMES = {"completion", "prompt", "finish", "max_tokens", *_SHARED_NAMES}
-_BATCH_NAMES = {"completions", "prompts", *_SHARED_NAMES}
+_BATCH_NAMES = {"completions", "prompts", "environments", *_SHARED_NAMES}
 _TRAINER_NAMES = {"trainer_state", "log_metric", "log_extra"}
 _SWIFT_NAMES = {"response_token_ids", "finish_reason", "is_truncated"}
-_REPLY_NAMES = {"completion", "completions", "finish", *_SHARED_NAMES, *_SWIFT_NAMES}
+_REPLY_NAMES = {
+    "completion",
+    "completions",
+    "environments",
+    "finish",
+    *_SHARED_NAMES,
+    *_SWIFT_NAMES,
+}
 _COVEY_NAMES = _EPISODE_NAMES | _BATCH_NAMES | _TRAINER_NAMES | _SWIFT_NAMES
 
 _VERL_NAMES = {"data_source", "solution_str", "ground_truth", "extra_info"}
@@ -59,6 +66,9 @@ class RewardSignature:
         """Maps a parameter that takes the reply under an unusual name to the usual name."""
         self.batched = self._is_batched()
         """Whether one call grades a list of episodes, and not just one."""
+        is_trl = self.batched and not (self.verl or self.swift)
+        self.takes_environments = is_trl and self.parameters.accepts("environments")
+        """Whether the function may read the instances of an environment written for TRL."""
 
     def check(self, columns: Collection[str], place: str) -> None:
         """Refuse a function that cannot see the reply, or that requires a value that is missing.
@@ -89,6 +99,11 @@ class RewardSignature:
         keywords = self.wanted(values) | self._options
         for alias, usual in self._aliases.items():
             keywords[alias] = keywords.pop(usual)
+        if "environments" in self.parameters.required and "environments" not in keywords:
+            raise InputError(
+                f"The reward {self._name!r} takes `environments`, which only an env that was "
+                "written for TRL gives. Others report to a reward through `env_info`."
+            )
         for name in self.parameters.required:
             keywords.setdefault(name, None)  # Only other rows have this column.
         positional = [keywords.pop(*each) for each in self._positional_defaults.items()]
@@ -116,7 +131,9 @@ class RewardSignature:
         if "completion" in names:
             return False
         # A function for TRL need not name the completions, but then it needs **kwargs.
-        return "prompts" in names or (self.parameters.takes_all and _PART_NAMES.isdisjoint(names))
+        if "prompts" in names or "environments" in names:
+            return True
+        return self.parameters.takes_all and _PART_NAMES.isdisjoint(names)
 
     def _supplied(self, columns: Collection[str]) -> set[str]:
         """The names that have a value, given the data's columns."""
@@ -229,6 +246,8 @@ def for_batch(
     """
     row_of = _swift_row if signature.swift else _verl_row if signature.verl else _trl_row
     rows = [row_of(example, episode) for example, episode in episodes]
+    if signature.takes_environments:
+        rows = [row | _trl_rollout(e) for row, (_, e) in zip(rows, episodes, strict=True)]
     names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
     # TRL does not pass these two columns.
     lists = {n: [row.get(n) for row in rows] for n in names if n not in ("prompt", "completion")}
@@ -245,6 +264,18 @@ def _trl_row(example: Example, episode: Episode) -> dict[str, Any]:
         **_reply_parts(episode),
         "completion_ids": _reply_ids(episode),
         **_from_environment(episode),
+    }
+
+
+def _trl_rollout(episode: Episode) -> dict[str, Any]:
+    """The values that TRL gives under an `environment_factory`, where a completion is all turns."""
+    if episode.trl is None:
+        return {}
+    return {
+        "environments": episode.trl.environment,
+        "prompts": episode.messages[: first_reply(episode)],
+        "completions": episode.trl.completion,
+        "completion_ids": episode.tokens[episode.mask.index(1) :],
     }
 
 

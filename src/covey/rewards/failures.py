@@ -49,7 +49,12 @@ def settle(
                 episode.rewards[name] = _env_failure_score(episode, name, weight, default, on_error)
             elif name in episode.errors:
                 episode.rewards[name] = _error_score(on_error[name], default)
-            elif name == ENV and episode.unfinished and episode.env_reward is None:
+            elif (
+                name == ENV
+                and episode.unfinished
+                and episode.env_reward is None
+                and not episode.trl
+            ):
                 # An agent that a limit cut off gave no reward. Running on must not escape the loss.
                 episode.rewards[name] = default
     for episode in episodes:

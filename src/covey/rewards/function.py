@@ -34,6 +34,8 @@ class RewardCall:
     values: Mapping[str, Any]
     count: int = 1
     """How many episodes the call grades."""
+    in_process: bool = False
+    """Whether the values hold live objects, which a worker could only get copies of."""
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,8 @@ class Grader:
 
     def start(self, group: Group, *, held_out: bool = False) -> None:
         """Start grading a group in the workers, without waiting. `grade` collects the scores."""
+        if not any(runner.signature.takes_environments for runner in self._runners.values()):
+            release_environments([group])
         for name, runner in self._runners.items():
             if not (_takes_whole_batch(runner) or runner.reward.in_process):
                 for members, call in self._calls(runner, group, held_out):
@@ -151,8 +153,9 @@ class Grader:
 
         async def call(some: Sequence[Member], short_timeout: bool) -> Result | Failure:
             values = arguments.for_batch(runner.signature, some, self._columns, step, steps)
+            is_live = runner.signature.takes_environments and any(e.trl for _, e in some)
             [outcome] = await runner.run(
-                [RewardCall(values, len(some))], [None], brief=short_timeout
+                [RewardCall(values, len(some), is_live)], [None], brief=short_timeout
             )
             return outcome
 
@@ -216,6 +219,14 @@ def _takes_whole_batch(runner: Runner) -> bool:
 
 def _call_key(name: str, members: Sequence[Member]) -> Hashable:
     return name, *(id(episode) for _, episode in members)
+
+
+def release_environments(groups: Sequence[Group]) -> None:
+    """Let the instances of an environment written for TRL play again, after their last grading."""
+    for group in groups:
+        for episode in group.episodes:
+            if episode.trl:
+                episode.trl.release()
 
 
 def _one_line(failure: Failure) -> str:

@@ -101,6 +101,9 @@ class Runner:
         `started` holds what `start` returned for each call, or None if the call has not begun.
         `brief` calls are searching a batch for a hang, and get a shorter time limit in a worker.
         """
+        if any(call.in_process for call in calls):
+            self.close()
+            self._pool = None
         futures = [
             future or self.start(call, brief=brief)
             for call, future in zip(calls, started, strict=True)

@@ -18,6 +18,7 @@ from covey.learning.metrics import group_metrics
 from covey.maths import mean
 from covey.rewards import Grader
 from covey.rewards.failures import ENV, advice, count_failures
+from covey.rewards.grader import release_environments
 from covey.rollout.generate import EpisodeGenerator
 from covey.types import Episode, Example, Group, Metrics
 
@@ -90,6 +91,7 @@ async def grade(groups: list[Group], spec: RolloutSpec, round: Round) -> list[Gr
         # A batch function may compare a group's members, so the whole group is graded again.
         await grader.grade(wrong, step=round.step - 1, steps=spec.steps)
         _score_failures(whole_step, grader)
+    release_environments(groups)
     if spec.guard:
         spec.guard.check(whole_step, round.step)
     if round.step == 1 and spec.references != "only":
@@ -120,6 +122,7 @@ def _score_failures(groups: Sequence[Group], grader: Grader) -> None:
 
 async def _inject_reference(group: Group, generator: EpisodeGenerator) -> None:
     """Replace the group's last episode with its example's reference response."""
+    release_environments([Group(group.example, group.episodes[-1:])])
     group.episodes[-1] = await generator.reference(group.example, group.episodes[-1].version)
 
 
@@ -172,10 +175,15 @@ def require_replies(groups: Sequence[Group], step: int, culprit: str) -> None:
 
 
 def require_agent_reward(groups: Sequence[Group], grader: Grader) -> None:
-    """Refuse an agent that returned no reward for any episode, if no other reward has a weight."""
+    """Refuse an agent, or a class written for TRL, that gave no reward when nothing else does."""
     weighted = [name for name, weight in grader.weights.items() if weight]
     done = [e for group in groups for e in group.episodes if e.turns and e.turns[-1].done]
     if weighted == [ENV] and done and all(episode.env_reward is None for episode in done):
+        if done[0].trl:
+            raise InputError(
+                "env: no get_reward scored any episode, and rewards has nothing else to score "
+                "them. Give the class a get_reward, or name a reward that takes `environments`."
+            )
         raise InputError(
             "agent: it returned None for every episode, and rewards has nothing else to score "
             "them. Return the episode's reward, or name one, as in rewards=number. To learn from "

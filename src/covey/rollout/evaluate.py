@@ -15,6 +15,7 @@ from covey.data.rows import ABSENT, lookup
 from covey.errors import InputError, suggest
 from covey.maths import mean
 from covey.rewards import Grader
+from covey.rewards.grader import release_environments
 from covey.rollout.collect import require_agent_reward, require_replies
 from covey.rollout.generate import EpisodeGenerator
 from covey.rollout.teachers import Teachers
@@ -60,12 +61,14 @@ class Evaluator:
         # Only draws from the policy's whole distribution estimate a KL. Greedy ones do not.
         generator = replace(self.generator, sampling=Sampling(teachers.temperature))
         if taught := await _sample(generator, sampler, to_teach, step, (self.seed, "teachers")):
+            release_environments(_groups_of(taught, taught))
             await teachers.score(_groups_of(taught, taught), learner, sampler)
         where = (self.seed, "eval")
         start_grading = partial(self.grader.start, held_out=True)
         graded = await _sample(self.generator, sampler, to_grade, step, where, start_grading)
         for groups in graded.values():  # One by one, so that no set's scores depend on another's.
             await self.grader.grade(groups, step=step, steps=steps, held_out=True)
+            release_environments(groups)
         if step == 0:
             require_agent_reward(_groups_of(graded, graded), self.grader)
 

@@ -21,7 +21,7 @@ from covey.rollout.transcript import AddReply, ReplyOptions, Transcript
 from covey.rollout.turns import TurnTokenizer
 from covey.runtime.notices import warn
 from covey.seeds import derive
-from covey.types import Episode, Example, Group, Message, ReplyParts, Request, Sampling, Step
+from covey.types import Episode, Example, Group, Message, ReplyParts, Request, Sampling, Step, Turn
 
 UNBOUNDED = 1 << 20
 """The token limit of an episode that neither the settings nor the model's context limit."""
@@ -208,11 +208,12 @@ class EpisodeGenerator:
                 if observation.replaces_end_token:
                     transcript.drop_end_token()
                 transcript.add_context(observation.tokens, step.messages)
+            transcript.turns = await session.finish(transcript.turns)
         if environment is None:
             return transcript.episode()
         if self.max_turns == 1 and not session.failure and not transcript.turns[-1].done:
             warn("one turn", "rollout.max_turns is 1, so the policy sees no answer. Raise it.")
-        return transcript.conversation(session.schemas, session.failure)
+        return replace(transcript.conversation(session.schemas, session.failure), trl=session.trl)
 
     async def _run_agent(
         self, agent: Agent, example: Example, empty: Transcript, reply: AddReply, turns: int
@@ -273,7 +274,7 @@ class EpisodeGenerator:
 class _SingleTurnSession:
     """Stands in for an environment's `Session` when there is none: the first reply is the last."""
 
-    failure = None
+    failure = trl = None
     schemas = ()
 
     async def reset(self) -> list[Message]:
@@ -281,3 +282,6 @@ class _SingleTurnSession:
 
     async def step(self, reply: str, parts: ReplyParts) -> Step:
         return Step(done=True)
+
+    async def finish(self, turns: list[Turn]) -> list[Turn]:
+        return turns

@@ -128,7 +128,8 @@ def mask_credentials(settings: Settings) -> None:
     in_stages = [reward for stage in settings.stages for reward in stage.rewards or []]
     sections = [*settings.rewards, *in_stages, settings.env, settings.agent]
     options = [section.options for section in sections if section]
-    credentials.remember_secrets([options, settings.sampler.launch])
+    env_name = settings.env.name if settings.env else None  # It may be a URL.
+    credentials.remember_secrets([options, settings.sampler.launch, env_name])
 
 
 def stored_defaults(folder: Path, now: Provenance, values: dict[str, Any]) -> dict[str, Any]:

@@ -141,9 +141,7 @@ def experiment_changes(old: RunRecord, new: RunRecord) -> list[str]:
     """A line for each change that makes another experiment, which no resume can take."""
     changes = _changed_settings(old, new)
     lines = [
-        line
-        for key, line in changes.items()
-        if not (may_change(key) or _CODE_OPTION_KEY.fullmatch(key))
+        line for key, line in changes.items() if not (may_change(key) or _is_code(key, old, new))
     ]
     if is_hosted(old) != is_hosted(new):
         lines.append("learner.backend: a run cannot move to or from Tinker")
@@ -155,7 +153,7 @@ def experiment_changes(old: RunRecord, new: RunRecord) -> list[str]:
 def code_changes(old: RunRecord, new: RunRecord) -> list[str]:
     """A line for each change to the user's code or its options, which needs `accept_changes`."""
     changes = _changed_settings(old, new)
-    lines = [line for key, line in changes.items() if _CODE_OPTION_KEY.fullmatch(key)]
+    lines = [line for key, line in changes.items() if _is_code(key, old, new)]
     if "code" not in old:  # covey 0.1 stored only a digest of each function or file.
         for key in ("reward_code", "env_code"):
             edited = (
@@ -167,6 +165,13 @@ def code_changes(old: RunRecord, new: RunRecord) -> list[str]:
     return lines + [
         f"{label} has changed" for label in before | after if before.get(label) != after.get(label)
     ]
+
+
+def _is_code(key: str, old: RunRecord, new: RunRecord) -> bool:
+    """Whether a setting is an option of the user's code, or the URL of a server that runs it."""
+    if key == "env.name":
+        return all("://" in (record.get("env") or {}).get("name", "") for record in (old, new))
+    return bool(_CODE_OPTION_KEY.fullmatch(key))
 
 
 def allowed_changes(old: RunRecord, new: RunRecord) -> dict[str, str]:

@@ -18,6 +18,7 @@ from covey.contracts import Progress
 from covey.errors import InputError
 from covey.monitor.symptoms import Finding, StageInfo
 from covey.monitor.trial import CheckResult, Segment, Trial
+from covey.rewards.grader import release_environments
 from covey.run import RunFolder, resuming
 from covey.run.folder import check_writable
 from covey.run.record import RunRecord
@@ -109,6 +110,7 @@ def _graded_references(stage: Stage, wait: BlockingLoop) -> list[Group]:
             wait(spec.grader.grade(groups, steps=spec.steps))
     except InputError as error:  # Training may never grade these, so the trial step decides.
         logging.getLogger("covey").warning("On the reference responses: %s", error)
+    release_environments(groups)
     return groups
 
 

@@ -39,6 +39,13 @@ class Job:
     """Closed when the job ends."""
     _graders: list[tuple[object, Grader]] = field(default_factory=list)
     _agents: list[agents.Agent] = field(default_factory=list)
+    _environments: list[Environment] = field(default_factory=list)
+
+    def environment(self, settings: Settings) -> Environment | None:
+        """The run's environment. All stages and evaluations share its instances and sessions."""
+        if not self._environments and (built := _environment(settings)):
+            self._environments.append(built)
+        return self._environments[0] if self._environments else None
 
     def agent(self, settings: Settings) -> agents.Agent | None:
         """The run's agent, if it has one. All stages and evaluations share it and its endpoint."""
@@ -194,15 +201,18 @@ def episode_generator(
     chat: ChatTokenizer,
     size: int,
     temperature: float,
-    agent: agents.Agent | None = None,
+    job: Job | None = None,
 ) -> EpisodeGenerator:
-    """A generator whose episodes go on over turns, with the environment, tools or agent."""
+    """A generator whose episodes go on over turns, with the environment, tools or agent.
+
+    Without a `job`, it has an environment of its own, and no agent.
+    """
     if settings.tools and (refusal := TurnTokenizer(chat).tools_refusal):
         raise InputError(f"tools: {refusal}.")
     return replace(
         single_turn_generator(settings, chat, size, temperature),
-        environment=_environment(settings),
-        agent=agent,
+        agent=job.agent(settings) if job else None,
+        environment=job.environment(settings) if job else _environment(settings),
         max_turns=settings.rollout.max_turns,
         max_episode_tokens=settings.rollout.max_episode_tokens,
     )
@@ -224,7 +234,7 @@ def evaluator(
         if agent:
             agent.check(fitted[name])
     section = settings.eval
-    generator = episode_generator(settings, chat, section.samples, section.temperature, agent)
+    generator = episode_generator(settings, chat, section.samples, section.temperature, job)
     return Evaluator(fitted, generator, job.grader(settings), settings.seed, section.by), longest
 
 

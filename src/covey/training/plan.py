@@ -198,7 +198,7 @@ def _plan_stage(
         longest = max(longest, longest_held_out)
 
     feed = shared.feed if shared else _feed(settings, examples)
-    generator = components.episode_generator(settings, chat, 1, rollout.temperature, agent)
+    generator = components.episode_generator(settings, chat, 1, rollout.temperature, job)
     sampled_from = examples if algorithm.samples else []
     held_out = evaluator.sets if evaluator else {}
     teachers = teacher_pool.teachers(settings, generator, sampled_from, held_out, longest)
