@@ -183,7 +183,12 @@ def test_a_reply_that_a_client_has_reformatted_is_continued_and_an_edited_one_is
 
 
 @pytest.mark.parametrize(
-    ("said", "tools"), [(CALL, []), (CALL + "<tool_call>{add</tool_call>", TOOLS)]
+    ("said", "tools"),
+    [
+        (CALL, []),
+        (CALL + "<tool_call>{add</tool_call>", TOOLS),
+        (CALL.replace("1", r'"\ud83d"'), TOOLS),
+    ],
 )
 def test_calls_stay_in_the_content_if_no_tool_was_offered_or_one_is_malformed(said, tools):
     async def agent(ask):

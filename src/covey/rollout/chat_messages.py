@@ -7,6 +7,8 @@ the calls other ids, or drop its reasoning. None of that makes it another messag
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import from_json, to_json
+
 from covey.envs.tools import checked_call
 from covey.replies import without_reasoning
 from covey.rollout.template import reasoning_of
@@ -26,7 +28,7 @@ def reply_message(text: str, parts: ReplyParts, *, has_tools: bool, seed: int) -
     if not parts.tool_calls:
         return message
     functions = list(map(_function, parts.tool_calls))
-    if not has_tools or None in functions:
+    if not has_tools or None in functions or not _can_be_sent(functions):
         return message | {"content": without_reasoning(text)}
     # Mistral's template insists on an id of nine letters and digits.
     calls = [
@@ -50,6 +52,15 @@ def _repeats(sent: Message, earlier: Message) -> bool:
         and _functions(sent) == _functions(earlier)
         and reasoning_of(sent).strip() in ("", reasoning_of(earlier).strip())
     )
+
+
+def _can_be_sent(value: Any) -> bool:
+    """False for what a model can write and no request may hold: a lone surrogate, deep nesting."""
+    try:
+        from_json(to_json(value))
+    except ValueError:
+        return False
+    return True
 
 
 def _functions(message: Message) -> list[tuple[str, Any]]:
