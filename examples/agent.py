@@ -39,8 +39,7 @@ if __name__ == "__main__":
         agent=solve,
         data={"train": "arithmetic", "eval": "arithmetic:test"},
         rollout={"max_tokens": 24},
-        optimizer={"lr": 3e-4},
-        steps=12,
+        steps=8,
         out="runs/agent",
     )
     print("Held-out reward:", run.metrics[-1]["eval/reward"])

@@ -124,6 +124,7 @@ def test_hanging_costs_one_episode(how, released):
     assert "agent.timeout" in str(bad.error)
 
 
+@pytest.mark.backends
 def test_an_episode_behind_a_blocked_loop_can_start_again_on_its_own(released):
     function = asynchronous(released.wait)
     bad, good = run(function, BAD, GOOD, timeout=0.3)

@@ -160,7 +160,9 @@ async def _sample(
     try:
         done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for future in (*futures, gone, ended):
+        gone.cancel()
+        ended.cancel()
+        for future in futures:
             future.cancel()
     if gone in done:
         raise _Disconnected
