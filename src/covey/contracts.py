@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from covey.images import ImageSpan
 from covey.types import Completion, Evaluation, Logprobs, Metrics, Request, TrainSequence, Weights
 
 if TYPE_CHECKING:
@@ -29,7 +30,13 @@ A learner may call it more than once for a sequence.
 class Scorer(Protocol):
     """A model that gives the log-probabilities of given tokens. A teacher needs no more."""
 
-    async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
+    async def score(
+        self,
+        tokens: Sequence[int],
+        mask: Sequence[int],
+        temperature: float,
+        images: Sequence[ImageSpan] = (),
+    ) -> Tensor:
         """[n] float32: the untruncated log-probability of each token where `mask` is 1."""
 
 

@@ -24,11 +24,13 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
+from covey.images import ImageSpan as ImageSpan
+
 if TYPE_CHECKING:
     from torch import Tensor
 
 Message = dict[str, Any]
-"""A chat message, with a `role` and a `content`."""
+"""A chat message, with a `role` and a `content`: text, or a list of parts if it has an image."""
 Finish = Literal["stop", "length"]
 """Why a reply ended: at an end token or a stop string, or at the limit on its length."""
 Metrics = dict[str, Any]
@@ -143,6 +145,8 @@ class Request:
     """Whether to record the experts that a mixture-of-experts model routes each token to."""
     end_tokens: frozenset[int] | None = None
     """End tokens in place of the model's. Only `covey serve` sets them, on the built-in sampler."""
+    images: tuple[ImageSpan, ...] = ()
+    """The images in `prompt`, in order."""
 
 
 @dataclass(frozen=True)
@@ -279,6 +283,8 @@ class Episode:
     """The index in `turns` of the last reply, which may be in any branch."""
     trl: TrlRollout | None = None
     """Set if the environment was written for TRL. It serves the rewards, and is never stored."""
+    images: tuple[ImageSpan, ...] = ()
+    """The images in `tokens`, in order. Each branch has spans of its own."""
 
     @property
     def env_reward(self) -> float | None:
@@ -415,6 +421,8 @@ class TrainSequence:
     """The experts that the sampler chose, which the learner uses in place of its router's."""
     branch_starts: Sequence[int] = ()
     """As in `Episode.branch_starts`."""
+    images: tuple[ImageSpan, ...] = ()
+    """As in `Episode.images`."""
 
     @property
     def branches(self) -> list[slice]:
