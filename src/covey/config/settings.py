@@ -184,7 +184,11 @@ class Settings(Section):
     """A branch, tag or commit of a hub model. By default `main`. A run keeps using the commit that
     this named when the run began."""
     tokenizer: str | Callable[..., Any] | None = None
-    """The tokenizer. By default the model's own. Required if `model` is a loaded model."""
+    """The tokenizer. By default the model's own. Required if `model` is a loaded model. From
+    Python, a processor can take its place."""
+    processor: dict[str, Any] = Field(default_factory=dict)
+    """Options for the processor that prepares a vision-language model's images, under their names
+    in `transformers`: `do_image_splitting` for SmolVLM, say, or `max_pixels` for Qwen."""
     adapters: list[str] = Field(default_factory=list)
     """PEFT adapters to merge into the model before training, in order."""
     trust_remote_code: bool = False

@@ -169,6 +169,7 @@ class Counterpart(NamedTuple):
 COUNTERPARTS = [
     Counterpart("model_name_or_path model_name model.path", "model"),
     Counterpart("processing_class", "tokenizer"),
+    Counterpart("mm_processor_kwargs processor_kwargs", "processor"),
     Counterpart("output_dir default_local_dir", "out"),
     Counterpart("max_steps", "steps", "A step is one round of sampling, with all its updates."),
     Counterpart("total_training_steps", "steps"),

@@ -1,4 +1,4 @@
-"""Inspect a model before its weights load: its config, tokenizer, end tokens and identity.
+"""Inspect a model before its weights load: its config, tokenizer, processor and identity.
 
 A model is a hub id, a folder, or a module that the user built in Python.
 """
@@ -30,11 +30,13 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 
 from covey.errors import InputError
 from covey.models import hub, identity
 from covey.models.identity import Identity, labelled
+from covey.models.processor import load_processor, saved_files
 from covey.runtime import plugins
 
 
@@ -56,6 +58,46 @@ class ModelSource:
     """By name, the commit of the model and of each adapter that is on the hub."""
     quantize_experts: bool = True
     """Whether nf4, if it is asked for, includes fused experts."""
+    processor_options: Mapping[str, Any] = field(default_factory=dict)
+    """The `[processor]` table."""
+    given_processor: Any = None
+    """The processor, if one was given from Python in place of a tokenizer."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A processor without its video part is of a class that no other process can import.
+        return {key: value for key, value in vars(self).items() if key != "processor"}
+
+    @cached_property
+    def processor(self) -> Any:
+        """The model's processor under `processor_options`. Raises if the model takes no images."""
+        if getattr(self.config, "vision_config", None) is None:
+            raise InputError(
+                f"model: {self.name} has no vision tower, so it cannot take images. Use a "
+                "vision-language model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+            )
+        if self.given_processor is not None:
+            if self.processor_options:
+                raise InputError("processor: set these options on the processor that you pass.")
+            return self.given_processor
+        if self.module is not None:
+            raise InputError(
+                f"tokenizer: {self.name} needs its processor to take images. Give the processor "
+                "in place of the tokenizer."
+            )
+        name = self._processor_holder
+        return load_processor(
+            name,
+            self.commits.get(name),
+            self.config,
+            self.tokenizer,
+            self.processor_options,
+            trust_remote_code=self.trust_remote_code,
+        )
+
+    @property
+    def _processor_holder(self) -> str:
+        """The last adapter that was saved with the processor it was trained under, or the model."""
+        return [self.name, *filter(saved_files, self.adapters)][-1]
 
     @property
     def commit(self) -> str | None:
@@ -96,6 +138,10 @@ class ModelSource:
         """A table of all in the model, its adapters and its tokenizer that decides results."""
         table = self.weights_identity("model")
         table["model: end tokens"] = identity.short(self.end_tokens)
+        if self.given_processor is not None:
+            table["processor"] = identity.short(self.given_processor.to_dict())
+        elif files := saved_files(self._processor_holder):
+            table["processor"] = identity.short([file.read_bytes().split() for file in files])
         return table | labelled("tokenizer", identity.of_tokenizer(self.tokenizer))
 
     def weights_identity(self, owner: str) -> Identity:
@@ -140,7 +186,10 @@ def inspect_model(
     trust_remote_code: bool = False,
     revision: str | None = None,
 ) -> ModelSource:
-    """Resolve and check a model. `model` and `tokenizer` are each a name or a loaded object."""
+    """Resolve and check a model. `model` and `tokenizer` are each a name or a loaded object.
+
+    A loaded processor may take the tokenizer's place.
+    """
     if isinstance(model, str):
         model, _ = split_variant(model)
     if (
@@ -157,13 +206,24 @@ def inspect_model(
         name = hub.locate(tokenizer, "tokenizer")
         commit = hub.commit_of(name, revision if name == model else None)
         tokenizer = _load_tokenizer(name, commit, trust_remote_code)
+    processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
+    if processor is not None:
+        tokenizer = copy.copy(processor.tokenizer)
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     if not isinstance(model, str):
         module = adopt(model, tokenizer)
         _, chain, pins = hub.resolve(None, adapters)
         ends = _end_tokens(tokenizer, module.config, getattr(module, "generation_config", None))
         label = model_label(module)
         return ModelSource(
-            label, tuple(chain), module.config, tokenizer, ends, module, commits=pins
+            label,
+            tuple(chain),
+            module.config,
+            tokenizer,
+            ends,
+            module,
+            commits=pins,
+            given_processor=processor,
         )
 
     name, chain, pins = hub.resolve(model, adapters, revision)
@@ -185,7 +245,17 @@ def inspect_model(
     with suppress(OSError):
         generation = GenerationConfig.from_pretrained(name, revision=pins[name] or "main")
     ends = _end_tokens(tokenizer, config, generation)
-    return ModelSource(name, tuple(chain), config, tokenizer, ends, None, trust_remote_code, pins)
+    return ModelSource(
+        name,
+        tuple(chain),
+        config,
+        tokenizer,
+        ends,
+        None,
+        trust_remote_code,
+        pins,
+        given_processor=processor,
+    )
 
 
 def split_variant(name: str) -> tuple[str, str]:

@@ -110,7 +110,12 @@ def model_source(settings: Settings) -> ModelSource:
         settings.trust_remote_code,
         settings.revision,
     )
-    return replace(source, quantize_experts=settings.quantize_experts)
+    source = replace(
+        source, quantize_experts=settings.quantize_experts, processor_options=settings.processor
+    )
+    if settings.processor:
+        _ = source.processor  # Loading it checks the options.
+    return source
 
 
 def with_room_to_reason(settings: Settings, source: ModelSource) -> Settings:
