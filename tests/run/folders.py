@@ -1,17 +1,21 @@
 """Run folders written by hand, with no model."""
 
+import io
 import json
 import math
 
+import numpy
+import PIL.Image
 import pytest
 import torch
 
 from covey.cli import main
 from covey.config import load
 from covey.config.algorithm import resolve
+from covey.images import as_image
 from covey.run import RunFolder, resuming
 from covey.run.record import build_record
-from covey.types import Episode, Evaluation, Example, Group
+from covey.types import Episode, Evaluation, Example, Group, ImageSpan
 
 CONFIG = {"model": "m", "rewards": ["number"], "data": {"train": "rows.jsonl"}}
 
@@ -30,6 +34,29 @@ def groups(question="q"):
     return [
         Group(Example(question, [], None if question == "q" else question), [sampled, injected])
     ]
+
+
+def picture(seed, size=(12, 8), kind="PNG"):
+    """Noise, which no format can compress."""
+    pixels = numpy.random.default_rng(seed).integers(256, size=(size[1], size[0], 3), dtype="uint8")
+    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), kind)
+    return as_image(file.getvalue())
+
+
+def showing(*images):
+    parts = [{"type": "image", "image": image} for image in images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": "How many?"}]}]
+
+
+def group_with_images(asked, *observed):
+    """A group whose prompt has one image, and whose first episode then sees the others."""
+    [group] = groups()
+    reply = {"role": "assistant", "content": "a"}
+    group.episodes[0].images = (ImageSpan(asked, 0, 1),)
+    if observed:
+        group.episodes[0].messages = [*showing(asked), reply, *showing(*observed), reply]
+    group.example = Example("q", showing(asked), columns={"images": [asked]})
+    return group
 
 
 def write_weights(folder):

@@ -171,10 +171,10 @@ def fill_up(patch, after):
         if next(calls) >= after:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
-    def short_append(path, lines):
+    def short_append(path, lines, images):
         content = logs.encode(lines)
         size = path.stat().st_size if path.exists() else 0
-        append(path, lines)
+        append(path, lines, images)
         try:
             check(path)
         except OSError:

@@ -2,6 +2,7 @@
 
 The format is safetensors, so reading a file never runs code. The tensor `json` holds the episodes
 as text, which points into one flat tensor for each dtype. `schema.py` fixes the stored names.
+An image is the name of its file in the run's `ImageStore`.
 """
 
 import json
@@ -9,6 +10,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +19,29 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from covey.images import BadImage, Image
 from covey.run import schema
+from covey.run.image_store import ImageStore
 from covey.runtime import files
 from covey.types import Episode
 
 Episodes = list[list[Episode]]
 """The episodes of each group."""
 
-_SCHEMAS = (schema.EPISODE, schema.TOP_K, schema.TURN, schema.REPLY_PARTS)
+_SCHEMAS = (schema.EPISODE, schema.TOP_K, schema.TURN, schema.REPLY_PARTS, schema.IMAGE_SPAN)
 _BY_TAG = {each.tag: each for each in _SCHEMAS}
 _BY_KIND = {each.kind: each for each in _SCHEMAS}
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, bytes)}
 
 
 class DamagedFile(ValueError):
-    """An episode file was cut short or changed after it was written."""
+    """An episode file or one of its images is not as it was written. The argument is its path."""
 
 
 def write(
     path: Path,
     episodes: Sequence[Sequence[Episode]],
+    images: ImageStore,
     about: Mapping[str, Any] | None = None,
     fallback: Callable[[Any], str] = repr,
 ) -> None:
@@ -44,22 +49,32 @@ def write(
 
     `fallback` gives the text to store for a value in `env_info` that is not plain data.
     """
-    encoder = _Encoder(fallback)
+    encoder = _Encoder(images, fallback)
     groups = encoder.encode([list(group) for group in episodes])
     text = json.dumps({"about": about or {}, "groups": groups})
     tensors = {dtype: torch.cat(parts) for dtype, parts in encoder.parts.items()}
     tensors["json"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    images.sync()
     files.write_file(path, save(tensors | {"crc32": torch.tensor([_checksum(tensors)])}))
 
 
-def read(path: Path) -> tuple[Episodes, dict[str, Any]]:
+def read(path: Path, images: ImageStore) -> tuple[Episodes, dict[str, Any]]:
     """The episodes in a file, and the metadata that was written with them."""
+
+    @cache
+    def stored_image(name: str, width: int, height: int) -> Image:
+        try:
+            (image := images.get(name, (width, height))).read()
+        except BadImage:
+            raise DamagedFile(images.path / name) from None
+        return image
+
     try:
         tensors = load(path.read_bytes())
         if tensors.pop("crc32").item() != _checksum(tensors):
             raise DamagedFile(path)
         content = json.loads(tensors["json"].numpy().tobytes())
-        return _decode(content["groups"], tensors), content["about"]
+        return _decode(content["groups"], tensors, stored_image), content["about"]
     except (SafetensorError, KeyError) as error:
         raise DamagedFile(path) from error
 
@@ -67,9 +82,10 @@ def read(path: Path) -> tuple[Episodes, dict[str, Any]]:
 class _Encoder:
     """Encodes values as JSON, in which each object has one key that names the value's type."""
 
-    def __init__(self, fallback: Callable[[Any], str]) -> None:
+    def __init__(self, images: ImageStore, fallback: Callable[[Any], str]) -> None:
         self.parts: defaultdict[str, list[Tensor]] = defaultdict(list)
         self._sizes: defaultdict[str, int] = defaultdict(int)
+        self._images = images
         self._fallback = fallback
 
     def encode(self, value: Any) -> Any:
@@ -82,6 +98,8 @@ class _Encoder:
             return {"tensor": self._add_tensor(value)}
         if isinstance(value, Mapping):
             return {"dict": self.encode([list(item) for item in value.items()])}
+        if kind is Image:
+            return {"image": [self._images.add(value).name, *value.size]}
         if kind in _BY_KIND:
             stored = _BY_KIND[kind].dump(value)
             return {_BY_KIND[kind].tag: {key: self.encode(item) for key, item in stored.items()}}
@@ -98,18 +116,21 @@ class _Encoder:
         return [dtype, start, list(tensor.shape)]
 
 
-def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _decode(value: Any, tensors: Mapping[str, Tensor], image: Callable[..., Image]) -> Any:
     if isinstance(value, list):
-        return [item if type(item) is int else _decode(item, tensors) for item in value]
+        return [item if type(item) is int else _decode(item, tensors, image) for item in value]
     if not isinstance(value, dict):
         return value
     [(kind, content)] = value.items()
     if kind == "tensor":
         dtype, start, shape = content
         return tensors[dtype][start : start + math.prod(shape)].reshape(shape).clone()
+    if kind == "image":
+        return image(*content)
     if kind in _BY_TAG:
-        return _BY_TAG[kind].load({key: _decode(item, tensors) for key, item in content.items()})
-    return (dict if kind == "dict" else _COLLECTIONS[kind])(_decode(content, tensors))
+        fields = {key: _decode(item, tensors, image) for key, item in content.items()}
+        return _BY_TAG[kind].load(fields)
+    return (dict if kind == "dict" else _COLLECTIONS[kind])(_decode(content, tensors, image))
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> int:

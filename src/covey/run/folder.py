@@ -19,6 +19,7 @@ from covey.data import fingerprint
 from covey.errors import InputError, RunError
 from covey.run import logs
 from covey.run.checkpoints import Checkpoint, CheckpointStore
+from covey.run.image_store import ImageStore
 from covey.runtime import files
 from covey.types import Evaluation, Group, Metrics
 
@@ -44,6 +45,7 @@ class RunFolder:
         self.model_path = self.path / "model"
         self.report_path = self.path / "report.html"
         self.checkpoints = CheckpointStore(self.path / "checkpoints")
+        self.images = ImageStore(self.path / "images")
         self._unsynced: set[Path] = set()
         # `open_run` sets these three.
         self.retention = CheckpointSettings()
@@ -113,7 +115,8 @@ class RunFolder:
     def add_evaluation(self, evaluation: Evaluation) -> None:
         """Log an evaluation and its completions. The step must not have one already."""
         self.check_owner()
-        logs.save_completions(evaluation, logs.step_file(self.completions_path, evaluation.step))
+        completions = logs.step_file(self.completions_path, evaluation.step)
+        logs.save_completions(evaluation, completions, self.images)
         line: logs.Line = {
             "step": evaluation.step,
             **evaluation.figures(),
@@ -136,6 +139,7 @@ class RunFolder:
         """Flush the logs, call `CheckpointStore.save`, and delete what is no longer kept."""
         self.check_owner()
         # A power cut must not leave a checkpoint whose steps are missing from the logs.
+        self.images.sync()
         for path in self._unsynced:
             with suppress(FileNotFoundError):
                 files.sync(path)
@@ -169,16 +173,20 @@ class RunFolder:
                 files.discard_folder(folder)
 
     def _append(self, path: Path, lines: list[logs.Line]) -> None:
-        logs.append(path, lines)
+        logs.append(path, lines, self.images)
         self._unsynced |= {path, path.parent}
 
     def _prune(self, step: int) -> None:
         self.checkpoints.prune(self.retention.keep, self._best_step(self.checkpoints.steps()))
         self.discard_work(next_step=step + 1)
+        files.recover(self.images.path)  # Only now can no shard of a phase be writing there.
         if (kept := self.retention.keep_rollouts) is not None:
             for number, file in logs.step_files(self.rollouts_path).items():
                 if number <= step - kept:
                     file.unlink()
+            # Episode files need no look: those of this step are gone, and the next has none yet.
+            folders = (self.rollouts_path, self.completions_path)
+            self.images.prune(log for each in folders for log in logs.step_files(each).values())
 
     def _best_step(self, steps: Container[int]) -> int | None:
         """Which of these steps evaluated best. The earliest wins a tie."""

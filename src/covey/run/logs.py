@@ -6,28 +6,40 @@ The logs are strict JSON, so a number that is not finite is written as null.
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from covey.errors import InputError
+from covey.images import Image
 from covey.replies import parts_of
 from covey.run import schema
+from covey.run.image_store import ImageStore
 from covey.runtime import files
 from covey.types import Episode, Evaluation, Group
 
 Line = dict[str, Any]
 
 
-def encode(lines: Iterable[Mapping[str, Any]]) -> bytes:
-    """Lines as JSON Lines. What JSON cannot hold, such as an environment's object, becomes text."""
-    texts = (json.dumps(plain(line), allow_nan=False, default=str) for line in lines)
+def encode(lines: Iterable[Mapping[str, Any]], link: Callable[[Image], str] = repr) -> bytes:
+    """Lines as JSON Lines. What JSON cannot hold, such as an environment's object, becomes text.
+
+    `link` gives the text for an image.
+    """
+
+    def as_text(value: Any) -> str:
+        return link(value) if isinstance(value, Image) else str(value)
+
+    texts = (json.dumps(plain(line), allow_nan=False, default=as_text) for line in lines)
     return "".join(f"{text}\n" for text in texts).encode()
 
 
-def append(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+def append(path: Path, lines: Iterable[Mapping[str, Any]], images: ImageStore) -> None:
+    """Add lines to a log, and their images to the store."""
+    content = encode(lines, partial(images.link, path))
     with files.naming(path), path.open("ab") as file:
-        file.write(encode(lines))
+        file.write(content)
 
 
 def read(path: Path) -> list[Line]:
@@ -126,6 +138,7 @@ def rollout_lines(groups: Sequence[Group]) -> Iterator[Line]:
         # A prompt can be long, so only a group's first line has it.
         question = {"prompt": group.example.messages, "answer": group.example.answer}
         for member, episode in enumerate(group.episodes):
+            spans = [schema.IMAGE_SPAN.dump(span) for span in episode.images]
             yield {
                 "group": index,
                 "example_id": group.example.id,
@@ -142,13 +155,18 @@ def rollout_lines(groups: Sequence[Group]) -> Iterator[Line]:
                 "tokens": episode.tokens,
                 "mask": episode.mask,
                 **({"branch_starts": episode.branch_starts} if episode.branch_starts else {}),
+                **({"image_spans": spans} if spans else {}),
                 "logprobs": episode.logprobs,
                 **_per_token_fields(episode),
             }
 
 
-def save_completions(evaluation: Evaluation, file: Path) -> None:
-    """Write an evaluation's completions, one to a line, in a form that `covey score` reads."""
+def save_completions(evaluation: Evaluation, file: Path, images: ImageStore | None = None) -> None:
+    """Write an evaluation's completions, one to a line, in a form that `covey score` reads.
+
+    Without a run's `images`, any images go in a folder beside the file.
+    """
+    images = images or ImageStore(file.with_name(f"{file.stem}-images"))
     lines = (
         {
             "id": group.example.id,
@@ -166,7 +184,9 @@ def save_completions(evaluation: Evaluation, file: Path) -> None:
         for episode in group.episodes
     )
     file.parent.mkdir(parents=True, exist_ok=True)
-    files.write_file(file, encode(lines))
+    content = encode(lines, partial(images.link, file))
+    images.sync()
+    files.write_file(file, content)
 
 
 def _reply_parts(episode: Episode) -> Line:

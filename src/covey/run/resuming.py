@@ -250,7 +250,7 @@ def _rewind(run: RunFolder) -> None:
 def _erase(run: RunFolder, created: list[Path]) -> None:
     """Delete what a run writes, and then those of the `created` folders that are empty."""
     logged = [run.metrics_path, run.updates_path, run.evals_path, run.completions_path]
-    saved = [run.rollouts_path, run.checkpoints.path, run.work_path]
+    saved = [run.rollouts_path, run.checkpoints.path, run.work_path, run.images.path]
     reports = [run.report_path, *(run.path / name for name in ("tensorboard", "wandb", "mlflow"))]
     with suppress(OSError):
         files.recover(run.path)

@@ -7,7 +7,7 @@ Python, change only the attribute here. A field that is added needs a default, f
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from covey.types import Episode, ReplyParts, TopK, Turn
+from covey.types import Episode, ImageSpan, ReplyParts, TopK, Turn
 
 
 class Schema(NamedTuple):
@@ -60,8 +60,10 @@ EPISODE = Schema(
         "branch_starts": "branch_starts",
         "branch_messages": "branch_messages",
         "last_turn": "last_turn",
+        "images": "images",
     },
 )
+IMAGE_SPAN = Schema("ImageSpan", ImageSpan, {"image": "image", "start": "start", "end": "end"})
 TOP_K = Schema("Head", TopK, {"ids": "ids", "logprobs": "logprobs", "complete": "complete"})
 TURN = Schema(
     "Turn", Turn, {"sampled": "sampled", "reward": "reward", "finish": "finish", "done": "done"}

@@ -6,6 +6,7 @@ Each write goes to a hidden `.partial` name, is synced to disk, and is then rena
 import errno
 import os
 import re
+import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterator
@@ -23,6 +24,14 @@ def write_file(path: Path, content: bytes) -> None:
         sync(partial)
     partial.replace(path)
     sync(path.parent)
+
+
+def replace_unsynced(path: Path, content: bytes) -> None:
+    """Like `write_file` where several processes may write at once, and without waiting for disk."""
+    partial = _aside(path, f".{secrets.token_hex(8)}{_PARTIAL}")
+    with _undone_on_failure(partial), naming(path):
+        partial.write_bytes(content)
+        partial.replace(path)
 
 
 def write_folder(path: Path, write: Callable[[Path], None]) -> None:

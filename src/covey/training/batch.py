@@ -15,6 +15,7 @@ from covey.data import Feed
 from covey.learning.metrics import UpdateStats
 from covey.learning.update import Updates
 from covey.run import episode_files
+from covey.run.image_store import ImageStore
 from covey.run.schema import Schema
 from covey.types import Group, Metrics
 
@@ -101,6 +102,7 @@ class Batch:
     def save(
         self,
         folder: Path,
+        images: ImageStore,
         reached: LearnProgress = NOT_STARTED,
         same_episodes: Path | None = None,
     ) -> None:
@@ -112,7 +114,7 @@ class Batch:
         else:
             for start in range(0, len(self.sampled), _GROUPS_PER_FILE):
                 episodes = [g.episodes for g in self.sampled[start : start + _GROUPS_PER_FILE]]
-                episode_files.write(_episode_file(folder, start), episodes)
+                episode_files.write(_episode_file(folder, start), episodes, images)
         positions = {id(group): position for position, group in enumerate(self.sampled)}
         index = {
             "step": self.step,
@@ -130,7 +132,7 @@ class Batch:
         (folder / _INDEX).write_text(json.dumps(index) + "\n")
 
     @classmethod
-    def load(cls, folder: Path, feed: Feed, progress: Progress) -> Self:
+    def load(cls, folder: Path, images: ImageStore, feed: Feed, progress: Progress) -> Self:
         """Read a saved batch, and leave the feed just past its examples.
 
         The examples are taken from the feed again, since a row's values may not be savable.
@@ -141,7 +143,7 @@ class Batch:
         examples = feed.take(rows[-1] + 1)
         feed.restore(index["feed_after"])
         files = (_episode_file(folder, start) for start in range(0, len(rows), _GROUPS_PER_FILE))
-        episodes = [group for file in files for group in episode_files.read(file)[0]]
+        episodes = [group for file in files for group in episode_files.read(file, images)[0]]
         sampled = [
             Group(examples[row], members) for row, members in zip(rows, episodes, strict=True)
         ]

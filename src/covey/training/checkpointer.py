@@ -88,13 +88,20 @@ class Checkpointer:
     def unfinished_batch(self, feed: Feed) -> Batch | None:
         """The next step's batch, if an earlier process left one. Loads the weights to match."""
         point, graded = self._resume_point, graded_path(self._folder, self.done + 1)
+        images = self._folder.images
         if point and point.within:
             self._learner.load(point.path)
-            batch = Batch.load(point.path / _BATCH, feed, self._progress)
+            try:
+                batch = Batch.load(point.path / _BATCH, images, feed, self._progress)
+            except DamagedFile as image:  # The checkpoint's checksums cover all else.
+                raise InputError(
+                    f"{image} is missing or damaged. Restore it, or delete {point.path} to go on "
+                    "from the checkpoint before."
+                ) from None
             self._final_episodes = point.path / _BATCH if batch.resumed.has_advantages else None
         elif graded.exists():
             try:
-                batch = Batch.load(graded, feed, self._progress)
+                batch = Batch.load(graded, images, feed, self._progress)
             except (DamagedFile, FileNotFoundError, ValueError):
                 raise InputError(
                     f"{graded} is damaged. Run `covey phase rewards` again, or delete it."
@@ -130,7 +137,7 @@ class Checkpointer:
 
         def write(folder: Path) -> None:
             self._learner.save(folder)
-            batch.save(folder / _BATCH, reached, self._final_episodes)
+            batch.save(folder / _BATCH, self._folder.images, reached, self._final_episodes)
 
         if reached != self._saved_within:
             self._progress.working("saving a checkpoint")

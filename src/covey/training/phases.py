@@ -16,6 +16,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NoReturn
@@ -35,6 +36,7 @@ from covey.rollout.collect import generate, grade, sampling_metrics
 from covey.run import episode_files, resuming
 from covey.run.checkpoints import Checkpoint
 from covey.run.folder import OwnerCheck, lock_folder
+from covey.run.image_store import ImageStore
 from covey.runtime import files, signals
 from covey.seeds import derive
 from covey.training import build, checkpointer
@@ -143,7 +145,8 @@ class Phases:
             )
             folder.check_owner()
             files.recover(prompts.work)
-            files.write_folder(checkpointer.graded_path(folder, self.step), batch.save)
+            graded = checkpointer.graded_path(folder, self.step)
+            files.write_folder(graded, partial(batch.save, images=folder.images))
         message = f"Step {self.step}: {len(groups):,} groups are graded."
         if lost:
             reasons = "; ".join(lost)
@@ -237,7 +240,8 @@ class Phases:
         sampling = self._stage.rollout.generator.sampling
         digest = self.point.digest if self.point else ""
         weights = derive(json.dumps(origin), repr(sampling), self.step, digest)
-        return StepPrompts(self.run.folder.work(self.step), examples, f"{weights:016x}")
+        folder = self.run.folder
+        return StepPrompts(folder.work(self.step), folder.images, examples, f"{weights:016x}")
 
     def _prepared(self) -> StepPrompts:
         if not (self.run.folder.work(self.step) / _PROMPTS).exists():
@@ -309,9 +313,10 @@ def _whole_if_alone(settings: Settings) -> Settings:
 
 @dataclass(frozen=True)
 class StepPrompts:
-    """The examples that a step's shards share out, and the folder that the shards write in."""
+    """The examples that a step's shards share out, and the folders that the shards write in."""
 
     work: Path
+    images: ImageStore
     examples: Sequence[Example]
     weights: str
     """A digest of the weights and settings that the examples must be sampled with."""
@@ -359,15 +364,14 @@ class Shard:
         """Save some groups. `first` is the index of the first group's example."""
         ids = [group.example.id for group in groups]
         about = {"weights": self.prompts.weights, "ids": ids, "seconds": seconds}
-        episode_files.write(
-            self._file(first), [g.episodes for g in groups], about, _refuse_unsavable
-        )
+        episodes, images = [group.episodes for group in groups], self.prompts.images
+        episode_files.write(self._file(first), episodes, images, about, _refuse_unsavable)
 
     def read(self) -> ShardContents:
         found, rows = ShardContents(), self.rows
         while not found.fault and (first := rows.start + len(found.groups)) < rows.stop:
             try:
-                episodes, about = episode_files.read(self._file(first))
+                episodes, about = episode_files.read(self._file(first), self.prompts.images)
             except FileNotFoundError:
                 done = f"has only {len(found.groups)} of its {len(rows)} prompts"
                 found.fault = done if found.groups else "is missing"
