@@ -56,10 +56,17 @@ class Image:
             raise BadImage(f"the image {self.source} has changed since the data was read.")
         return data
 
-    def open(self) -> PIL.Image.Image:
-        """Decode the file to a new RGB image: upright, and on white where it is transparent."""
+    def open(self, within: int | None = None) -> PIL.Image.Image:
+        """Decode the file to a new RGB image: upright, and on white where it is transparent.
+
+        `within` scales it down until neither side is longer than that.
+        """
         with _decoding(self.read(), "the image") as picture:
-            return _as_it_looks(picture)
+            if within is None:
+                return _as_it_looks(picture)
+            picture.draft(None, (within, within))  # A JPEG is then decoded at a smaller size.
+            (seen := _as_it_looks(picture)).thumbnail((within, within))
+            return seen
 
     def __repr__(self) -> str:
         return f"<image {self.size[0]}x{self.size[1]} {self.digest[:12]}>"

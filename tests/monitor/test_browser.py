@@ -10,7 +10,8 @@ from covey.monitor.diagnosis import RunHistory
 from covey.run import RunFolder
 from tests import runs
 from tests.monitor import browser as browsers
-from tests.monitor.watched import Twice, lengthened, train, write_branched_rollout
+from tests.monitor.watched import Twice, lengthened, train, write_branched_rollout, write_rollout
+from tests.run.folders import group_with_images, picture
 
 pytestmark = pytest.mark.backends
 
@@ -194,6 +195,19 @@ def test_an_episodes_branches_are_shown_and_searched(browser, folders, tmp_path)
         for text, groups in [("no idea", 1), ("no such words", 0)]:
             page.fill("#group-search", text)
             assert page.locator(".group").count() == groups
+
+
+@pytest.mark.parametrize("width", [1200, 380])
+def test_images_are_shown_as_thumbnails(browser, folders, tmp_path, width):
+    folder = lengthened(folders / "turns", tmp_path / "images", 2)
+    seen = [picture(n, (40, 30)) for n in range(35)]
+    write_rollout(folder, 2, [group_with_images(picture(0, (640, 320), "TIFF"), *seen)])
+    file, viewport = written(tmp_path / "images.html", folder), {"width": width, "height": 800}
+    with opened(browser, file, viewport=viewport) as page:
+        sizes = "images => images.map(image => [image.naturalWidth, image.naturalHeight])"
+        assert page.locator("summary img, .prompt img").evaluate_all(sizes) == [[160, 80]] * 2
+        assert page.locator(".episode img").evaluate_all(sizes) == [[40, 30]] * 31
+        assert page.locator(".images .tag").all_inner_texts() == ["image"] * 4
 
 
 def test_a_long_run_beside_one_with_no_step(browser, folders, tmp_path):

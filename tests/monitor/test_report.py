@@ -6,12 +6,22 @@ from statistics import fmean
 
 import pytest
 
+from covey.images import as_image
 from covey.monitor import report
 from covey.monitor.diagnosis import RunHistory
 from covey.monitor.live import Throttle
 from covey.run import RunFolder
+from covey.types import Example, Group
 from tests import runs
-from tests.monitor.watched import embedded, lengthened, reported, train, write_branched_rollout
+from tests.monitor.watched import (
+    embedded,
+    lengthened,
+    reported,
+    train,
+    write_branched_rollout,
+    write_rollout,
+)
+from tests.run.folders import group_with_images, groups, picture, showing
 
 UNRULY = "</script><!-- <b>$data ${library} \u2028"
 
@@ -63,6 +73,29 @@ def test_each_branch_is_shown_from_where_it_leaves_the_earlier_ones(copy):
     [[_, call]] = branches[2]["turns"]
     assert call.startswith("A sum.\nLet me add.\n") and '"name": "add"' in call
     assert single["turns"] == [["", "Five."]]
+
+
+def test_thumbnails_are_bounded_and_go_to_prompts_first(copy):
+    asked = [picture(n, (320, 200)) for n in range(3)]
+    seen = [picture(n, (160, 160)) for n in range(40)]
+    write_rollout(copy, 3, [group_with_images(image, *seen) for image in asked])
+    (copy / "images" / f"{asked[1].digest}.png").write_bytes(b"damaged")
+    shown = run_data(copy)["rollouts"][-1]
+    links = [f"../images/{image.digest}.png" for image in asked]
+    assert [group["prompt"] for group in shown["groups"]] == [
+        [["user", "How many?", link]] for link in links
+    ]
+    thumbnails = shown["thumbnails"]
+    assert list(thumbnails)[:2] == links[::2] and len(thumbnails) > 2
+    assert as_image(thumbnails[links[0]]).size == (160, 100)
+    assert len(json.dumps(thumbnails)) < 200_000
+
+
+def test_a_log_cannot_put_a_file_from_outside_the_folder_in_the_report(copy):
+    image = picture(0)
+    (outside := copy.parent / f"{image.digest}.png").write_bytes(image.read())
+    write_rollout(copy, 3, [Group(Example("q", showing(str(outside))), groups()[0].episodes)])
+    assert run_data(copy)["rollouts"][-1]["thumbnails"] == {}
 
 
 def test_secrets_that_an_older_run_stored_are_left_out(copy):

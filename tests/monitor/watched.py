@@ -8,7 +8,7 @@ from pathlib import Path
 
 import covey
 from covey.config.schema import merge
-from covey.run import logs
+from covey.run import RunFolder, logs
 from covey.types import Example, Group
 from tests import branching, runs
 from tests.learning import steps
@@ -69,7 +69,13 @@ def write_branched_rollout(folder, step, last_words="It is 4."):
         branching.conversations(0), branch_messages=conversations, messages=conversations[-1]
     )
     group = Group(Example("sum", prompt), [episode, steps.episode(1.0, text="Five.")])
-    logs.step_file(folder / "rollouts", step).write_bytes(logs.encode(logs.rollout_lines([group])))
+    write_rollout(folder, step, [group])
+
+
+def write_rollout(folder, step, groups):
+    """Replace a step's rollouts."""
+    (file := logs.step_file(folder / "rollouts", step)).unlink(missing_ok=True)
+    logs.append(file, logs.rollout_lines(groups), RunFolder(folder).images)
 
 
 def lengthened(folder, into, steps):

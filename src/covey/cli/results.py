@@ -7,6 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from covey.cli.stderr import TEACHER_KL, headline, score_name
+from covey.images import images_in, text_of
 from covey.monitor.diagnosis import RunHistory
 from covey.monitor.symptoms import Finding
 from covey.run import RunFolder, logs
@@ -143,7 +144,9 @@ def _sample_replies(evaluations: dict[str, Evaluation]) -> Iterator[Text]:
         messages = episode.branch_messages[0] if episode.branch_messages else episode.messages
         asked = takewhile(lambda message: message.get("role") != "assistant", messages)
         question = [{"content": f"Example {example.id}"}, *(example.messages or asked)][-1]
-        yield Text(one_line(str(question.get("content", "")), _LONGEST), "bold")
+        notes = "".join(f"{image!r} " for image in images_in([question])[:_SHOWN])
+        text = one_line(text_of(question.get("content") or ""), _LONGEST)
+        yield Text.assemble((notes, "dim"), (text, "bold"))
         if example.answer is not None:
             yield labelled(f"  {'answer':<14}", one_line(example.answer, _LONGEST))
         yield from map(_reply, evaluations, groups)

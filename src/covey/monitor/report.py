@@ -5,7 +5,6 @@ The page's HTML, CSS and JavaScript are in `page/`.
 
 import base64
 import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from datetime import datetime
@@ -18,14 +17,17 @@ from string import Template
 from typing import Any
 
 from covey.errors import InputError
+from covey.images import images_in, text_of
 from covey.monitor.curves import curves, evaluations, evenly_spaced
 from covey.monitor.diagnosis import RunHistory, read_groups, shareable_settings
 from covey.monitor.replicates import Replicates, find_replicates
 from covey.monitor.symptoms import StepWindow
+from covey.monitor.thumbnails import thumbnails
 from covey.replies import REASONING_KEYS
 from covey.run import logs
 from covey.run.logs import Line
 from covey.runtime.credentials import masked, secrets_in
+from covey.runtime.files import replace_unsynced
 from covey.types import Message, branch_spans
 
 _MAX_STEPS, _MAX_GROUPS = 12, 16
@@ -37,14 +39,7 @@ _SCRIPTS = ("dom.js", "charts.js", "groups.js", "main.js")
 def write(histories: Sequence[RunHistory], path: Path) -> dict[str, Any]:
     """Write the report of one run, or the comparison of several. Returns the page's data."""
     data = _page_data(histories)
-    content = render(data).encode()
-    # Not `files.write_file`: `covey report` and the run may both be writing at once.
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_unsynced(path, render(data).encode())  # `covey report` and the run may write at once.
     return data
 
 
@@ -138,8 +133,17 @@ def _rollouts(history: RunHistory) -> list[dict[str, Any]]:
             if (size := size + len(str(groups[-1]))) > _MAX_STEP_TEXT:
                 break
         if groups:
-            shown.append({"step": step, "groups": groups})
+            images = thumbnails(_image_links(groups), history.folder.images)
+            shown.append({"step": step, "groups": groups, "thumbnails": images})
     return shown
+
+
+def _image_links(groups: Sequence[dict[str, Any]]) -> list[str]:
+    """The images in the groups that are shown: first the prompts', then the episodes'."""
+    episodes = (episode for group in groups for episode in group["episodes"])
+    conversations = [group["prompt"] for group in groups]
+    conversations += [branch["turns"] for episode in episodes for branch in episode["branches"]]
+    return [link for messages in conversations for _, _, *links in messages for link in links]
 
 
 def _group(lines: list[Line], secrets: set[str]) -> dict[str, Any]:
@@ -188,18 +192,28 @@ def _common_length(first: Sequence[Message], second: Sequence[Message]) -> int:
 
 
 def _messages(value: list[Message] | str | None, branches: int = 1) -> list[list[str]]:
-    """The role and text of each message. Plain text counts as one message with no role.
+    """Each message as its role, its text and any images' paths. Plain text has no role.
 
     An episode's `branches` share the room of one conversation.
     """
     if not isinstance(value, list):
         return [] if value is None else [["", _clipped(value)]]
     limit = max(2 * _MAX_TEXT // max(len(value) * branches, 2), 200)
-    return [[str(each.get("role", "")), _clipped(_message_text(each), limit)] for each in value]
+    return [
+        [str(each.get("role", "")), _clipped(_message_text(each), limit), *_links(each)]
+        for each in value
+    ]
+
+
+def _links(message: Message) -> list[str]:
+    """In a log, an image is its path."""
+    return [str(link) for link in images_in([message])]
 
 
 def _message_text(message: Message) -> str:
     """A message's reasoning, content and tool calls. An agent's reply has them apart."""
+    if _links(message):
+        message = message | {"content": text_of(message["content"])}
     parts = (message.get(key) for key in (*REASONING_KEYS, "content", "tool_calls"))
     return "\n".join(
         part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)

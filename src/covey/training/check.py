@@ -28,7 +28,7 @@ from covey.training.batch import Batch, Timer
 from covey.training.build import PreparedRun, start_backend, summary
 from covey.training.loop import learn, sample_batch, step_metrics, sync_weights
 from covey.training.plan import Stage
-from covey.types import Group
+from covey.types import Episode, Group
 
 _REFERENCES = 32
 _MOST_GROUPS_ON_CPU, _MOST_GROUPS = 8, 32
@@ -120,13 +120,16 @@ def _best_episode(groups: list[Group], decode: _Decode) -> list[list[Segment]]:
     if not episodes:
         return []
     best = max(episodes, key=lambda e: (e.advantage is not None, not e.injected, e.advantage or 0))
-    return [list(_segments(best.tokens[span], best.mask[span], decode)) for span in best.branches]
+    return [list(_segments(best, branch, decode)) for branch in best.branches]
 
 
-def _segments(tokens: list[int], mask: list[int], decode: _Decode) -> Iterator[Segment]:
-    for trained, run in groupby(zip(tokens, mask, strict=True), key=lambda pair: bool(pair[1])):
-        ids = [token for token, _ in run]
-        yield Segment(trained, len(ids), decode(ids))
+def _segments(episode: Episode, branch: slice, decode: _Decode) -> Iterator[Segment]:
+    """A branch's runs of trained and of given tokens. An image is a run, shown as a short note."""
+    images = {at: span for span in episode.images for at in range(span.start, span.end)}
+    positions = range(branch.start, branch.stop)
+    for (trained, span), run in groupby(positions, lambda at: (episode.mask[at], images.get(at))):
+        ids = [episode.tokens[at] for at in run]
+        yield Segment(bool(trained), len(ids), repr(span.image) if span else decode(ids))
 
 
 def _held_out_completions(stage: Stage) -> int:

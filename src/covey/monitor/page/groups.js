@@ -9,7 +9,16 @@ const KINDS = {
   cut: (group) => group.episodes.some((episode) => episode.finish === "length"),
 };
 
-const turns = (list) => list.map(([role, text]) => el("div.turn", role && el("b", role), text));
+const chosenStep = () => runs[byId("group-run").value].rollouts[byId("group-step").value];
+
+/** An image by its path in the run's logs. Past a step's first images there is only a note. */
+function thumbnail(link) {
+  const src = chosenStep().thumbnails[link], title = link.replace("../", "");
+  return Object.assign(src ? el("img") : el("span.tag", "image"), { title }, src && { src, alt: "image" });
+}
+
+const turns = (list) => list.map(([role, text, ...images]) => el("div.turn",
+  role && el("b", role), images.length > 0 && el("div.images", images.map(thumbnail)), text));
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 /** One of an episode's several branches, without the messages that are shown above it. */
@@ -67,6 +76,7 @@ function groupCard(group, scale) {
     return styled(el("i"), known(reward) ? { background } : {});
   };
   const card = el("details.card.group", el("summary",
+    group.prompt.flatMap(([, , ...images]) => images).slice(-1).map(thumbnail),
     el("span.question", questionOf(group).slice(scale.shared)),
     el("span.scores", group.episodes.map(square)),
     el("span.mean", figure(mean(rewardsOf(group)), 2))));
@@ -79,7 +89,7 @@ function groupCard(group, scale) {
 }
 
 function listGroups() {
-  const all = runs[byId("group-run").value].rollouts[byId("group-step").value]?.groups ?? [];
+  const all = chosenStep()?.groups ?? [];
   const episodes = all.flatMap((group) => group.episodes);
   const rewards = all.flatMap(rewardsOf);
   const scale = {
