@@ -1,7 +1,8 @@
-"""Causal attention over packed tokens: the reference implementation in PyTorch.
+"""Attention over packed tokens: the reference implementation in PyTorch.
 
 A layer passes its queries, keys and values as one tensor, qkv [T, heads + 2 kv_heads, head_dim],
 and gets back [T, heads * head_dim]. A model whose values are narrower than its keys pads them.
+Attention is causal, except within the ranges of `Branches.two_way`.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from covey.kernels.prefix_tree import Branches
+from covey.kernels.transfers import upload
 
 _QUERIES_AT_ONCE = 1024
 """Bounds the size of a mask."""
@@ -53,25 +55,38 @@ def attend_branches(
 ) -> Tensor:
     """Attend from each branch's queries [T, heads, head_dim] to the rows of `kv` on its path."""
     paths = kv.index_select(0, branches.paths).split(branches.path_sizes)
-    outputs = []
+    outputs, done = [], 0
     for branch, path in zip(queries.split(branches.branch_sizes), paths, strict=True):
         end = len(path) - len(branch)
         for block in branch.split(_block_size(spec, sinks, len(path))):
             start = max(0, end + 1 - spec.window) if spec.window else 0
-            end += len(block)
-            positions = torch.arange(start, end, device=kv.device)
-            mask = visible(positions[-len(block) :], positions, spec)
+            end, done = end + len(block), done + len(block)
+            stop, lookahead = end, None
+            if branches.two_way:
+                counts = branches.lookahead[done - len(block) : done]
+                stop, lookahead = end + int(counts[-1]), upload(counts, kv.device)
+            positions = torch.arange(start, stop, device=kv.device)
+            mask = visible(positions[: end - start][-len(block) :], positions, spec, lookahead)
             attend = partial(masked_attention, mask=mask[None], spec=spec, sinks=sinks)
             if block.requires_grad and _needs_scores(spec, sinks):
                 attend = partial(checkpoint, attend, use_reentrant=False)
-            outputs.append(attend(block[None], path[None, start:end])[0])
+            outputs.append(attend(block[None], path[None, start:stop])[0])
     return torch.cat(outputs)
 
 
-def visible(query_positions: Tensor, key_positions: Tensor, spec: AttentionSpec) -> Tensor:
-    """[queries, keys] bool: whether each query may attend to each key."""
+def visible(
+    query_positions: Tensor,
+    key_positions: Tensor,
+    spec: AttentionSpec,
+    lookahead: Tensor | None = None,
+) -> Tensor:
+    """[queries, keys] bool: whether each query may attend to each key.
+
+    `lookahead` [queries] is how many later keys each query sees, whatever the window.
+    """
     distances = query_positions[:, None] - key_positions
-    return (distances >= 0) & (distances < spec.window) if spec.window else distances >= 0
+    reached = distances >= (0 if lookahead is None else -lookahead[:, None])
+    return reached & (distances < spec.window) if spec.window else reached
 
 
 def masked_attention(

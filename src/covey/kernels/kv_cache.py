@@ -15,6 +15,7 @@ highest page in use. Slot 0 and page 0 belong to no sequence, so a row of zeros 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -155,10 +156,13 @@ class KVCache:
 
         return attend
 
-    def extend(self, chunks: Sequence[PrefillChunk]) -> Attend:
-        """Like `decode`, for a chunk of tokens in each sequence. qkv holds the chunks in order."""
+    def extend(self, chunks: Sequence[PrefillChunk], two_way: Sequence[range] = ()) -> Attend:
+        """Like `decode`, for a chunk of tokens in each sequence. qkv holds the chunks in order.
+
+        `two_way` are ranges of qkv's rows, as in `Branches`. Each is within one chunk.
+        """
         new = self.places([(chunk.slot, chunk.start, chunk.end) for chunk in chunks])
-        branches = self._branches(chunks)
+        branches = replace(self._branches(chunks), two_way=two_way)
 
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
             spec, tokens = self.layers[layer], self._tokens(layer)

@@ -1,7 +1,8 @@
 """Pack token sequences into a prefix tree, so that each shared prefix is computed once."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
@@ -23,6 +24,9 @@ class Branches:
     path_sizes: list[int]
     paths: Tensor
     """[sum(path_sizes)] rows of the keys, one branch's path after another."""
+    two_way: Sequence[range] = field(default=(), kw_only=True)
+    """Ranges of the queries that also attend to the later keys of their range, as the tokens of
+    an image do in Gemma 3. Each is within one branch. A sliding window hides only earlier keys."""
 
     @cached_property
     def starts(self) -> tuple[Tensor, Tensor]:
@@ -30,6 +34,26 @@ class Branches:
         both = [offsets(self.branch_sizes), offsets(self.path_sizes)]
         branches, paths = (upload(torch.tensor(each).int(), self.paths.device) for each in both)
         return branches, paths
+
+    @cached_property
+    def lookahead(self) -> Tensor:
+        """`count_lookahead` for these queries."""
+        return count_lookahead(self.two_way, self.branch_sizes)
+
+    @cached_property
+    def later_keys(self) -> "tuple[Tensor, Branches] | None":
+        """What `two_way` adds, as causal attention: the rows of its queries, and their branches.
+
+        In reverse order, a range's queries attend causally to the keys that follow them by one.
+        """
+        if not self.two_way or not self.lookahead.any():
+            return None
+        rows = torch.tensor([row for each in self.two_way for row in reversed(each[:-1])])
+        branch_sizes, path_sizes = torch.tensor([self.branch_sizes, self.path_sizes])
+        into_paths = (path_sizes - branch_sizes).cumsum(0).repeat_interleave(branch_sizes)
+        rows, keys = upload(torch.stack([rows, rows + 1 + into_paths[rows]]), self.paths.device)
+        sizes = [len(each) - 1 for each in self.two_way if len(each) > 1]
+        return rows, Branches(sizes, sizes, self.paths[keys])
 
 
 @dataclass(frozen=True)
@@ -106,6 +130,17 @@ def split(bundles: Sequence[Bundle], *, limit: int, enough: int) -> list[list[in
 def count_nodes(sequences: Sequence[Tokens]) -> int:
     """The number of nodes in the sequences' prefix tree."""
     return sum(len(sequences[index]) - shared for index, shared in sorted_with_overlap(sequences))
+
+
+def count_lookahead(two_way: Sequence[range], branch_sizes: Sequence[int]) -> Tensor:
+    """[T] int32 on the CPU: how many of the tokens after it each query attends to."""
+    starts = offsets(branch_sizes)
+    counts = torch.zeros(starts[-1], dtype=torch.int32)
+    for each in two_way:
+        if not 0 <= each.start < starts[-1] or each.stop > starts[bisect_right(starts, each.start)]:
+            raise ValueError(f"The two-way {each} is not within one branch.")
+        counts[each.start : each.stop] = torch.arange(len(each)).flip(0)
+    return counts
 
 
 def offsets(sizes: Sequence[int]) -> list[int]:

@@ -156,6 +156,7 @@ class Kernels:
     ) -> Tensor:
         """Attention from each node of a prefix tree to itself and its ancestors.
 
+        A node in a range of `tree.two_way` also attends to the rest of that range.
         qkv is [T, heads + 2 kv_heads, head_dim], and the result is [T, heads * head_dim].
         """
         if not qkv.requires_grad:

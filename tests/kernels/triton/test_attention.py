@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from covey.kernels.kv_cache import NewPage, PrefillChunk
-from covey.kernels.prefix_tree import pack
+from covey.kernels.prefix_tree import Branches, pack
 from covey.kernels.triton import decode_attention, varlen_attention
 from covey.kernels.triton.checks import compare
+from tests.kernels import test_two_way
 from tests.kernels.test_attention import cache_of, rows_of, spec_of, store
 from tests.kernels.triton.harness import ON_GPU, sizes
 from tests.kernels.twins import REFERENCE, assert_near
@@ -128,6 +129,12 @@ def test_tree_attention_and_its_gradient(kernels, device, spec, has_sinks):
         assert (found - expected).norm() < 0.01 * expected.norm()
 
 
+@pytest.mark.parametrize(("spec", "has_sinks"), LAYERS, ids=str)
+def test_two_way_attention(kernels, device, spec, has_sinks):
+    test_two_way.check_tree(kernels, torch.bfloat16, device, spec, has_sinks)
+    test_two_way.check_chunks(kernels, torch.bfloat16, device, spec, has_sinks)
+
+
 def test_a_node_is_read_by_a_range_of_branches():
     tree = pack([(1, 2, 3), (1, 2, 4, 5), (1, 6), (7,), (1, 2)], torch.device("cpu"))
     paths = [tree.paths[start:end].tolist() for start, end in pairwise(tree.starts[1])]
@@ -143,20 +150,28 @@ def test_the_start_up_checks_pass(device, twin, spec, has_sinks):
     assert compare(twin, (torch.bfloat16, spec, has_sinks), device).failure is None
 
 
-def check_flash_attention(device, monkeypatch, spec):
+def check_flash_attention(device, monkeypatch, spec, is_two_way=False):
     def sum_over_paths(grads, tree, spec):  # At real sizes the interpreter would take minutes.
         of_paths = torch.cat(grads[1:], dim=1).float()
         sums = of_paths.new_zeros(len(grads[0]), *of_paths.shape[1:])
         return torch.cat([grads[0], sums.index_add(0, tree.paths, of_paths).bfloat16()], dim=1)
 
     monkeypatch.setattr(varlen_attention, "sum_over_paths", sum_over_paths)
-    return compare(varlen_attention.TREE, (torch.bfloat16, spec, False), device)
+    return compare(varlen_attention.TREE, (torch.bfloat16, spec, False, is_two_way), device)
 
 
 @pytest.mark.parametrize("sizes", [(16, 8, 128), (32, 8, 128), (14, 2, 64), (8, 4, 256)], ids=str)
 def test_flash_attentions_rounding_is_well_within_its_checks_tolerance(device, monkeypatch, sizes):
     result = check_flash_attention(device, monkeypatch, spec_of(*sizes))
     assert result.error < 0.7 * result.tolerance
+
+
+@pytest.mark.parametrize("sizes", [(8, 4, 256), (32, 16, 128)], ids=str)
+def test_the_check_of_two_way_attention_allows_its_rounding(device, monkeypatch, sizes):
+    result = check_flash_attention(device, monkeypatch, spec_of(*sizes), is_two_way=True)
+    assert result.error < 0.8 * result.tolerance
+    monkeypatch.setattr(Branches, "later_keys", None)
+    assert check_flash_attention(device, monkeypatch, spec_of(*sizes), is_two_way=True).failure
 
 
 @pytest.mark.parametrize("wrong", [{"window": 129}, {"scale": 0.125 * 1.05}], ids=str)

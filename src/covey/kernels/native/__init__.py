@@ -94,7 +94,7 @@ class NativeKernels(Kernels):
     ) -> Tensor:
         if not supports(spec):
             return super().attend(qkv, tree, spec, sinks)
-        return TreeAttention.apply(self._library, qkv.contiguous(), tree.positions, spec, sinks)
+        return TreeAttention.apply(self._library, qkv.contiguous(), tree, spec, sinks)
 
     def convolve(self, x: Tensor, taps: Tensor, conv: Convolution) -> Tensor:
         return recurrent.convolve(self._library, x, taps, conv)

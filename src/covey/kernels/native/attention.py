@@ -12,7 +12,7 @@ from covey.kernels.attention import Attend, AttentionSpec
 from covey.kernels.kv_cache import PAGE_TOKENS, DecodeRow, KVCache, NewPage, PrefillChunk, pages_for
 from covey.kernels.native import heap
 from covey.kernels.native.library import Library, require_shape
-from covey.kernels.prefix_tree import PrefixTree
+from covey.kernels.prefix_tree import PrefixTree, count_lookahead
 
 # As in c/attention.h.
 _MAX_QUERIES = 48
@@ -68,13 +68,15 @@ class TreeAttention(torch.autograd.Function):
         ctx: Any,
         library: Library,
         qkv: Tensor,
-        depths: Tensor,
+        tree: PrefixTree,
         spec: AttentionSpec,
         sinks: Tensor | None,
     ) -> Tensor:
         nodes, c_spec, sinks = len(qkv), _Spec(spec), _float_sinks(sinks, spec)
         _require_qkv(qkv, nodes, spec)
+        depths, lookahead = tree.positions, tree.lookahead
         require_shape(depths, nodes)
+        require_shape(lookahead, nodes)
         ends = torch.empty(pages_for(nodes) * PAGE_TOKENS, dtype=torch.int32)
         library.find_ends(depths, nodes, ends)
         window_starts = torch.empty(nodes, dtype=torch.int32)
@@ -82,15 +84,16 @@ class TreeAttention(torch.autograd.Function):
         pages = _empty_pages(library, spec.kv_heads * pages_for(nodes), spec.head_dim)
         outputs = qkv.new_empty(nodes, spec.heads * spec.head_dim)
         logsumexps = torch.empty(nodes, spec.heads, dtype=torch.float32)
-        library.attend(qkv, c_spec, sinks, ends, window_starts, nodes, pages, outputs, logsumexps)
+        mask = ends, window_starts, lookahead
+        library.attend(qkv, c_spec, sinks, *mask, nodes, pages, outputs, logsumexps)
         ctx.library, ctx.spec = library, c_spec
-        ctx.save_for_backward(qkv, sinks, ends, window_starts, outputs, logsumexps)
+        ctx.save_for_backward(qkv, sinks, *mask, outputs, logsumexps)
         return outputs
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, sinks, ends, window_starts, outputs, logsumexps = ctx.saved_tensors
+        qkv, sinks, *mask, outputs, logsumexps = ctx.saved_tensors
         nodes, spec = len(qkv), ctx.spec
         page_count = spec.kv_heads * pages_for(nodes)
         parts = -(-2 * torch.get_num_threads() // spec.kv_heads)
@@ -98,7 +101,7 @@ class TreeAttention(torch.autograd.Function):
         kv_grads = torch.empty(parts * page_count, 2, spec.dim, PAGE_TOKENS, dtype=torch.float32)
         qkv_grad = torch.empty_like(qkv)
         sink_grads = None if sinks is None else torch.empty_like(logsumexps)
-        forward = qkv, spec, sinks, ends, window_starts, nodes, pages, outputs, logsumexps
+        forward = qkv, spec, sinks, *mask, nodes, pages, outputs, logsumexps
         ctx.library.attend_backward(
             *forward, output_grads.contiguous(), parts, kv_grads, qkv_grad, sink_grads
         )
@@ -152,19 +155,20 @@ class NativeKVCache(KVCache):
 
     def decode(self, rows: Tensor) -> Attend:
         require_shape(rows, len(rows), len(DecodeRow._fields))
-        return self._attend(self._library.decode, rows, len(rows))
+        return self._attend(self._library.decode, len(rows), rows, len(rows))
 
-    def extend(self, chunks: Sequence[PrefillChunk]) -> Attend:
-        tokens = sum(chunk.tokens for chunk in chunks)
-        return self._attend(self._library.extend, torch.tensor(chunks), tokens)
+    def extend(self, chunks: Sequence[PrefillChunk], two_way: Sequence[range] = ()) -> Attend:
+        lookahead = count_lookahead(two_way, [chunk.tokens for chunk in chunks])
+        layout = torch.tensor(chunks), len(chunks), lookahead
+        return self._attend(self._library.extend, len(lookahead), *layout)
 
-    def _attend(self, kernel: Callable[..., bool], table: Tensor, tokens: int) -> Attend:
+    def _attend(self, kernel: Callable[..., bool], tokens: int, *layout: Tensor | int) -> Attend:
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
             spec = self.layers[layer]
             _require_qkv(qkv, tokens, spec)
             inputs = qkv.contiguous(), self.spec_array[layer], _float_sinks(sinks, spec)
             outputs = qkv.new_empty(tokens, spec.heads * spec.head_dim)
-            if not kernel(self.pool_array[layer], *inputs, table, len(table), outputs):
+            if not kernel(self.pool_array[layer], *inputs, *layout, outputs):
                 raise IndexError("A sequence does not fit in its slot's pages.")
             return outputs
 

@@ -3,11 +3,14 @@
 Each branch is one sequence of a variable-length batch, whose keys are gathered along its path. The
 backward pass gathers them again, so a prompt is never kept once for each of its branches.
 
+Two-way attention takes a second call, for `Branches.later_keys`, and the two softmaxes are joined.
+
 This calls the two operators behind `torch.nn.attention.varlen`, whose arguments differ between
 releases, and which would save the gathered keys.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,7 +36,7 @@ def attend_tree(
     checks: Checks, qkv: Tensor, tree: PrefixTree, spec: AttentionSpec, sinks: Tensor | None
 ) -> Tensor:
     """`Kernels.attend`."""
-    if _is_sound(checks, qkv, spec, sinks):
+    if _is_sound(checks, qkv, tree, spec, sinks):
         return _TreeAttention.apply(qkv, tree, spec, sinks)
     return _REFERENCE.attend(qkv, tree, spec, sinks)
 
@@ -47,16 +50,19 @@ def attend_branches(
     sinks: Tensor | None,
 ) -> Tensor:
     """`attention.attend_branches`, without a gradient."""
-    if _is_sound(checks, queries, spec, sinks):
+    if _is_sound(checks, queries, branches, spec, sinks):
         return _forward(queries, kv, branches, spec, sinks)[0].flatten(1)
     return attention.attend_branches(queries, kv, branches, spec, sinks)
 
 
-def _is_sound(checks: Checks, like: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> bool:
+def _is_sound(
+    checks: Checks, like: Tensor, branches: Branches, spec: AttentionSpec, sinks: Tensor | None
+) -> bool:
     """Whether FlashAttention takes such a layer, and has passed its check."""
     if like.itemsize != 2 or spec.softcap or spec.head_dim % 8 or spec.head_dim > 256:
         return False
-    return checks.passes(TREE, (like.dtype, spec, sinks is not None), like.device)
+    variant = like.dtype, spec, sinks is not None, bool(branches.two_way)
+    return checks.passes(TREE, variant, like.device)
 
 
 def _layout(branches: Branches, spec: AttentionSpec) -> tuple[tuple, dict[str, Any]]:
@@ -77,12 +83,40 @@ def _forward(
     outputs, log_masses, rng_state, unused, _ = torch.ops.aten._flash_attention_forward(
         queries, keys, values, *layout, False, **options
     )
+    if branches.later_keys:
+        rows, later = branches.later_keys
+        added, added_masses, _ = _forward(queries[rows], kv, later, replace(spec, window=0), None)
+        joined = torch.logaddexp(log_masses[:, rows], added_masses)
+        shares = (added_masses - joined).exp().T[:, :, None]
+        outputs[rows] = outputs[rows].float().lerp(added.float(), shares).to(outputs.dtype)
+        log_masses[:, rows] = joined
     if sinks is not None:
         # The backward pass computes its weights from the log masses, so it needs no more than this.
         with_sinks = torch.logaddexp(log_masses, sinks.float()[:, None])
         outputs *= (log_masses - with_sinks).exp().T[:, :, None]
         log_masses = with_sinks
     return outputs, log_masses, (rng_state, unused)
+
+
+def _backward(
+    output_grads: Tensor,
+    queries: Tensor,
+    kv: Tensor,
+    branches: Branches,
+    spec: AttentionSpec,
+    outputs: Tensor,
+    log_masses: Tensor,
+    state: Sequence[Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the queries and of the gathered keys and values, from one causal call.
+
+    The outputs and log masses are those of the whole softmax, of which this call may be a part.
+    """
+    keys, values = kv.index_select(0, branches.paths).chunk(2, dim=1)
+    layout, options = _layout(branches, spec)
+    return torch.ops.aten._flash_attention_backward(
+        output_grads, queries, keys, values, outputs, log_masses, *layout, *state, **options
+    )
 
 
 @triton.jit
@@ -154,16 +188,19 @@ class _TreeAttention(torch.autograd.Function):
         )
         output_grads = dense(output_grads).view_as(outputs)
         queries, kv = spec.split(qkv)
-        keys, values = kv.index_select(0, tree.paths).chunk(2, dim=1)
-        layout, options = _layout(tree, spec)
-        grads = torch.ops.aten._flash_attention_backward(
-            output_grads, queries, keys, values, outputs, log_masses, *layout, *state, **options
-        )
+        grads = _backward(output_grads, queries, kv, tree, spec, outputs, log_masses, state)
+        qkv_grads = sum_over_paths(grads, tree, spec)
+        if tree.later_keys:
+            (rows, later), unlimited = tree.later_keys, replace(spec, window=0)
+            forward = outputs[rows], log_masses.index_select(1, rows), state
+            grads = _backward(output_grads[rows], queries[rows], kv, later, unlimited, *forward)
+            qkv_grads[rows, : spec.heads] += grads[0]
+            qkv_grads[later.paths, spec.heads :] += torch.cat(grads[1:], dim=1)
         sink_grads = None
         if ctx.needs_input_grad[3]:
             shares = (sinks.float()[:, None] - log_masses).exp()
             sink_grads = -(shares * (output_grads.float() * outputs).sum(-1).T).sum(1)
-        return sum_over_paths(grads, tree, spec), None, None, sink_grads
+        return qkv_grads, None, None, sink_grads
 
 
 # A long prompt, with branches that are long, short, and nested.
@@ -173,10 +210,15 @@ _EXAMPLE = [
     (*range(140), *range(200, 210), 400, 401),
     (7, 8, 9),
 ]
+_EXAMPLE_TWO_WAY = (range(60, 135), range(160, 163))
 
 
 def _example(
-    rng: torch.Generator, dtype: torch.dtype, spec: AttentionSpec, has_sinks: bool
+    rng: torch.Generator,
+    dtype: torch.dtype,
+    spec: AttentionSpec,
+    has_sinks: bool,
+    is_two_way: bool = False,
 ) -> tuple:
     """Queries, keys and values apart, so that each gradient is judged by its own typical size."""
     nodes = len(pack(_EXAMPLE, torch.device("cpu")).tokens)
@@ -186,7 +228,8 @@ def _example(
     )
     queries /= 2 * spec.scale * spec.head_dim**0.5
     sinks = (3 + torch.randn(spec.heads, generator=rng)).requires_grad_() if has_sinks else None
-    return *(x.to(dtype).requires_grad_() for x in (queries, keys, values)), spec, sinks
+    two_way = _EXAMPLE_TWO_WAY if is_two_way else ()
+    return *(x.to(dtype).requires_grad_() for x in (queries, keys, values)), spec, sinks, two_way
 
 
 def _attend_to_example(
@@ -196,13 +239,14 @@ def _attend_to_example(
     values: Tensor,
     spec: AttentionSpec,
     sinks: Tensor | None,
+    two_way: Sequence[range],
 ) -> Tensor:
     """The example's outputs, weighted up by how many values each one averages.
 
     Unweighted, the first tokens' outputs and gradients are ten times the typical ones, and their
     rounding alone passes the tolerance. The weights are powers of 2, which add no rounding.
     """
-    tree = pack(_EXAMPLE, queries.device)
+    tree = replace(pack(_EXAMPLE, queries.device), two_way=two_way)
     outputs = attend(torch.cat([queries, keys, values], dim=1), tree, spec, sinks)
     counts = (tree.positions + 1).clamp(max=spec.window or len(outputs))
     return outputs * (0.75 * counts.log2()).round().exp2()[:, None].to(outputs.dtype)

@@ -5,7 +5,7 @@ void add_queries(Queries *q, i64 token, i64 kv_head, i64 window_start) {
     const real *query = q->qkv + token * token_size(q->spec) + kv_head * group * dim;
     for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++, query += dim) {
         i64 i = q->count++;
-        q->tokens[i] = token;
+        q->tokens[i] = q->last_nodes[i] = token;
         q->heads[i] = head;
         q->window_starts[i] = window_start;
         q->max_scores[i] = -1e30f;  // Not -inf, which would give NaN until a key is visible.
@@ -57,7 +57,7 @@ void attend_page(Queries *q, i64 first, i64 count, const Keys *keys) {
     for (i64 i = 0; i < count; i++) {
         floats lane_max = splat(max_scores[i]);
         for (i64 j = 0; j < width; j += LANES) {
-            ints seen = visible(keys, keys->start + j, q->tokens[first + i]);
+            ints seen = visible(keys, keys->start + j, q->last_nodes[first + i]);
             floats score = where(seen, load_floats(scores[i] + j, LANES) * scale, splat(-INFINITY));
             store_floats(scores[i] + j, score, LANES);
             lane_max = larger(score, lane_max);

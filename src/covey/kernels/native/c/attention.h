@@ -62,6 +62,7 @@ typedef struct {
     const float *sinks;  // [heads], or null.
     int32_t tokens[MAX_QUERIES], heads[MAX_QUERIES];
     int32_t window_starts[MAX_QUERIES];  // The earliest visible key, counted like `first_key`.
+    int32_t last_nodes[MAX_QUERIES];     // In a tree, the query sees this node and its ancestors.
     float max_scores[MAX_QUERIES];       // The largest score so far.
     floats sum_exps[MAX_QUERIES];        // The weights so far, relative to the largest.
     _Alignas(64) real vectors[MAX_QUERIES * MAX_HEAD_DIM];

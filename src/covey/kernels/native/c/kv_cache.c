@@ -140,9 +140,11 @@ typedef struct {
 
 // Each token meets the same pages in the same order as in `decode`, so a history that is computed
 // again has the very keys and values that it had.
+// `lookahead` [tokens] is how many later tokens of its chunk each token attends to.
 // Returns false, having done nothing, if a chunk does not fit.
 EXPORT bool extend(const KVPool *pool, const real *qkv, const AttentionSpec *layer_spec,
-                   const float *sinks, const i64 *table, i64 count, real *outputs) {
+                   const float *sinks, const i64 *table, i64 count, const int32_t *lookahead,
+                   real *outputs) {
     const PrefillChunk *chunks = (const PrefillChunk *)table;
     i64 firsts[count + 1], longest = 0;
     firsts[0] = 0;
@@ -183,8 +185,10 @@ EXPORT bool extend(const KVPool *pool, const real *qkv, const AttentionSpec *lay
                     i64 seen_by_all = start / PAGE * PAGE;
                     SlotHead seq = {pool, chunk.slot, kv_head, chunk.prompt_length};
                     attend_slot(&q, 0, q.count, seq, 0, seen_by_all);
-                    for (i64 i = 0; i < tokens; i++)
-                        attend_slot(&q, i * group, group, seq, seen_by_all, start + i + 1);
+                    for (i64 i = 0; i < tokens; i++) {
+                        i64 stop = start + i + 1 + lookahead[firsts[c] + first + i];
+                        attend_slot(&q, i * group, group, seq, seen_by_all, stop);
+                    }
                     SlotHead prompt = {pool, chunk.prompt_slot, kv_head, 0};
                     attend_slot(&q, 0, q.count, prompt, 0, chunk.prompt_length);
                     write_outputs(&q, outputs, NULL);

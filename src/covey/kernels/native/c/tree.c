@@ -7,8 +7,9 @@ typedef struct {
     const float *sinks;
     i64 nodes;
     const int32_t *ends, *window_starts;
-    word *pages;  // [kv_heads, pages, sides, page_words].
-    i64 sides;    // The backward pass has a second page, with the roles swapped.
+    const int32_t *lookahead;  // How many of the nodes after it each node attends to.
+    word *pages;               // [kv_heads, pages, sides, page_words].
+    i64 sides;                 // The backward pass has a second page, with the roles swapped.
 } Tree;
 
 // ends [nodes, rounded up to pages]: where each node's descendants end.
@@ -57,13 +58,14 @@ static void fill_pages(const Tree *t) {
 
 static i64 block_nodes(AttentionSpec spec) { return MAX_QUERIES / group_size(spec); }
 
-// Take the block of queries that starts at a node. Returns where it ends.
+// Take the block of queries that starts at a node. Returns where the keys that it sees end.
 static i64 take_block(Queries *q, const Tree *t, i64 kv_head, i64 first) {
     i64 end = min(first + block_nodes(t->spec), t->nodes);
     init_queries(q, t->spec, t->qkv, t->sinks);
     for (i64 node = first; node < end; node++)
         add_queries(q, node, kv_head, t->window_starts[node]);
-    return end;
+    for (i64 i = 0; i < q->count; i++) q->last_nodes[i] += t->lookahead[q->tokens[i]];
+    return end + t->lookahead[end - 1];
 }
 
 // The part of the page at a node that any of the nodes from `first` to `end` can see, if
@@ -78,9 +80,9 @@ static Keys keys_for(const Tree *t, i64 kv_head, i64 node, i64 earliest, i64 fir
 
 // `sinks` [heads] may be null.
 EXPORT void attend(const real *qkv, const AttentionSpec *layer_spec, const float *sinks,
-                   const int32_t *ends, const int32_t *window_starts, i64 nodes, word *pages,
-                   real *outputs, float *logsumexps) {
-    Tree t = {qkv, *layer_spec, sinks, nodes, ends, window_starts, pages, 1};
+                   const int32_t *ends, const int32_t *window_starts, const int32_t *lookahead,
+                   i64 nodes, word *pages, real *outputs, float *logsumexps) {
+    Tree t = {qkv, *layer_spec, sinks, nodes, ends, window_starts, lookahead, pages, 1};
 #pragma omp parallel
     {
         fill_pages(&t);
@@ -151,7 +153,7 @@ static void attend_page_backward(Backward *b, const Keys *keys, float *kv_grads)
              count, width, dim, false, NULL);
     for (i64 i = 0; i < count; i++) {
         for (i64 j = 0; j < width; j += LANES) {
-            ints seen = visible(keys, start + j, b->q.tokens[i]);
+            ints seen = visible(keys, start + j, b->q.last_nodes[i]);
             floats score = load_floats(scores[i] + j, LANES);
             floats weight = exponential(score * factor - b->logsumexps[i]);
             floats grad = (load_floats(weight_grads[i] + j, LANES) - b->deltas[i]) * scale;
@@ -191,12 +193,12 @@ static void join_parts(float *first, i64 parts, i64 apart, AttentionSpec spec, i
 // Each head's blocks are dealt into `parts`, which sum their key and value gradients apart, so
 // that no two threads write to one place. kv_grads is [kv_heads, parts, pages, 2, dim, PAGE].
 EXPORT void attend_backward(const real *qkv, const AttentionSpec *layer_spec, const float *sinks,
-                            const int32_t *ends, const int32_t *window_starts, i64 nodes,
-                            word *pages, const real *outputs, const float *logsumexps,
-                            const real *output_grads, i64 parts, float *kv_grads, real *qkv_grad,
-                            float *sink_grads) {
+                            const int32_t *ends, const int32_t *window_starts,
+                            const int32_t *lookahead, i64 nodes, word *pages, const real *outputs,
+                            const float *logsumexps, const real *output_grads, i64 parts,
+                            float *kv_grads, real *qkv_grad, float *sink_grads) {
     AttentionSpec spec = *layer_spec;
-    Tree t = {qkv, spec, sinks, nodes, ends, window_starts, pages, 2};
+    Tree t = {qkv, spec, sinks, nodes, ends, window_starts, lookahead, pages, 2};
     i64 part_size = round_up(nodes, PAGE) * 2 * spec.dim, block = block_nodes(spec);
 #pragma omp parallel
     {
