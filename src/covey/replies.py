@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from pydantic_core import from_json, to_json
+
 from covey.types import Episode, Message, ReplyParts
 
 
@@ -50,7 +52,22 @@ def saved_parts(columns: Mapping[str, Any], text: str) -> ReplyParts:
         return parts
     reasoning = str(columns.get("completion_reasoning") or "")
     reasoned_first = bool(columns.get("completion_reasoned_first", parts.reasoned_first))
-    return ReplyParts(content, reasoning, parts.tool_calls, reasoned_first)
+    calls = columns.get("completion_tool_calls")
+    calls = calls if isinstance(calls, list) else parts.tool_calls
+    return ReplyParts(content, reasoning, calls, reasoned_first)
+
+
+def tool_calls_of(parts: ReplyParts) -> list[dict[str, Any] | None]:
+    """Each of a reply's calls as `{"name": ..., "arguments": {...}}`. None if it is malformed."""
+    return [_named_call(call) for call in parts.tool_calls]
+
+
+def call_arguments(call: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The arguments of a call as the model wrote it, or None if they are no JSON object."""
+    arguments = next((call[key] for key in ARGUMENT_KEYS if key in call), {})
+    if isinstance(arguments, str):  # As OpenAI's API writes them.
+        arguments = leading_json(arguments.strip())[0]
+    return arguments if isinstance(arguments, dict) else None
 
 
 def with_reply(messages: Sequence[Message], text: str) -> list[Message]:
@@ -105,6 +122,18 @@ def leading_json(text: str) -> tuple[Any, int]:
         return json.JSONDecoder(strict=False).raw_decode(text)
     except (ValueError, RecursionError):
         return None, 0
+
+
+def _named_call(call: Any) -> dict[str, Any] | None:
+    if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
+        return None
+    named = {"name": call["name"], "arguments": call_arguments(call)}
+    try:
+        # A model can write what no request or log may hold: a lone surrogate, or deep nesting.
+        from_json(to_json(named))
+    except ValueError:
+        return None
+    return None if named["arguments"] is None else named
 
 
 def _first_format(text: str, formats: Sequence[ReasoningFormat]) -> ReasoningFormat | None:

@@ -165,6 +165,7 @@ def test_a_batch_function_is_called_as_trl_calls_it():
         "completion_content": ["a", "b", "c"],
         "completion_reasoning": [""] * 3,
         "completion_reasoned_first": [False] * 3,
+        "completion_tool_calls": [[]] * 3,
     }
     assert graded.metrics == {"half": 0.5}
 

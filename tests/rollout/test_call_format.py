@@ -11,13 +11,16 @@ import pytest
 
 from covey import InputError
 from covey.envs.tools import Tool, checked_call
+from covey.replies import saved_parts
 from covey.rewards.builtin import exact
 from covey.rollout.literals import read_literal, typed_value
 from covey.rollout.template import shared_length, with_calls
 from covey.rollout.transcript import Transcript
 from covey.rollout.turns import TurnTokenizer
+from covey.run import logs
 from covey.types import Example, ReplyParts
 from tests.envs.playing import AGENT, CHATML, Script, play
+from tests.rewards.grading import grade, grader_of, groups_of
 from tests.rollout.test_agent import Direct
 from tests.rollout.test_parsing import RESPONSE_TEMPLATE, chat_of
 from tests.rollout.test_real_templates import ASK, FOLDER, NAMES, Says, model_of, shown
@@ -295,6 +298,26 @@ def test_a_reference_in_the_models_own_format_is_trained_like_one_in_the_generic
         reference_episode(model_of("glm5"), [tides], each, "Done.") for each in (own, generic(HULL))
     )
     assert (first.tokens, first.mask) == (second.tokens, second.mask)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "mistral_large_4", "gptoss", "llama3_1"])
+def test_rewards_get_the_calls_of_any_format_in_the_run_and_from_a_saved_line(name):
+    seen = []
+
+    def note(completion_tool_calls):
+        seen.append(completion_tool_calls)
+        return 0
+
+    made = [HULL, call("tides", port="Ayr")]
+    replies = [parsed(model_of(name), with_calls([each])) for each in made]
+    [group] = groups_of([{"prompt": "Q", "answer": generic(HULL)}], [text for _, text in replies])
+    for episode, (parts, _) in zip(group.episodes, replies, strict=True):
+        episode.parts = parts
+    assert grade(grader_of("exact"), [group]) == [1, 0]
+    for episode, line in zip(group.episodes, logs.rollout_lines([group]), strict=True):
+        episode.parts = saved_parts(line, episode.text)
+    grade(grader_of(note, in_process=True), [group])
+    assert sorted(seen, key=str) == [[made[1]], [HULL]]
 
 
 def test_a_malformed_call_is_not_told_to_be_json():

@@ -12,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from covey.envs.calls import then
 from covey.errors import InputError
-from covey.replies import ARGUMENT_KEYS, leading_json
+from covey.replies import call_arguments
 
 CALL_FORM = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 
@@ -90,10 +90,7 @@ def checked_call(value: Any, names: Collection[str]) -> ToolCall:
     if name not in names:
         error = f"Error: there is no tool {brief(name)}. The tools are: {', '.join(names)}."
         return ToolCall("unknown", None, error)
-    arguments: Any = next((value[key] for key in ARGUMENT_KEYS if key in value), {})
-    if isinstance(arguments, str):  # As OpenAI's API writes them.
-        arguments = leading_json(arguments.strip())[0]
-    if not isinstance(arguments, dict):
+    if (arguments := call_arguments(value)) is None:
         return ToolCall(name, None, 'Error: "arguments" must be a JSON object.')
     return ToolCall(name, arguments)
 

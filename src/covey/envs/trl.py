@@ -16,6 +16,7 @@ from covey.envs.calls import EnvError, then
 from covey.envs.tools import DescribedTool
 from covey.envs.wrappers import checked_messages, checked_reward
 from covey.errors import suggest
+from covey.replies import tool_calls_of
 from covey.rewards.function import scalar
 from covey.runtime.credentials import masked
 from covey.runtime.plugins import Parameters
@@ -109,7 +110,7 @@ def reply_message(parts: ReplyParts) -> Message:
     message: Message = {"role": "assistant", "content": parts.content}
     if parts.reasoning:
         message["reasoning_content"] = parts.reasoning
-    if calls := [call for call in parts.tool_calls if isinstance(call, dict) and "name" in call]:
+    if calls := [call for call in tool_calls_of(parts) if call]:
         message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     return message
 

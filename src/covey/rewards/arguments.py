@@ -16,12 +16,17 @@ from covey.data.examples import gold, is_chat
 from covey.data.messages import has_prompt
 from covey.data.rows import USUAL_NAMES, candidates
 from covey.errors import InputError, suggest
-from covey.replies import parts_of, with_reply
+from covey.replies import parts_of, tool_calls_of, with_reply
 from covey.runtime.plugins import Parameters
 from covey.types import Episode, Example, Message
 
 _ENV_NAMES = {"env_info", "env_reward"}
-_PART_NAMES = {"completion_content", "completion_reasoning", "completion_reasoned_first"}
+_PART_NAMES = {
+    "completion_content",
+    "completion_reasoning",
+    "completion_reasoned_first",
+    "completion_tool_calls",
+}
 _SHARED_NAMES = {"completion_ids", "messages", *_PART_NAMES, *_ENV_NAMES}
 _EPISODE_NAMES = {"completion", "prompt", "finish", "max_tokens", *_SHARED_NAMES}
 _BATCH_NAMES = {"completions", "prompts", "environments", *_SHARED_NAMES}
@@ -320,6 +325,7 @@ def _reply_parts(episode: Episode) -> dict[str, Any]:
         "completion_content": parts.content,
         "completion_reasoning": parts.reasoning,
         "completion_reasoned_first": parts.reasoned_first,
+        "completion_tool_calls": tool_calls_of(parts),
     }
 
 

@@ -6,8 +6,9 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 from functools import lru_cache
+from typing import Any
 
-from covey.replies import split_reply
+from covey.replies import split_reply, tool_calls_of
 from covey.rewards.answers import CLOSE, OPEN, Quantity, answer_block, final_quantity
 
 _PRINTED_FLOAT = re.compile(r"-?(?:(?:0|[1-9]\d*+)\.0|[1-9](?:\.\d++)?e[-+]\d{2,3})")
@@ -27,25 +28,31 @@ def exact(
     answer: str | list[str] | None,
     completion: str = "",
     completion_reasoning: str = "",
+    completion_tool_calls: list[Any] | None = None,
 ) -> float | None:
     """1 if the reply's answer block, or else its whole content, equals a gold answer.
 
     Case and surrounding space are ignored. If the gold answer holds tool calls, the reply must make
-    the same ones.
+    the same ones, in its model's format.
     """
     if completion_reasoning:  # If the prompt opened the reasoning, no marker in the text shows it.
         completion = completion.partition(completion_reasoning)[2]
-    # A gold answer may be a call in the model's own format, which the content leaves out.
-    said = _normalized(completion_content or split_reply(completion).content)
+    written = split_reply(completion)
+    made = tool_calls_of(written) if completion_tool_calls is None else completion_tool_calls
     verdicts = []
     for gold in gold_texts(answer):
-        text, calls = _normalized(split_reply(gold).content), _tool_calls(gold)
+        wanted = split_reply(gold)
+        text, calls = _normalized(wanted.content), tool_calls_of(wanted)
+        if calls and None not in calls:
+            said, has_calls = completion_content, _as_json(made) == _as_json(calls)
+        else:  # The gold answer may be calls in the model's own format, which the content lacks.
+            said = completion_content or written.content
+            has_calls = not calls or _tagged_calls(completion) == _tagged_calls(gold)
         spellings = {text}
         if _PRINTED_FLOAT.fullmatch(text):
             spellings.add(format(Decimal(text), "f").removesuffix(".0"))
         if text or calls:
-            has_calls = not calls or _tool_calls(completion) == calls
-            verdicts.append(has_calls and said in spellings)
+            verdicts.append(has_calls and _normalized(said) in spellings)
     return float(any(verdicts)) if verdicts else None
 
 
@@ -70,13 +77,16 @@ def cosine(
     by: str = "number",
     completion: str = "",
     completion_reasoning: str = "",
+    completion_tool_calls: list[Any] | None = None,
 ) -> float | None:
     """A length-scaled score: from 1 down to 0.5 if right, and from -0.5 up to 0 if wrong."""
     verdicts = []
     for gold in gold_texts(answer):
         right = number(completion_content, gold) if by == "number" else None
         if right is None:
-            right = exact(completion_content, gold, completion, completion_reasoning)
+            right = exact(
+                completion_content, gold, completion, completion_reasoning, completion_tool_calls
+            )
         verdicts.append(right)
     if not verdicts:
         return None
@@ -128,12 +138,17 @@ def _gold_quantity(gold: str) -> Quantity | None:
     return final_quantity(gold, is_gold=True)
 
 
-def _tool_calls(text: str) -> list[str]:
-    """The tool calls outside reasoning, spelled so that equal calls are equal text."""
+def _tagged_calls(text: str) -> list[str]:
+    """The `<tool_call>` blocks outside reasoning, spelled so that equal calls are equal text."""
     calls = split_reply(text).tool_calls
     if None in calls:  # Calls that are no JSON are compared as they are written.
         return [call.strip() for call in text.split("<tool_call>")[-len(calls) :]]
-    return [json.dumps(call, sort_keys=True) for call in calls]
+    return list(map(_as_json, calls))
+
+
+def _as_json(value: Any) -> str:
+    """Text by which to compare JSON values, since in Python `True` equals 1."""
+    return json.dumps(value, sort_keys=True)
 
 
 def _normalized(text: str) -> str:

@@ -7,10 +7,7 @@ the calls other ids, or drop its reasoning. None of that makes it another messag
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic_core import from_json, to_json
-
-from covey.envs.tools import checked_call
-from covey.replies import without_reasoning
+from covey.replies import tool_calls_of, without_reasoning
 from covey.rollout.template import reasoning_of
 from covey.seeds import derive
 from covey.types import Message, ReplyParts
@@ -27,8 +24,9 @@ def reply_message(text: str, parts: ReplyParts, *, has_tools: bool, seed: int) -
         message["reasoning_content"] = parts.reasoning
     if not parts.tool_calls:
         return message
-    functions = list(map(_function, parts.tool_calls))
-    if not has_tools or None in functions or not _can_be_sent(functions):
+    # A call of an unknown tool is passed on, since the agent may tell the model of its mistake.
+    functions = tool_calls_of(parts)
+    if not has_tools or None in functions:
         return message | {"content": without_reasoning(text)}
     # Mistral's template insists on an id of nine letters and digits.
     calls = [
@@ -54,22 +52,6 @@ def _repeats(sent: Message, earlier: Message) -> bool:
     )
 
 
-def _can_be_sent(value: Any) -> bool:
-    """False for what a model can write and no request may hold: a lone surrogate, deep nesting."""
-    try:
-        from_json(to_json(value))
-    except ValueError:
-        return False
-    return True
-
-
 def _functions(message: Message) -> list[tuple[str, Any]]:
     functions = (call["function"] for call in message.get("tool_calls", ()))
     return [(function["name"], function["arguments"]) for function in functions]
-
-
-def _function(call: Any) -> dict[str, Any] | None:
-    """The name and arguments of a call as the model wrote it, or None if it is malformed."""
-    # A call of an unknown tool is passed on, since the agent may tell the model of its mistake.
-    checked = checked_call(call, [str(call.get("name"))] if isinstance(call, dict) else [])
-    return None if checked.error else {"name": checked.name, "arguments": checked.arguments}

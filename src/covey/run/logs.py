@@ -13,7 +13,7 @@ from typing import Any
 
 from covey.errors import InputError
 from covey.images import Image
-from covey.replies import parts_of
+from covey.replies import parts_of, tool_calls_of
 from covey.run import schema
 from covey.run.image_store import ImageStore
 from covey.runtime import files
@@ -190,14 +190,15 @@ def save_completions(evaluation: Evaluation, file: Path, images: ImageStore | No
 
 
 def _reply_parts(episode: Episode) -> Line:
-    """The last reply's content and reasoning, unless the reply is all content."""
+    """The last reply's content, reasoning and tool calls, unless the reply is all content."""
     parts = parts_of(episode)
-    if not parts.reasoning and parts.content == episode.text:
+    if not (parts.reasoning or parts.tool_calls) and parts.content == episode.text:
         return {}
     return {
         "completion_content": parts.content,
         "completion_reasoning": parts.reasoning,
         "completion_reasoned_first": parts.reasoned_first,
+        **({"completion_tool_calls": tool_calls_of(parts)} if parts.tool_calls else {}),
     }
 
 
