@@ -1,6 +1,7 @@
 """The tokens, branches, seeds and limits of an agent's episode, with no HTTP in between."""
 
 import asyncio
+import gc
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from covey.agents import AgentResult, ChatRequest, RequestError
 from covey.envs import EnvError
 from covey.rewards.arguments import _reply_ids
+from covey.rollout.transcript import Transcript
 from covey.runtime.notices import warning_once
 from tests.envs.playing import (
     AGENT,
@@ -105,6 +107,23 @@ def test_an_agent_that_only_continues_makes_the_episode_and_requests_of_an_envir
     ours, theirs = ([replace(each, seed=0) for each in script.requests] for script in scripts)
     assert ours == theirs
     assert (episode.text, episode.env_reward, episode.unfinished) == ("ccc", 2.0, False)
+
+
+def test_a_long_conversation_keeps_each_token_once():
+    held = []
+
+    def count_tokens():
+        gc.collect()
+        held.append(sum(len(each.tokens) for each in gc.get_objects() if type(each) is Transcript))
+
+    async def agent(ask):
+        count_tokens()
+        await chatting(30)(ask)
+        count_tokens()
+
+    episode, replies = act(BySeed(), agent)
+    assert trained(episode) == sampled(replies)
+    assert held[1] - held[0] < 1.1 * len(episode.tokens)
 
 
 async def branching(ask):

@@ -10,7 +10,7 @@ import asyncio
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 
 from covey.agents import AgentResult, ChatReply, ChatRequest, RequestError
 from covey.envs import EnvError
@@ -30,8 +30,15 @@ from covey.types import Episode, Example, Message
 class _Exchange:
     """One request that has been answered."""
 
-    transcript: Transcript
-    """The prompt and the reply. Only that reply is in its loss mask."""
+    earlier: "_Exchange | None"
+    """The exchange whose tokens this one goes on from."""
+    tail: Transcript
+    """The transcript, from the last token of `earlier` on, which the template may have replaced.
+
+    With all their tokens, an episode's exchanges would take memory quadratic in its length.
+    """
+    length: int
+    """The number of tokens in the whole transcript."""
     tools: Schemas
     order: tuple[int, ...]
     """The length of the prompt, then the seed: a sort key in which a reply follows its history."""
@@ -41,6 +48,14 @@ class _Exchange:
     """How many requests had arrived when the reply ended."""
     context: Context
     """The context variables after the reply, in which a sampler may note who holds its KV cache."""
+
+    def transcript(self) -> Transcript:
+        """The prompt and the reply. Only that reply is in its loss mask."""
+        pieces, exchange = [], self.earlier
+        while exchange:
+            pieces.append(exchange.tail.tokens[:-1])
+            exchange = exchange.earlier
+        return self.tail.with_prefix(list(chain.from_iterable(reversed(pieces))))
 
 
 class AgentEpisode:
@@ -81,7 +96,8 @@ class AgentEpisode:
         if len(self._seeds) >= self._max_turns:
             cause = f"This episode has had the {self._max_turns} replies that it may have"
             raise self._refusal("max_turns_exceeded", f"{cause} (rollout.max_turns).")
-        transcript, context = self._prompt(request)
+        transcript, earlier = self._prompt(request)
+        context = earlier.context.copy() if earlier else copy_context()
         asked = derive(*transcript.tokens, str((request.max_tokens, request.stop)))
         # Identical requests get different seeds, so that they are independent samples.
         seed = next(each for n in count() if (each := derive(asked, n)) not in self._seeds)
@@ -96,7 +112,7 @@ class AgentEpisode:
             if isinstance(error, EnvError):
                 raise self._too_long(str(error)) from None
             raise
-        return self._record(request, transcript, seed, context)
+        return self._record(request, transcript, earlier, seed, context)
 
     def finish(self, result: AgentResult) -> Episode:
         """The episode of the replies so far, given how the agent function ended.
@@ -124,16 +140,16 @@ class AgentEpisode:
             return self._empty.conversation((), failure)
         # Of replies that were pending together, none is later than another.
         last = max(exchanges, key=lambda each: (each.arrivals, each.order))
-        episode = branched_episode([each.transcript for each in exchanges], last.transcript)
+        episode = branched_episode((each.transcript() for each in exchanges), last.transcript())
         turns = [replace(turn, reward=None) for turn in episode.turns]
         turns[-1] = replace(turns[-1], reward=result.reward, done=result.error is None)
         return replace(episode, turns=turns, tools=list(last.tools), failure=failure)
 
-    def _prompt(self, request: ChatRequest) -> tuple[Transcript, Context]:
-        """A transcript of the request's prompt, and the context variables to sample it in."""
+    def _prompt(self, request: ChatRequest) -> tuple[Transcript, _Exchange | None]:
+        """A transcript of the request's prompt, and any exchange whose tokens it goes on from."""
         earlier = self._continued(request)
-        if earlier and (transcript := self._after(earlier.transcript, request)):
-            return transcript, earlier.context.copy()
+        if earlier and (transcript := self._after(earlier.transcript(), request)):
+            return transcript, earlier
         try:
             tokens = self._tokenizer.conversation(self._example, request.messages, request.tools)
         except PromptTooLong as error:
@@ -142,7 +158,7 @@ class AgentEpisode:
             raise RequestError(400, "invalid_prompt", str(error), "messages") from None
         transcript = self._empty.fork()
         transcript.add_context(tokens, request.messages)
-        return transcript, copy_context()
+        return transcript, None
 
     def _continued(self, request: ChatRequest) -> _Exchange | None:
         """The exchange whose conversation is the longest unchanged beginning of the request's."""
@@ -152,11 +168,11 @@ class AgentEpisode:
 
         def closeness(exchange: _Exchange) -> tuple[int, bool, tuple[int, ...]]:
             # Replies with equal content may still differ in their reasoning or their calls' ids.
-            said = exchange.transcript.messages
+            said = exchange.tail.messages
             return len(said), messages[len(said) - 1 : len(said)] == said[-1:], exchange.order
 
         for exchange in sorted(self._exchanges, key=closeness, reverse=True):
-            said = exchange.transcript.messages
+            said = exchange.tail.messages
             if (
                 exchange.can_continue
                 and exchange.tools == request.tools
@@ -185,7 +201,12 @@ class AgentEpisode:
         return transcript
 
     def _record(
-        self, request: ChatRequest, transcript: Transcript, seed: int, context: Context
+        self,
+        request: ChatRequest,
+        transcript: Transcript,
+        earlier: _Exchange | None,
+        seed: int,
+        context: Context,
     ) -> ChatReply:
         """Keep a transcript that has just been given its reply, and return that reply."""
         [turn], text = transcript.turns, transcript.text
@@ -201,7 +222,14 @@ class AgentEpisode:
         prompt, tokens = transcript.tokens[: -turn.sampled], transcript.tokens[-turn.sampled :]
         self._exchanges.append(
             _Exchange(
-                transcript, request.tools, (len(prompt), seed), not stopped, self._arrivals, context
+                earlier=earlier,
+                tail=transcript.tail(earlier.length - 1 if earlier else 0),
+                length=len(transcript.tokens),
+                tools=earlier.tools if earlier else request.tools,  # Equal, so one copy is kept.
+                order=(len(prompt), seed),
+                can_continue=not stopped,
+                arrivals=self._arrivals,
+                context=context,
             )
         )
         logprobs, source = transcript.episode().logprobs, self._source

@@ -4,7 +4,7 @@ Tokens are only appended, and the conversation is never tokenized again. So each
 the ids that were sampled, in the context that it had.
 """
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import accumulate
@@ -66,6 +66,18 @@ class Transcript:
         fork.add_context(self.tokens, self.messages)
         fork.first_prompt_len = self.first_prompt_len
         return fork
+
+    def tail(self, start: int) -> "Transcript":
+        """This transcript without the first `start` tokens of its context, to save memory."""
+        tail = copy(self)
+        tail.tokens, tail._mask = self.tokens[start:], self._mask[start:]
+        return tail
+
+    def with_prefix(self, tokens: list[int]) -> "Transcript":
+        """The whole transcript, from its `tail` and the tokens that were left out."""
+        whole = copy(self)
+        whole.tokens, whole._mask = tokens + self.tokens, [0] * len(tokens) + self._mask
+        return whole
 
     def leads_to(self, later: "Transcript") -> bool:
         """Whether the context of the later transcript's replies begins with all these tokens."""
@@ -143,7 +155,7 @@ AddReply = Callable[[Transcript, ReplyOptions], Coroutine[Any, Any, None]]
 """Adds the next reply to a transcript: a sampled one, or the row's reference response."""
 
 
-def branched_episode(replies: Sequence[Transcript], last: Transcript) -> Episode:
+def branched_episode(replies: Iterable[Transcript], last: Transcript) -> Episode:
     """Join transcripts of one reply each, shortest context first, into as few branches as may be.
 
     `last` is the one whose text, messages and parts are the episode's.
