@@ -99,6 +99,13 @@ def test_the_usual_forms_of_an_address(server, given, path):
     assert asked.request.query == ({"version": "2"} if "?" in given else {})
 
 
+def test_a_judge_on_this_machine_is_not_asked_through_the_environments_proxy(server, monkeypatch):
+    with serving(lambda request: (403, {})) as proxy:
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        assert grade_texts(server.grader(), ["abc"]) == [0.3]
+
+
 def test_a_rank_is_the_share_of_distinct_others_beaten(server):
     rng, grader = random.Random(0), server.grader(mode="rank")
     for size in (2, 3, 8, 30):

@@ -25,6 +25,7 @@ from covey.envs.calls import TIMED_OUT, EnvError
 from covey.envs.tools import DescribedTool
 from covey.envs.wrappers import checked_reward, opening, row_seed
 from covey.errors import InputError, suggest
+from covey.runtime.hosts import is_loopback
 from covey.types import Example, Message, Step
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 _MOST_MESSAGE_BYTES = 100 * 2**20
 _RETRY_SECONDS = 0.5
 """How often a full server is asked again, in case another client has left it."""
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 Json = dict[str, Any]
 
@@ -65,7 +65,7 @@ class OpenEnvServer:
         self.action_field = action
         self.shown_fields = [observation] if isinstance(observation, str) else observation
         self._headers = dict(headers or {})
-        self._use_proxy = self._url.host not in _LOOPBACK
+        self._use_proxy = not is_loopback(self._url.host)
         self._action_schema: Json | None = None
         self._sessions = 0
         self._last_session_ended = 0.0

@@ -22,6 +22,7 @@ from covey.rewards.failures import Member
 from covey.rewards.function import RewardCall
 from covey.rewards.judge_prompt import JudgePrompt, UnreadableVerdict, render_attempt, render_task
 from covey.runtime.credentials import masked
+from covey.runtime.hosts import is_loopback
 
 _TIED = 0.5
 """The rank score of an attempt that ties with all the others."""
@@ -61,6 +62,7 @@ class Judge:
         base = httpx.URL(url)
         path = base.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self._url = base.copy_with(path=f"{path}/chat/completions")
+        self._use_proxy = not is_loopback(base.host)  # A proxy's localhost is another machine.
         self._body = {**(request or {}), "model": model}
         self._rubric, self._retries = rubric, retries
         self._key = _api_key(api_key_env) if api_key_env else None
@@ -116,7 +118,9 @@ class Judge:
         timeout = httpx.Timeout(None, connect=_SECONDS_TO_CONNECT)
         try:
             # A client belongs to one event loop, and a reward in process may be called on several.
-            async with httpx.AsyncClient(verify=self._tls, timeout=timeout) as client:
+            async with httpx.AsyncClient(
+                verify=self._tls, timeout=timeout, trust_env=self._use_proxy
+            ) as client:
                 body = self._body | {"messages": prompt.messages()}
                 response = await client.post(self._url, json=body, headers=headers)
         except httpx.TransportError as error:

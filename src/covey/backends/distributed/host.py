@@ -34,6 +34,7 @@ from covey.kernels import hardware
 from covey.models.sharding import lockstep
 from covey.models.sharding.layout import Layout, Mesh
 from covey.runtime import rpc
+from covey.runtime.hosts import is_loopback
 from covey.types import Logprobs, TrainSequence, Weights
 
 _SAMPLER_FACTS = ("sampler_precision", "cuda_graphs")
@@ -233,7 +234,7 @@ class Host:
 
     def _meet(self, address: str, port: int, rank: int) -> Mesh:
         """Create every process group, so that a fault of the network shows before any loading."""
-        if network.is_loopback(address):
+        if is_loopback(address):
             os.environ.update(network.LOOPBACK_COLLECTIVES)
         device, layout = self._device, self._role.layout
         # The driver gives up first, and says why.

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.errors import InputError
+from covey.runtime.hosts import is_loopback
 
 LOOPBACK = "127.0.0.1"
 
@@ -39,11 +40,6 @@ HANDSHAKE_ERRORS = (OSError, EOFError, ValueError, AssertionError, Authenticatio
 
 _SHORTEST_SECRET = 16
 _LONGEST_TEMPORARY_FOLDER = 70  # The whole path of a Unix socket may have 103 bytes.
-
-
-def is_loopback(address: str) -> bool:
-    """Whether an address is loopback as written. Many nodes resolve their own name to loopback."""
-    return address in ("localhost", "::1") or address.startswith("127.")
 
 
 def listener(address: str, port: int = 0) -> socket.socket:

@@ -17,6 +17,7 @@ from covey.config.sections import SamplerSettings
 from covey.errors import InputError, RunError
 from covey.models.source import ModelSource
 from covey.runtime.credentials import redact
+from covey.runtime.hosts import is_loopback
 from covey.runtime.processes import ChildProcess
 
 DEV_MODE = "VLLM_SERVER_DEV_MODE"
@@ -56,7 +57,7 @@ class ServerProcess:
         self._environment = {"VLLM_NO_USAGE_STATS": "1", **variables, **inherited}
         # vLLM's workers talk on the machine's public address unless told otherwise.
         chosen = "VLLM_HOST_IP" in inherited or "VLLM_HOST_IP" in command
-        one_machine = network.is_loopback(server.address.host) and not _MULTI_NODE.search(command)
+        one_machine = is_loopback(server.address.host) and not _MULTI_NODE.search(command)
         if one_machine and not chosen:
             self._environment |= {"VLLM_HOST_IP": network.LOOPBACK, **network.LOOPBACK_COLLECTIVES}
         self._log = logs / f"{socket.gethostname()}-{server.address.port}.log"
@@ -181,7 +182,7 @@ def _with_one_api_server(command: str) -> str:
 def _with_host(command: str, url: str) -> str:
     """Add `--host` for a server on loopback, since vLLM's default is every interface."""
     host = parse_url(url).host
-    if _HOST_FLAG.search(command) or not network.is_loopback(host):
+    if _HOST_FLAG.search(command) or not is_loopback(host):
         return command
     flag = f"--host {network.LOOPBACK if host == 'localhost' else shlex.quote(host)}"
     if _PORT_FLAG.search(command):  # Beside the port, since a pipe or a comment may follow.
