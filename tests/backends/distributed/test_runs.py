@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import runs, tiny
+from tests.agent_functions import branching
 from tests.backends.distributed import support
 from tests.backends.distributed.support import assert_same_update, layout, saved, train
 from tests.contracts.harness import Offer
@@ -61,6 +62,15 @@ def test_two_ranks_and_one_group_with_a_gradient(tiny_model, tmp_path):
     found = train(tiny_model(), tmp_path / "ranks", case, learner={"workers": 2})
     for step in (1, 2):
         assert len({line["group"] for line in runs.rollouts(found, step) if line["advantage"]}) == 1
+    assert_same_update(saved(tmp_path / "ranks", 2), saved(tmp_path / "alone", 2), start)
+
+
+def test_two_ranks_sample_and_learn_an_agents_branches_as_one_process_does(tiny_model, tmp_path):
+    case = {"agent": branching, "rewards": [], "rollout": {"prompts": 2, "group_size": 2}}
+    start = support.starting_weights(tiny_model(), tmp_path / "start", case)
+    train(tiny_model(), tmp_path / "alone", case)
+    found = train(tiny_model(), tmp_path / "ranks", case, learner={"workers": 2})
+    assert [(line["branches/mean"], line["failed"]) for line in found.metrics] == [(3, 0)] * 2
     assert_same_update(saved(tmp_path / "ranks", 2), saved(tmp_path / "alone", 2), start)
 
 

@@ -27,6 +27,7 @@ from covey.errors import InputError, RunError
 from covey.models.lora import to_peft_keys
 from covey.training import export
 from tests import runs, serving, tiny
+from tests.agent_functions import branching
 from tests.contracts.harness import Offer, Subject, plain_scores
 from tests.contracts.learner import LearnerContract, StartContract
 from tests.contracts.sampler import SamplerContract
@@ -121,8 +122,9 @@ class TestStart(StartContract):
             "teachers": [{"base": True}],
             "algorithm": {"mismatch": "none"},
         },
+        {"agent": branching, "rewards": [], "rollout": {"prompts": 2, "group_size": 2}},
     ],
-    ids=["centering", "kl", "turns and a teacher"],
+    ids=["centering", "kl", "turns and a teacher", "an agent's branches"],
 )
 def test_a_run_is_the_built_in_run(train, settings, caplog):
     remote, local = train("remote", **settings), train("local", sampler={}, learner={}, **settings)

@@ -30,6 +30,7 @@ from covey.errors import InputError
 from covey.models.source import inspect_model
 from covey.types import NO_TOKEN, Request, Sampling, Weights
 from tests import runs
+from tests.agent_functions import branching
 from tests.backends.vllm.stand_in import StandIn
 from tests.backends.vllm.test_completions import assert_read_alike
 from tests.contracts.harness import Offer
@@ -199,6 +200,14 @@ def test_a_run_keeps_its_gap_small_across_weight_syncs(served, tmp_path, rank):
     assert moved > 5 * gap + 0.01, "the weights must move, or a lost sync would not show"
     assert len(call(served.url, "/v1/models")["data"]) == 1
     assert not (tmp_path / "run" / ".vllm").exists()
+
+
+def test_an_agents_branches_are_learnt_in_the_context_that_the_server_had(served, tmp_path):
+    given = {"agent": branching, "rewards": [], "rollout": {"prompts": 2, "group_size": 2}}
+    run = runs.train(served.folder, tmp_path / "run", sampler=through(served), **given)
+    for line in run.metrics:
+        assert (line["turns/mean"], line["failed"]) == (5, 0) and line["branches/mean"] >= 3
+        assert line["gap/abs_max"] < served.tolerance
 
 
 @pytest.mark.parametrize(
