@@ -133,6 +133,7 @@ def test_an_episode_behind_a_blocked_loop_can_start_again_on_its_own(released):
     assert (bad.timed_out, good.reward) == (True, 1)
 
 
+@pytest.mark.backends
 def test_calls_that_hang_in_threads_leave_threads_for_other_episodes(released):
     async def solve(base_url, api_key, bad):
         return await asyncio.to_thread(released.wait if bad else lambda: 1)
@@ -141,6 +142,7 @@ def test_calls_that_hang_in_threads_leave_threads_for_other_episodes(released):
     assert all(each.timed_out for each in bad) and good.reward == 1
 
 
+@pytest.mark.backends
 def test_waiting_for_the_model_does_not_count_against_the_timeout():
     async def slow(request):
         await asyncio.sleep(0.8)

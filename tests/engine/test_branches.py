@@ -51,8 +51,8 @@ def assert_learns_as_plain(built, folder, preset):
         ("llama", 24, 1),
         ("llama", 12, 20),
         ("bloom", 24, 1),
-        ("qwen3_5_text", 24, 1),
-        ("qwen3_5_text", 999, 1),
+        pytest.param("qwen3_5_text", 24, 1, marks=pytest.mark.backends),
+        pytest.param("qwen3_5_text", 999, 1, marks=pytest.mark.backends),
     ],
 )
 def test_the_gradient_is_that_of_each_request_alone_whatever_fits_in_a_micro_batch(

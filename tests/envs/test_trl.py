@@ -138,6 +138,7 @@ def test_a_reward_that_needs_environments_names_the_cause_without_them():
         graded(play("a", ROW), lambda environments: [0])
 
 
+@pytest.mark.backends
 def test_a_run_reuses_instances_on_their_own_threads_once_they_are_graded(tiny_model, tmp_path):
     built = []
 
@@ -163,6 +164,7 @@ def test_a_run_reuses_instances_on_their_own_threads_once_they_are_graded(tiny_m
     assert len(built) == 12
 
 
+@pytest.mark.backends
 def test_a_run_with_nothing_to_score_it_is_refused(tiny_model, tmp_path):
     model = tiny_model(max_position_embeddings=2048)
     with pytest.raises(InputError, match="Give the class a get_reward"):

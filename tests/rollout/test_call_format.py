@@ -25,11 +25,8 @@ from tests.rollout.test_agent import Direct
 from tests.rollout.test_parsing import RESPONSE_TEMPLATE, chat_of
 from tests.rollout.test_real_templates import ASK, FOLDER, NAMES, Says, model_of, shown
 
-FAMILIES = {
-    *("deepseekv4_1_flash", "gemma4_v10", "glm5", "gptoss", "inkling", "lfm2_2_5", "llama3_1"),
-    *("mistral_large_4", "muse_spark", "olmo3_instruct", "qwen3", "qwen3_5_think"),
-}
-"""One template for each way to write calls. The others are tested with the back ends."""
+FAMILIES = {"gemma4_v10", "glm5", "gptoss", "mistral_large_4", "olmo3_instruct", "qwen3_5_think"}
+"""The main ways to write calls. The other templates are tested with the back ends."""
 EVERY_TEMPLATE = [
     pytest.param(name, marks=() if name in FAMILIES else pytest.mark.backends)
     for name in NAMES

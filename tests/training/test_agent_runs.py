@@ -29,7 +29,7 @@ def train(model, out, **overrides):
     return runs.train(model, out, **{"steps": 1, "rewards": []} | overrides)
 
 
-@pytest.mark.parametrize("family", ["llama", "bloom"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("bloom", marks=pytest.mark.backends)])
 def test_the_gradient_of_an_episode_that_continues_forks_and_rewrites_is_plain_autograd(
     tiny_model, tmp_path, family
 ):
@@ -58,6 +58,7 @@ def test_the_gradient_of_an_episode_that_continues_forks_and_rewrites_is_plain_a
     assert (metrics["turns/mean"], metrics["branches/mean"], metrics["failed"]) == (5, 3, 0)
 
 
+@pytest.mark.backends
 def test_the_sampler_computes_each_token_of_five_turns_once(tiny_model, tmp_path, monkeypatch):
     entered = spy_after_probe(monkeypatch, FusedDecoder, "embed")
     passes = spy_after_probe(monkeypatch, FusedDecoder, "__call__")
@@ -88,6 +89,7 @@ def test_an_agent_that_raises_or_hangs_fails_only_its_own_episode(tiny_model, tm
     assert [line["reward"] > 1 for line in lines if "failure" not in line] == [True] * 2
 
 
+@pytest.mark.backends
 def test_an_agent_that_runs_into_a_limit_scores_no_more_than_the_worst(tiny_model, tmp_path):
     def endless(base_url, api_key, messages, answer):
         return -1 - chatting(base_url, api_key, messages, turns=3 if answer == "3" else 1)
@@ -100,6 +102,7 @@ def test_an_agent_that_runs_into_a_limit_scores_no_more_than_the_worst(tiny_mode
     assert (run.metrics[0]["env/unfinished"], run.metrics[0]["failed"]) == (pytest.approx(1 / 3), 0)
 
 
+@pytest.mark.backends
 def test_an_agent_that_returns_none_is_scored_by_the_rewards(tiny_model, tmp_path):
     def unscored(base_url, api_key, messages):
         chatting(base_url, api_key, messages, turns=2)
@@ -110,6 +113,7 @@ def test_an_agent_that_returns_none_is_scored_by_the_rewards(tiny_model, tmp_pat
         train(tiny_model(), tmp_path / "unscored", agent=unscored)
 
 
+@pytest.mark.backends
 def test_sft_gives_the_agent_the_reference_replies(tiny_model, tmp_path):
     data = {"train": [{"prompt": "1", "response": ["c", "dd"]}]}
     agent, sft = {"name": chatting, "options": {"turns": 2}}, {"preset": "sft"}
@@ -121,6 +125,7 @@ def test_sft_gives_the_agent_the_reference_replies(tiny_model, tmp_path):
     assert tiny.tokenizer().decode(said) == "c<turn></s>dd<turn></s>"
 
 
+@pytest.mark.backends
 def test_a_resumed_run_samples_the_same_tokens_however_its_requests_are_batched(
     tiny_model, tmp_path
 ):
@@ -134,6 +139,7 @@ def test_a_resumed_run_samples_the_same_tokens_however_its_requests_are_batched(
     torch.testing.assert_close(runs.trained_tensors(whole), runs.trained_tensors(parts))
 
 
+@pytest.mark.backends
 def test_a_run_keeps_its_agent_for_evaluation_and_a_resume_notices_an_edit(tiny_model, tmp_path):
     file, out = tmp_path / "mine.py", tmp_path / "run"
     file.write_text(FILE)
@@ -156,6 +162,7 @@ def seen(prompt, messages, completion_ids, env_info):
 """
 
 
+@pytest.mark.backends
 def test_branches_are_logged_and_a_saved_evaluation_is_graded_again_alike(tiny_model, tmp_path):
     (file := tmp_path / "seen.py").write_text(SEEN)
     rewards = [{"name": f"{file}:seen", "weight": 0, "in_process": True}]

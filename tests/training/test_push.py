@@ -205,6 +205,7 @@ def test_a_failed_upload_says_why_and_keeps_the_folder(hub, run, tmp_path, capsy
     assert not hub.repositories["me/sums"].files
 
 
+@pytest.mark.backends
 def test_a_run_from_a_loaded_model_pushes_no_stray_file_or_path(hub, tmp_path):
     model, tokenizer = tiny.model(), tiny.tokenizer()
     model.config.vision = {"tower_path": str(tmp_path / "tower"), "size": 3}
