@@ -18,8 +18,12 @@ if TYPE_CHECKING:
 def start(spec: BackendSpec, resources: ExitStack) -> Backend:
     """Start the sampler and the learner. Closing `resources` stops every process started here."""
     from covey.backends.distributed import planning
+    from covey.backends.spec import capabilities, no_images
 
     sampler, learner = spec.settings.sampler, spec.settings.learner
+    for section in (sampler, learner):
+        if spec.images and not capabilities(section).images:
+            raise no_images(section.backend)
     if "tinker" in (sampler.backend, learner.backend):
         from covey.backends import tinker
 

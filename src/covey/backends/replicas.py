@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from covey.images import keyed
 from covey.types import Request
 
 AFFINITY_SLACK = 8
@@ -94,4 +95,4 @@ class BalancedPlacement(Generic[R]):
 
 def prefix_key(request: Request) -> int:
     """A hash of an episode's first prompt, which its later turns and its group's episodes share."""
-    return hash(request.prompt[: request.shared_prefix_len or None])
+    return hash(keyed(request.prompt[: request.shared_prefix_len or None], request.images))

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from covey.config.sections import HOSTED_BACKENDS, LearnerSettings, SamplerSettings
+from covey.errors import InputError
 
 if TYPE_CHECKING:
     from covey.config.settings import Settings
     from covey.contracts import Learner, Sampler
+    from covey.images import Image
     from covey.models.source import ModelSource
     from covey.types import Sampling
 
@@ -33,19 +35,29 @@ class Capabilities:
     """The workers run on a cluster, which `learner.address` names."""
     hosted: bool = False
     """A service both samples and learns, and keeps the checkpoints' tensors."""
+    images: bool = True
+    """Prompts and observations may have images."""
 
 
 _CAPABILITIES = {
     "builtin": Capabilities(shares_learner_model=True, builtin_engine=True),
     "ray": Capabilities(builtin_engine=True, joins_cluster=True),
     "vllm": Capabilities(standalone_sampler=True),
-    **{name: Capabilities(hosted=True) for name in HOSTED_BACKENDS},
+    **{name: Capabilities(hosted=True, images=False) for name in HOSTED_BACKENDS},
 }
 
 
 def capabilities(section: SamplerSettings | LearnerSettings) -> Capabilities:
     """The capabilities of the back end that the `sampler` or `learner` section names."""
     return _CAPABILITIES[section.backend]
+
+
+def no_images(backend: str) -> InputError:
+    """The refusal of a back end that cannot take the image of a row or of an observation."""
+    return InputError(
+        f'The run has an image, and the back end "{backend}" takes only text. Set sampler.backend '
+        'and learner.backend to "builtin".'
+    )
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,13 @@ class BackendSpec:
     """The episodes that one step samples, in the stage that has the fewest."""
     samples: bool = True
     """False for a job that only learns, whose ranks need no weights to sample with."""
+    first_image: Image | None = None
+    """The first image in the run's rows, with which a back end can be tried."""
+
+    @property
+    def images(self) -> bool:
+        """Whether any row has an image. Even if none has, an observation may bring one."""
+        return self.first_image is not None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from covey.config import stored
 from covey.config.settings import Settings
 from covey.contracts import Progress
 from covey.errors import InputError
+from covey.images import Image, images_in
 from covey.models.identity import Identity, labelled
 from covey.models.source import ModelSource
 from covey.monitor.live import RunMonitor
@@ -177,7 +178,15 @@ def backend_spec(settings: Settings, plan: Plan, memory: int | None = None) -> B
         precision=sampler_precision(settings),
         memory=memory,
         episodes=min(stage.prompts * stage.settings.rollout.group_size for stage in stages),
+        first_image=next((image for stage in stages for image in _images(stage)), None),
     )
+
+
+def _images(stage: Stage) -> Iterator[Image]:
+    """The images in a stage's prompts, also the held-out ones."""
+    held_out = stage.evaluator.sets.values() if stage.evaluator else ()
+    for examples in (stage.examples, *held_out):
+        yield from images_in(message for example in examples for message in example.messages)
 
 
 def summary(settings: Settings, plan: Plan, backend: Backend) -> dict[str, str]:

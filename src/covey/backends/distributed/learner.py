@@ -14,6 +14,7 @@ from torch import Tensor
 
 from covey.backends.distributed.workers import WorkerGroup
 from covey.contracts import Loss
+from covey.images import keyed
 from covey.kernels.prefix_tree import Bundle, sorted_bundles
 from covey.maths.loss import MinibatchLoss
 from covey.models.sharding.layout import Layout
@@ -96,7 +97,8 @@ class RemoteLearner:
         if not batch:
             return []
         layout = self._layout
-        episodes = [[tuple(seq.tokens[branch]) for branch in seq.branches] for seq in batch]
+        keys = ((keyed(seq.tokens, seq.images), seq.branches) for seq in batch)
+        episodes = [[tokens[branch] for branch in branches] for tokens, branches in keys]
         shares = split_batch(episodes, layout.data_parallel, as_trees=self._as_trees)
         if layout.splits_model:
             shares += [[]] * (layout.data_parallel - len(shares))

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from covey.backends.spec import no_images
 from covey.engine.branches import input_tokens, join_branches, scored_positions, split_branches
 from covey.runtime.notices import warn
 from covey.types import NO_TOKEN, Logprobs, Sampling, TrainSequence
@@ -30,6 +31,8 @@ class DatumBatch:
     """A batch as the SDK's `data`, none of which has more than `max_bytes`."""
 
     def __init__(self, batch: Sequence[TrainSequence], max_bytes: int) -> None:
+        if any(sequence.images for sequence in batch):
+            raise no_images("tinker")
         self._branches = [
             [(branch, _to_data(branch, max_bytes)) for branch in split_branches(sequence)]
             for sequence in batch

@@ -15,9 +15,10 @@ from tinker.types.topk_logprobs import MASK_LOGPROB
 from torch import Tensor
 from torch.nn import functional
 
+from covey.backends.spec import no_images
 from covey.backends.tinker.connection import failure_message, is_refusal
 from covey.errors import InputError, RunError
-from covey.types import NO_TOKEN, Completion, Finish, Metrics, Request, TopK, Weights
+from covey.types import NO_TOKEN, Completion, Finish, ImageSpan, Metrics, Request, TopK, Weights
 
 
 def _is_transient(error: BaseException) -> bool:
@@ -72,6 +73,8 @@ class TinkerSampler:
         if self._weights is None or request.version != self._weights.version:
             loaded = self._weights and self._weights.version
             raise ValueError(f"Weights {request.version} were asked for, not {loaded}.")
+        if request.images:
+            raise no_images("tinker")
         client, sampling = self._weights.client, request.sampling
         stop: list[Any] = list(request.stop) or sorted(self._end_tokens)
         parameters = tinker.SamplingParams(
@@ -102,7 +105,15 @@ class TinkerSampler:
             head = await self._top_k_by_second_pass(client, request, tokens, logprobs, allowed)
         return Completion(tokens, logprobs, None, head, finish, request.version)
 
-    async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
+    async def score(
+        self,
+        tokens: Sequence[int],
+        mask: Sequence[int],
+        temperature: float,
+        images: Sequence[ImageSpan] = (),
+    ) -> Tensor:
+        if images:
+            raise no_images("tinker")
         if self._weights is None or temperature != 1:
             raise ValueError("Tinker scores only loaded weights, and only at temperature 1.")
         if not any(mask):
