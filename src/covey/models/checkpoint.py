@@ -118,7 +118,7 @@ class TrainedModel:
             return
         # The frozen weights in memory may have been rounded, so those of the files are used.
         policy = self._policy(self._open_start(torch.float32), {})
-        export.save_whole(policy, source, folder if self._is_first_rank else None)
+        export.save_whole(policy, folder if self._is_first_rank else None)
 
     @property
     def _is_first_rank(self) -> bool:

@@ -50,13 +50,13 @@ def save_in_dtype(
     name = str(stored).removeprefix("torch.") if dtype == "auto" else dtype
     wanted = getattr(torch, name)
     if name in (sampled_in, "float32") or rounding_error(policy, wanted) <= MAX_ROUNDING_ERROR:
-        save_whole(policy, source, folder, wanted)
+        save_whole(policy, folder, wanted)
         return name
     loss = f"rounding to {name} undoes part of the training"
     if dtype != "auto":
-        save_whole(policy, source, folder, wanted)
+        save_whole(policy, folder, wanted)
         return f"{name}, although {loss}"
-    save_whole(policy, source, folder, torch.float32, exact_in=stored)
+    save_whole(policy, folder, torch.float32, exact_in=stored)
     return f"float32, since {loss}"
 
 
@@ -72,30 +72,47 @@ def rounding_error(policy: MergedPolicy, dtype: torch.dtype) -> float:
 
 def save_whole(
     policy: MergedPolicy,
-    source: ModelSource,
     folder: Path | None,
     dtype: torch.dtype = torch.float32,
     exact_in: torch.dtype | None = None,
 ) -> None:
-    """Write a policy to be loaded in `dtype`, with its config and the source's processor files.
+    """Write a policy to be loaded in `dtype`, with its config.
 
     A tensor that the smaller type `exact_in` holds exactly, such as a frozen one, is stored in it.
     Of a split model's ranks, all but the one that writes pass no `folder`.
     """
     cast = partial(_narrowed, dtype=dtype, exact_in=exact_in or dtype)
-    write = partial(_write, policy, source, folder, dtype) if folder else None
+    write = partial(_write, policy, folder, dtype) if folder else None
     policy.send(write, cast)
 
 
 def copy_whole(source: ModelSource, folder: Path) -> None:
     """Copy a saved model's weights, configs and code, but nothing else that is in its folder."""
     patterns = ["model*.safetensors", "model.safetensors.index.json", "config.json"]
-    patterns += ["generation_config.json", *_PROCESSOR_FILES]
+    patterns.append("generation_config.json")
     if getattr(source.config, "auto_map", None):
         patterns.append("*.py")
     for pattern in patterns:
         for file in Path(source.name).glob(pattern):
             copyfile(file, folder / file.name)
+
+
+def save_processor(source: ModelSource, folder: Path, *, with_template: bool) -> None:
+    """Save a multimodal model's processor, with the run's options. Save the tokenizer after it.
+
+    `with_template` keeps any chat template of the processor's, which overrules the tokenizer's.
+    """
+    names = ["chat_template.json"] if with_template else []
+    if source.processor_options or source.given_processor is not None:
+        source.processor.save_pretrained(folder)
+    else:  # Loading the processor may take packages that a run on text does not have.
+        names += _PROCESSOR_FILES
+    is_multimodal = source.config.get_text_config() is not source.config
+    if is_multimodal and source.module is None and source.given_processor is None:
+        holder = source.processor_holder
+        for name in names:
+            if file := hub.optional_file(holder, source.commits.get(holder), name):
+                copyfile(file, folder / name)
 
 
 def remove_local_paths(folder: Path) -> None:
@@ -114,13 +131,7 @@ def remove_local_paths(folder: Path) -> None:
             file.write_text(json.dumps(cleaned, indent=2) + "\n")
 
 
-def _write(
-    policy: MergedPolicy,
-    source: ModelSource,
-    folder: Path,
-    dtype: torch.dtype,
-    tensors: NamedTensors,
-) -> None:
+def _write(policy: MergedPolicy, folder: Path, dtype: torch.dtype, tensors: NamedTensors) -> None:
     if isinstance(policy.start.model, PlainModel):  # `load_model` of safetensors reads one file.
         tensor_files.write(dict(tensors), folder / SAFE_WEIGHTS_NAME)
         return
@@ -132,10 +143,6 @@ def _write(
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     config.save_pretrained(folder)
     write_shards(tensors, folder)
-    is_multimodal = source.config.get_text_config() is not source.config
-    for name in _PROCESSOR_FILES if is_multimodal and source.module is None else ():
-        if file := hub.optional_file(source.name, source.commit, name):
-            copyfile(file, folder / name)
 
 
 def _in_float32(_name: str, tensor: Tensor) -> Tensor:

@@ -84,7 +84,7 @@ class ModelSource:
                 f"tokenizer: {self.name} needs its processor to take images. Give the processor "
                 "in place of the tokenizer."
             )
-        name = self._processor_holder
+        name = self.processor_holder
         return load_processor(
             name,
             self.commits.get(name),
@@ -95,7 +95,7 @@ class ModelSource:
         )
 
     @property
-    def _processor_holder(self) -> str:
+    def processor_holder(self) -> str:
         """The last adapter that was saved with the processor it was trained under, or the model."""
         return [self.name, *filter(saved_files, self.adapters)][-1]
 
@@ -140,7 +140,7 @@ class ModelSource:
         table["model: end tokens"] = identity.short(self.end_tokens)
         if self.given_processor is not None:
             table["processor"] = identity.short(self.given_processor.to_dict())
-        elif files := saved_files(self._processor_holder):
+        elif files := saved_files(self.processor_holder):
             table["processor"] = identity.short([file.read_bytes().split() for file in files])
         return table | labelled("tokenizer", identity.of_tokenizer(self.tokenizer))
 

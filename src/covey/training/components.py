@@ -17,6 +17,7 @@ from covey.data.fingerprints import without_trained
 from covey.data.messages import has_prompt
 from covey.envs import Environment, environment
 from covey.errors import InputError, RunError
+from covey.models.export import save_processor
 from covey.models.source import ModelSource, inspect_model
 from covey.rewards import Grader
 from covey.rollout import references
@@ -277,7 +278,8 @@ def longest_reference(
 
 
 def save_tokenizer(source: ModelSource, chat: ChatTokenizer, folder: Path) -> None:
-    """Save the tokenizer with the chat template that the model was trained under."""
+    """Save the tokenizer and any processor, as the model was trained under them."""
     tokenizer = copy.copy(source.tokenizer)
+    save_processor(source, folder, with_template=chat.template.source == tokenizer.chat_template)
     tokenizer.chat_template = chat.template.source
     tokenizer.save_pretrained(folder)

@@ -114,7 +114,7 @@ def export(settings: Settings, checkpoint: Checkpoint, folder: Path, dtype: str 
             copy_whole(source, into)
         elif needed is None:
             policy = MergedPolicy(open_start(source, torch.float32))
-            save_whole(policy, source, into, getattr(torch, written))
+            save_whole(policy, into, getattr(torch, written))
         else:
             policy = saved_policy(source, lora, checkpoint.path, nf4=bool(settings.quantize))
             written = save_in_dtype(policy, source, into, dtype, sampled_in)
