@@ -120,6 +120,24 @@ def text_of(content: str | Sequence[Mapping[str, Any]], image: str = "") -> str:
     return "\n".join(filter(None, texts))
 
 
+def joined(contents: Iterable[Any], separator: str = "") -> Any:
+    """Join messages' contents as `str.join` would. The result is text unless one has an image."""
+    parts: list[dict[str, Any]] = [{"type": "text", "text": ""}]
+    for index, content in enumerate(contents):
+        new = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+        for part in [{"type": "text", "text": separator if index else ""}, *new]:
+            if part["type"] == parts[-1]["type"] == "text":
+                parts[-1] = {"type": "text", "text": parts[-1]["text"] + part["text"]}
+            else:
+                parts.append(part)
+    return parts[0]["text"] if len(parts) == 1 else [p for p in parts if p.get("text") != ""]
+
+
+def moved(spans: Iterable[ImageSpan], offset: int) -> tuple[ImageSpan, ...]:
+    """The spans after their tokens have moved by `offset` places."""
+    return tuple(ImageSpan(span.image, span.start + offset, span.end + offset) for span in spans)
+
+
 def as_image(value: Any, folder: Path | None = None) -> Image:
     """Make an `Image` of a path, bytes, a data URL, a PIL image or a `datasets` image feature.
 

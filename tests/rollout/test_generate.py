@@ -178,7 +178,7 @@ def test_an_opening_can_be_reworded_with_its_tools(template):
     settings = {"env": "calculator", "template": template}
     [episode] = play("7", **settings)
     [other] = play("7", {"prompt": "<think>hint", "answer": "7"}, **settings)
-    reworded = player(**settings).reworded(examples()[0], episode, "<think>hint")
+    reworded = player(**settings).reworded(examples()[0], episode, "<think>hint").tokens
     assert list(reworded) == other.tokens[: other.mask.index(1)]
 
 
@@ -186,5 +186,5 @@ def test_an_opening_can_be_reworded_with_its_tools(template):
 @pytest.mark.parametrize("overlong", ["cut", "error"])
 def test_a_reworded_opening_is_not_held_to_the_students_limit(env, overlong):
     hint, data = "hint " + "x" * 9000, {"max_prompt_tokens": 40, "overlong": overlong}
-    reworded = player(env=env, data=data).reworded(examples()[0], None, hint)
+    reworded = player(env=env, data=data).reworded(examples()[0], None, hint).tokens
     assert decode(reworded) == f"{START}user\n{hint}{END}\n{START}assistant\n"

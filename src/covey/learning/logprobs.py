@@ -50,7 +50,9 @@ def _untruncated_sequence(episode: Episode, sampling: Sampling) -> TrainSequence
     """An episode for a model that did not sample it: no truncation, and no replayed experts."""
     targets = torch.tensor(episode.completion_ids)[:, None]
     plain, starts = Sampling(sampling.temperature), episode.branch_starts
-    return TrainSequence(episode.tokens, episode.mask, targets, plain, branch_starts=starts)
+    return TrainSequence(
+        episode.tokens, episode.mask, targets, plain, branch_starts=starts, images=episode.images
+    )
 
 
 def _annotate(

@@ -15,6 +15,7 @@ from itertools import chain, count
 from covey.agents import AgentResult, ChatReply, ChatRequest, RequestError
 from covey.envs import EnvError
 from covey.envs.session import report_failure
+from covey.images import keyed
 from covey.models.source import ModelSource
 from covey.rollout.chat_messages import begins_with, reply_message
 from covey.rollout.template import Schemas, prefill
@@ -98,7 +99,8 @@ class AgentEpisode:
             raise self._refusal("max_turns_exceeded", f"{cause} (rollout.max_turns).")
         transcript, earlier = self._prompt(request)
         context = earlier.context.copy() if earlier else copy_context()
-        asked = derive(*transcript.tokens, str((request.max_tokens, request.stop)))
+        identity = keyed(transcript.tokens, transcript.images)
+        asked = derive(*identity, str((request.max_tokens, request.stop)))
         # Identical requests get different seeds, so that they are independent samples.
         seed = next(each for n in count() if (each := derive(asked, n)) not in self._seeds)
         number = len(self._seeds)
@@ -151,13 +153,13 @@ class AgentEpisode:
         if earlier and (transcript := self._after(earlier.transcript(), request)):
             return transcript, earlier
         try:
-            tokens = self._tokenizer.conversation(self._example, request.messages, request.tools)
+            prompt = self._tokenizer.conversation(self._example, request.messages, request.tools)
         except PromptTooLong as error:
             raise self._too_long(str(error).removeprefix(f"{error.kind}: ")) from None
         except EnvError as error:
             raise RequestError(400, "invalid_prompt", str(error), "messages") from None
         transcript = self._empty.fork()
-        transcript.add_context(tokens, request.messages)
+        transcript.add_context(prompt.tokens, request.messages, prompt.images)
         return transcript, None
 
     def _continued(self, request: ChatRequest) -> _Exchange | None:
@@ -197,7 +199,7 @@ class AgentEpisode:
         transcript = earlier.fork()
         if observation.replaces_end_token:
             transcript.drop_prompt_end(1)
-        transcript.add_context(observation.tokens, added)
+        transcript.add_context(observation.tokens, added, observation.images)
         return transcript
 
     def _record(

@@ -12,11 +12,12 @@ from covey.contracts import Sampler
 from covey.data.messages import has_prompt, last_question
 from covey.envs import EnvError, Environment
 from covey.errors import InputError
+from covey.images import images_in, joined
 from covey.rewards.arguments import first_reply
 from covey.rollout import references
 from covey.rollout.agent import AgentEpisode
 from covey.rollout.template import Schemas, prefill
-from covey.rollout.tokenization import ChatTokenizer
+from covey.rollout.tokenization import ChatTokenizer, Prompt
 from covey.rollout.transcript import AddReply, ReplyOptions, Transcript
 from covey.rollout.turns import TurnTokenizer
 from covey.runtime.notices import warn
@@ -27,8 +28,6 @@ UNBOUNDED = 1 << 20
 """The token limit of an episode that neither the settings nor the model's context limit."""
 _MOST_STOP_STRINGS = 4
 """How many a vLLM server takes, unless it was started for a longer `rollout.stop`."""
-
-_Prompt = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class EpisodeGenerator:
         - `with_reference` adds the row's reference response to each group, as one more episode.
         """
 
-        async def generate_group(index: int, example: Example, prompt: _Prompt) -> Group:
+        async def generate_group(index: int, example: Example, prompt: Prompt | None) -> Group:
             places = ((*where, index, member) for member in range(self.group_size))
             episodes = [
                 self._sample_episode(sampler, example, prompt, version, each) for each in places
@@ -116,11 +115,11 @@ class EpisodeGenerator:
             example, prompt, Transcript(version, sampled=False), reply, turns
         )
 
-    def reworded(self, example: Example, episode: Episode | None, question: str) -> _Prompt:
+    def reworded(self, example: Example, episode: Episode | None, question: str) -> Prompt:
         """A teacher's prompt: the student's first prompt, with `question` as its last user message.
 
-        Without an `episode`, the row's prompt is used. The limit on the student's prompts does not
-        apply, since it would cut off a teacher's hint.
+        That message keeps its images, before the question. Without an `episode`, the row's prompt
+        is used. The limit on the student's prompts does not apply, since it would cut off a hint.
         """
         messages = list(example.messages)
         if episode and episode.turns:
@@ -130,9 +129,11 @@ class EpisodeGenerator:
         if not has_prompt(messages):
             messages.append({"role": "user", "content": ""})
         index = last_question(messages)
-        messages[index] = asked = messages[index] | {"content": question}
+        shown = [{"type": "image", "image": image} for image in images_in([messages[index]])]
+        messages[index] = asked = messages[index] | {"content": joined([shown, question])}
         if self.environment is None:
-            return self.chat.unlimited.prompts([replace(example, messages=messages)])[0]
+            [tokens] = self.chat.unlimited.prompts([replace(example, messages=messages)])
+            return Prompt(tokens, self.chat.spans(tokens, messages))
         trusted = replace(example, messages=[*example.messages, asked])
         try:
             return self._unlimited_turn_tokenizer.conversation(
@@ -145,7 +146,7 @@ class EpisodeGenerator:
         self,
         sampler: Sampler,
         example: Example,
-        prompt: _Prompt,
+        prompt: Prompt | None,
         version: int,
         place: tuple[int | str, ...],
     ) -> Episode:
@@ -166,6 +167,7 @@ class EpisodeGenerator:
                 shared_prefix_len=transcript.first_prompt_len if has_history else 0,
                 max_episode_tokens=self._token_budget(transcript) if may_continue else 0,
                 routes=self.routes,
+                images=transcript.images,
             )
             completion = await sampler.sample(request)
             text = self.chat.parser.text(completion.tokens, stop)
@@ -178,7 +180,7 @@ class EpisodeGenerator:
     async def _run_episode(
         self,
         example: Example,
-        prompt: _Prompt,
+        prompt: Prompt | None,
         transcript: Transcript,
         reply: AddReply,
         turns: int,
@@ -191,7 +193,7 @@ class EpisodeGenerator:
         async with opened as session:
             messages, tools = await session.reset(), session.schemas
             prompt = prompt or self._turn_tokenizer.conversation(example, messages, tools)
-            transcript.add_context(prompt, messages or example.messages)
+            transcript.add_context(prompt.tokens, messages or example.messages, prompt.images)
             while True:
                 turn = len(transcript.turns)
                 await reply(transcript, ReplyOptions(tools or example.tools, turn, key=turn))
@@ -207,7 +209,7 @@ class EpisodeGenerator:
                     break
                 if observation.replaces_end_token:
                     transcript.drop_end_token()
-                transcript.add_context(observation.tokens, step.messages)
+                transcript.add_context(observation.tokens, step.messages, observation.images)
             transcript.turns = await session.finish(transcript.turns)
         if environment is None:
             return transcript.episode()
@@ -249,9 +251,12 @@ class EpisodeGenerator:
         begun = prefill(transcript.messages)
         return self.chat.parser.parse(transcript.tokens, tokens, text, begun, tools)
 
-    def _prompts(self, examples: Sequence[Example]) -> list[_Prompt]:
-        """Each example's prompt tokens. They are empty if an environment or agent gives them."""
-        return [()] * len(examples) if self.multi_turn else self.chat.prompts(examples)
+    def _prompts(self, examples: Sequence[Example]) -> list[Prompt | None]:
+        """Each example's prompt. It is None if an environment or agent gives it."""
+        if self.multi_turn:
+            return [None] * len(examples)
+        pairs = zip(self.chat.prompts(examples), examples, strict=True)
+        return [Prompt(tokens, self.chat.spans(tokens, row.messages)) for tokens, row in pairs]
 
     def _token_budget(self, transcript: Transcript) -> int:
         """The most tokens that the episode can gain after its first prompt."""

@@ -4,6 +4,7 @@ import json
 from itertools import groupby
 
 from covey.envs.tools import CALL_FORM
+from covey.images import joined
 from covey.replies import KNOWN_FORMATS
 from covey.rollout.call_format import GENERIC_FORMAT, generic_calls
 from covey.rollout.template import Schemas, with_calls
@@ -16,14 +17,14 @@ def with_tool_instructions(messages: list[Message], tools: Schemas) -> list[Mess
     instructions = f"Tools:\n{listed}\nTo call one, write {CALL_FORM}"
     first, *rest = messages
     parts = [instructions, first["content"]]
-    content = "\n\n".join(parts if first["role"] == "user" else parts[::-1])
+    content = joined(parts if first["role"] == "user" else parts[::-1], "\n\n")
     return [first | {"content": content}, *rest]
 
 
 def calls_as_content(message: Message) -> Message:
     """Write a message's tool calls in its content, in the generic format."""
     written = generic_calls([call["function"] for call in message.get("tool_calls") or ()])
-    content = "\n".join(filter(None, [message["content"], written]))
+    content = joined(filter(None, [message["content"], written]), "\n")
     return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
 
 
@@ -39,8 +40,8 @@ def results_as_user(messages: list[Message]) -> list[Message]:
     converted: list[Message] = []
     for are_results, run in groupby(messages, lambda each: each["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>{each['content']}</tool_response>" for each in run)
-            converted.append({"role": "user", "content": "\n".join(results)})
+            results = (joined(["<tool_response>", m["content"], "</tool_response>"]) for m in run)
+            converted.append({"role": "user", "content": joined(results, "\n")})
         else:
             converted += run
     return converted

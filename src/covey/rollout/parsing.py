@@ -47,7 +47,7 @@ class ReplyParser:
         those that mark the parts of a reply.
         """
         ended = bool(tokens) and tokens[-1] in self._source.end_tokens
-        text = self._source.decode(tokens[:-1] if ended else tokens, self._markers)
+        text = self._source.decode(tokens[:-1] if ended else tokens, self.markers)
         ends = [text.index(string) + len(string) for string in stop if string in text]
         return text[: min(ends, default=len(text))]
 
@@ -191,7 +191,7 @@ class ReplyParser:
         )
 
     @cached_property
-    def _markers(self) -> frozenset[int]:
+    def markers(self) -> frozenset[int]:
         """The special tokens that mark the parts of a reply."""
         markup = _TAGS + "".join(marker for each in self._formats for marker in each)
         if any(text == "<|channel|>" for text in self._source.special_tokens.values()):

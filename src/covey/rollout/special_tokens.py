@@ -7,9 +7,10 @@ template's. The escapes are undone as the rest is tokenized as plain text.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
+from covey.images import Image
 from covey.models.source import ModelSource
 
 _ESCAPE_PREFIX = "9071835260418273605142"
@@ -17,7 +18,7 @@ _ESCAPE_PREFIX = "9071835260418273605142"
 _ESCAPED = re.compile(_ESCAPE_PREFIX + r"(0\d{6}|10\d{5})")
 _TEMPLATE_KEYWORDS = frozenset(
     """
-    role content name type text id tool_calls tool_call_id arguments
+    role content name type text image id tool_calls tool_call_id arguments
     system developer user assistant tool function ipython
     description parameters properties required items enum default
     object array string integer number boolean null
@@ -30,9 +31,15 @@ class SpecialTokenEscaper:
     """Escapes a tokenizer's special tokens in messages, and encodes the rendered result.
 
     The tokenizer's other added tokens count as special too, unless they are only whitespace.
+    Those in `allowed` are not escaped, so messages can write them.
     """
 
-    def __init__(self, source: ModelSource, encode: Callable[[str], tuple[int, ...]]) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        encode: Callable[[str], tuple[int, ...]],
+        allowed: Container[int] = (),
+    ) -> None:
         self._tokenizer = tokenizer = source.tokenizer
         self._encode = encode
         added = tokenizer.added_tokens_decoder.items()
@@ -43,6 +50,7 @@ class SpecialTokenEscaper:
         self._forbidden = self._all_ids - harmless
         texts = sorted(self._ids, key=len, reverse=True)
         self._token_pattern = re.compile(f"({_any_of(texts)})")
+        texts = [text for text in texts if self._ids[text] not in allowed]
         self._occurrence = re.compile(f"(?={_any_of([*texts, _ESCAPE_PREFIX])})")
         self._prefixes = {text[:n] for text in texts for n in range(1, len(text))}
         self._suffixes = {text[n:] for text in texts for n in range(1, len(text))}
@@ -51,7 +59,7 @@ class SpecialTokenEscaper:
 
     def escape(self, value: Any) -> Any:
         """Escape every string in a message or a tool schema, at any depth and including keys."""
-        if value is None or isinstance(value, int | float):
+        if value is None or isinstance(value, int | float | Image):
             return value
         if isinstance(value, Mapping):
             return {self.escape(key): self.escape(item) for key, item in value.items()}

@@ -18,16 +18,24 @@ from torch import Tensor
 from covey.contracts import Learner, Scorer
 from covey.data.rows import is_blank, lookup, normalize_name
 from covey.errors import InputError
+from covey.images import ImageSpan, keyed, moved
 from covey.maths.importance import k3
+from covey.rollout.tokenization import Prompt
 from covey.runtime.notices import WarnOnce
 from covey.types import Episode, Example, Group, Metrics, Sampling, TrainSequence
 
 _PROMPT_COLUMN = "teacher_prompt"
 
-Reword = Callable[[Example, Episode | None, str], Sequence[int]]
-"""Gives the ids of an episode's first prompt, with a text in place of its last user message."""
-_Branch = tuple[list[int], list[int]]
-"""The tokens and loss mask of one branch of an episode."""
+Reword = Callable[[Example, Episode | None, str], Prompt]
+"""Gives an episode's first prompt, with a text in place of that of its last user message."""
+
+
+class _Branch(NamedTuple):
+    """One branch of an episode, as a teacher reads it."""
+
+    tokens: list[int]
+    mask: list[int]
+    images: tuple[ImageSpan, ...]
 
 
 class TeacherModel(NamedTuple):
@@ -37,6 +45,8 @@ class TeacherModel(NamedTuple):
     """"policy" and "base" stand for the learner's model, with its LoRA adapter on and off."""
     vocabulary: int
     context: int | None
+    no_images: str = ""
+    """Why the teacher cannot be shown the student's images, if it cannot."""
 
 
 @dataclass(eq=False)
@@ -138,13 +148,15 @@ class Teachers:
         """Score each branch alone, as far as the teacher can read it. The rest is NaN."""
         model = teacher.model
         assert model is not None, "open() must be called first"
-        ends = [_readable_length(tokens, model) for tokens, _ in branches]
-        sequences = [self._sequence(*each, end) for each, end in zip(branches, ends, strict=True)]
+        if model.no_images and any(each.images for each in branches):
+            raise InputError(f"An episode has an image, but {model.no_images}")
+        ends = [_readable_length(keyed(each.tokens, each.images), model) for each in branches]
+        sequences = list(map(self._sequence, branches, ends))
         asked = [sequence for sequence in sequences if len(sequence.targets)]
         answers = iter(await _teacher_logprobs(model, asked, learner, policy) if asked else ())
-        found = [torch.full((sum(mask),), torch.nan) for _, mask in branches]
-        for scores, (_, mask), sequence in zip(found, branches, sequences, strict=True):
-            read, end = len(sequence.targets), len(sequence.tokens)
+        found = [torch.full((sum(each.mask),), torch.nan) for each in branches]
+        for scores, branch, sequence, end in zip(found, branches, sequences, ends, strict=True):
+            read = len(sequence.targets)
             if read:
                 scores[:read] = next(answers)
             if read == len(scores):
@@ -156,23 +168,28 @@ class Teachers:
                     "longer. Tokens past that learn from their reward alone; teacher_unread is "
                     "their share.",
                 )
-            elif mask[end]:
+            elif branch.mask[end]:
                 scores[read] = -torch.inf  # The teacher would never write an id that it lacks.
         return found
 
     def _teacher_branches(self, example: Example, episode: Episode) -> list[_Branch]:
         """The episode's branches as the teacher reads them, with any `teacher_prompt` in place."""
         if (question := _teacher_prompt(example)) is None:
-            return [(episode.tokens[span], episode.mask[span]) for span in episode.branches]
+            return [_part(episode, branch) for branch in episode.branches]
         assert self.reword is not None and not episode.branch_starts
-        prompt, start = self.reword(example, episode, question), episode.mask.index(1)
-        return [([*prompt, *episode.tokens[start:]], [0] * len(prompt) + episode.mask[start:])]
+        prompt, images = self.reword(example, episode, question)
+        rest = _part(episode, slice(episode.mask.index(1), len(episode.tokens)))
+        images += moved(rest.images, len(prompt))
+        return [_Branch([*prompt, *rest.tokens], [0] * len(prompt) + rest.mask, images)]
 
-    def _sequence(self, tokens: list[int], mask: list[int], end: int) -> TrainSequence:
-        tokens, mask = tokens[:end], mask[:end]
+    def _sequence(self, branch: _Branch, end: int) -> TrainSequence:
+        """The branch up to `end`, or up to the start of an image that `end` would cut."""
+        end = min([end, *(span.start for span in branch.images if span.end > end)])
+        tokens, mask = branch.tokens[:end], branch.mask[:end]
+        images = tuple(span for span in branch.images if span.end <= end)
         targets = [token for token, scored in zip(tokens, mask, strict=True) if scored]
         column = torch.tensor(targets, dtype=torch.int64)[:, None]
-        return TrainSequence(tokens, mask, column, Sampling(self.temperature))
+        return TrainSequence(tokens, mask, column, Sampling(self.temperature), images=images)
 
     def _no_single_teacher(self, example: Example, found: Sequence[Teacher]) -> str:
         """The cause and the fix, for a row that matches no teacher or several."""
@@ -205,6 +222,11 @@ def _teacher_prompt(example: Example) -> str | None:
     return text
 
 
+def _part(episode: Episode, part: slice) -> _Branch:
+    inside = (span for span in episode.images if part.start <= span.start < part.stop)
+    return _Branch(episode.tokens[part], episode.mask[part], moved(inside, -part.start))
+
+
 def _readable_length(tokens: Sequence[int], model: TeacherModel) -> int:
     """How many tokens come before the context's end, and before any id that the teacher lacks.
 
@@ -227,7 +249,7 @@ async def _teacher_logprobs(
     scorer = policy if isinstance(model.scorer, str) else model.scorer
     assert scorer is not None
     return await asyncio.gather(
-        *(scorer.score(each.tokens, each.mask, each.sampling.temperature) for each in sequences)
+        *(scorer.score(s.tokens, s.mask, s.sampling.temperature) for s in sequences)
     )
 
 

@@ -16,6 +16,7 @@ from jinja2 import TemplateError
 from covey.config.sections import DataSettings
 from covey.data.messages import last_question
 from covey.errors import InputError
+from covey.images import joined, text_of
 from covey.replies import KNOWN_FORMATS, REASONING_KEYS, ReasoningFormat
 from covey.runtime.encodings import decode_text
 from covey.types import Message
@@ -58,12 +59,19 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
         self._tokenizer = tokenizer
+        self._settings = settings
         self._thinking = settings.thinking
         given = settings.chat_template
+        self.is_given = given is not None
         self._override = None if given is None else _read_template(given)
         self.source = self._override or tokenizer.chat_template
         """The Jinja text, which the trained model's tokenizer should be saved with."""
         self.in_use = bool(self.source) if settings.chat == "auto" else settings.chat
+
+    def replaced_by(self, text: str) -> "ChatTemplate":
+        """Another template for the same tokenizer, which is in use."""
+        changes = {"chat_template": text, "chat": True}
+        return ChatTemplate(self._tokenizer, self._settings.model_copy(update=changes))
 
     def prompt(self, messages: list[Message], tools: Schemas = (), **options: Any) -> Any:
         """Render a prompt. A last assistant message is left open, for the model to continue."""
@@ -97,9 +105,9 @@ class ChatTemplate:
         if self._thinking is not False or self._thinking_switch:
             return messages
         index = last_question(messages)
-        if (content := messages[index]["content"]).rstrip().endswith("/no_think"):
+        if text_of(content := messages[index]["content"]).rstrip().endswith("/no_think"):
             return messages
-        asked = messages[index] | {"content": f"{content} /no_think"}
+        asked = messages[index] | {"content": joined([content, " /no_think"])}
         return [*messages[:index], asked, *messages[index + 1 :]]
 
     @cached_property
@@ -255,6 +263,8 @@ def _prefill_key(message: Message) -> str:
 
 
 def _with_text_part(message: Message) -> Message:
+    if not isinstance(message["content"], str):
+        return message
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 

@@ -2,16 +2,21 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from covey.config.sections import DataSettings
 from covey.envs import EnvError
 from covey.errors import InputError
+from covey.images import Image, ImageSpan, images_in, text_of
 from covey.models.source import ModelSource
+from covey.rollout.image_tokens import ImageTokens
 from covey.rollout.parsing import ReplyParser
+from covey.rollout.special_tokens import SpecialTokenEscaper
 from covey.rollout.template import CALLED, REPLY, SEEN, TEMPLATE_ERRORS, ChatTemplate, Schemas
 from covey.types import Example, Message
 
@@ -25,6 +30,13 @@ _CHARACTERS_PER_TOKEN = 32
 
 class PromptTooLong(EnvError):
     """An environment's or an agent's prompt has more tokens than a prompt may have."""
+
+
+class Prompt(NamedTuple):
+    """A prompt's tokens, and the places of its images in them."""
+
+    tokens: tuple[int, ...]
+    images: tuple[ImageSpan, ...] = ()
 
 
 class FittedExamples(NamedTuple):
@@ -68,13 +80,22 @@ class ChatTokenizer:
     def prompts(self, examples: Sequence[Example]) -> list[tuple[int, ...]]:
         """The tokens of each example's prompt, cut to the limit if `data.overlong` says so."""
         whole = self._tokens(examples)
-        return list(map(self._cut, whole)) if self.settings.overlong == "cut" else whole
+        if self.settings.overlong != "cut":
+            return whole
+        prompts = []
+        for example, prompt in zip(examples, whole, strict=True):
+            with _in_row(example):
+                prompts.append(self._cut(prompt, images_in(example.messages)))
+        return prompts
 
-    def environment_prompt(
-        self, text: str, encode: Callable[[str], tuple[int, ...]]
-    ) -> tuple[int, ...]:
-        """Tokenize and check a prompt that an environment made, which `fit` has not seen."""
-        prompt = self._with_bos(encode(self._abridged(text)))
+    def spans(self, tokens: Sequence[int], messages: Sequence[Message]) -> tuple[ImageSpan, ...]:
+        """Where the messages' images are in the tokens that were made of those messages."""
+        images = images_in(messages)
+        return self.image_tokens.spans(tokens, images) if images else ()
+
+    def environment_prompt(self, text: str, images: Sequence[Image]) -> tuple[int, ...]:
+        """Tokenize and check an environment's escaped prompt, which `fit` has not seen."""
+        prompt = self._with_bos(self.encode_escaped(text, images, abridge=True), images)
         if not prompt:
             raise InputError("it has no tokens")
         if self.limit and len(prompt) > self.limit and self.settings.overlong != "cut":
@@ -83,7 +104,10 @@ class ChatTokenizer:
                 f"it has more than the {self.limit:,} tokens that data.max_prompt_tokens or the "
                 "model's context allows. Shorten it, or set data.overlong=cut",
             )
-        return self._cut(prompt)
+        try:
+            return self._cut(prompt, images)
+        except InputError as error:
+            raise PromptTooLong("the opening cannot be a prompt", str(error)) from None
 
     def fit(self, examples: Sequence[Example], key: str) -> FittedExamples:
         """Check every prompt, and apply `data.overlong`. `key` names the examples' setting."""
@@ -95,6 +119,9 @@ class ChatTokenizer:
         if over:
             self._report_overlong(examples, over, key)
         if over and self.settings.overlong == "cut":
+            for index in over:
+                if images_in(examples[index].messages):
+                    self.prompts([examples[index]])  # Refuses a row whose images leave no room.
             return FittedExamples(list(examples), self.limit or 0, 0, len(over))
         kept = [example for index, example in enumerate(examples) if index not in over]
         longest = max((n for index, n in enumerate(lengths) if index not in over), default=0)
@@ -126,28 +153,44 @@ class ChatTokenizer:
             "%s, and %s. The first is %s.", fact, done, examples[first].source
         )
 
-    def _cut(self, prompt: tuple[int, ...]) -> tuple[int, ...]:
-        """Cut a prompt on the left. A BOS token stays, since a model attends badly without it."""
+    def _cut(self, prompt: tuple[int, ...], images: Sequence[Image]) -> tuple[int, ...]:
+        """Cut a prompt's text on the left. Its images stay whole.
+
+        A BOS token stays too, since a model attends badly without it.
+        """
         if self.limit is None or len(prompt) <= self.limit:
             return prompt
         begins = prompt[0] in (self._tokenizer.bos_token_id, *self._bos) and self.limit > 1
-        return prompt[:begins] + prompt[begins - self.limit :]
+        if not images:
+            return prompt[:begins] + prompt[begins - self.limit :]
+        [header] = self.encode([self.template.generation_prompt if self.templated else ""])
+        kept = self.image_tokens.positions(prompt, images)
+        kept |= {*range(begins), *range(len(prompt) - len(header), len(prompt))}
+        if (room := self.limit - len(kept)) <= 0:
+            raise InputError(
+                f"the prompt's images leave no room for text in the {self.limit:,} tokens that it "
+                "may have, and an image is never cut. Raise data.max_prompt_tokens, or give images "
+                "fewer tokens in [processor]."
+            )
+        kept.update([index for index in range(len(prompt)) if index not in kept][-room:])
+        return tuple(prompt[index] for index in sorted(kept))
 
     def _tokens(self, examples: Sequence[Example]) -> list[tuple[int, ...]]:
         """Tokenize prompts in one batch, uncut. A huge one is only abridged, and stays overlong."""
-        if self._sanitizes:
-            encoded = [self.tokenized(example) for example in examples]
+        images = [images_in(example.messages) for example in examples]
+        if self._sanitizes or any(images):
+            encoded = [self.tokenized(example, abridge=True) for example in examples]
         else:
             encoded = self.encode([self._abridged(self.render(example)) for example in examples])
-        prompts = list(map(self._with_bos, encoded))
+        prompts = list(map(self._with_bos, encoded, images))
         for example, prompt in zip(examples, prompts, strict=True):
             if not prompt:
                 raise InputError(f"{example.source}: the prompt has no tokens. Mend the row.")
         return prompts
 
-    def _with_bos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
-        # A template writes the BOS token itself, so the tokenizer must not add another.
-        begin = () if self.templated else self._bos
+    def _with_bos(self, ids: tuple[int, ...], images: Sequence[Image]) -> tuple[int, ...]:
+        # A template writes the BOS token itself, but a processor adds one that is missing.
+        begin = () if self.templated and not images else self._bos
         return ids if ids[: len(begin)] == begin else begin + ids
 
     def _abridged(self, text: str) -> str:
@@ -166,11 +209,15 @@ class ChatTokenizer:
         `tools` are shown in place of the row's own.
         """
         messages = self.template.with_thinking_setting(example.messages)
+        template, tools = self.template, example.tools if tools is None else tools
+        if images_in(messages):
+            with _in_row(example):
+                template = template if tools else self.image_tokens.template
+                messages = self.image_tokens.for_template(messages, template)
         if not self.templated:
             return self._raw_text(messages, example.source)
-        render = self.template.render if whole else self.template.prompt
         try:
-            return render(messages, example.tools if tools is None else tools, **options)
+            return (template.render if whole else template.prompt)(messages, tools, **options)
         except TEMPLATE_ERRORS as error:
             cause = str(error).partition("\n")[0].removesuffix(".")
             raise InputError(
@@ -178,11 +225,52 @@ class ChatTokenizer:
                 "Mend the row, or set data.chat_template."
             ) from error
 
-    def tokenized(self, example: Example, *, whole: bool = False) -> tuple[int, ...]:
-        """The tokens of what `render` gives, with no limit on their number."""
+    def tokenized(
+        self, example: Example, *, whole: bool = False, abridge: bool = False
+    ) -> tuple[int, ...]:
+        """The tokens of what `render` gives. `abridge` drops the middle of a huge text."""
+        if images := images_in(example.messages):
+            with _in_row(example):
+                escape = self.row_escaper.escape
+            row = replace(example, messages=escape(example.messages), tools=escape(example.tools))
+            text = self.render(row, whole=whole)
+            with _in_row(example):
+                return self.encode_escaped(text, images, abridge=abridge)
         if self._sanitizes:
             return tuple(self.render(example, whole=whole, tokenize=True))
-        return self.encode([self.render(example, whole=whole)])[0]
+        text = self.render(example, whole=whole)
+        return self.encode([self._abridged(text) if abridge else text])[0]
+
+    def encode_escaped(
+        self, text: str, images: Sequence[Image], *, abridge: bool = False
+    ) -> tuple[int, ...]:
+        """Tokenize the template's text of escaped messages, with their images' placeholders."""
+        pieces = self.image_tokens.split(text, images) if images else [text]
+        if abridge:
+            pieces = list(map(self._abridged, pieces))
+        return self.escaper.encode(self.image_tokens.join(pieces, images) if images else pieces[0])
+
+    @cached_property
+    def image_tokens(self) -> ImageTokens:
+        return ImageTokens(self.source, self.template)
+
+    @cached_property
+    def escaper(self) -> SpecialTokenEscaper:
+        """Escapes the text of environments, tools and agents."""
+        return SpecialTokenEscaper(self.source, self._encode_one)
+
+    @cached_property
+    def row_escaper(self) -> SpecialTokenEscaper:
+        """Escapes a row's text in a prompt with images, except for markup such as `<think>`."""
+        if self._sanitizes:
+            return self.escaper
+        control = self.source.special_tokens.keys() - self.parser.markers
+        control |= self.image_tokens.reserved
+        allowed = self._tokenizer.added_tokens_decoder.keys() - control
+        return SpecialTokenEscaper(self.source, self._encode_one, allowed)
+
+    def _encode_one(self, text: str) -> tuple[int, ...]:
+        return self.encode([text])[0]
 
     @property
     def _sanitizes(self) -> bool:
@@ -202,7 +290,9 @@ class ChatTokenizer:
         """Tokenize texts in one batch, adding no special tokens. Refuses an id the model lacks."""
         encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)
         largest = max((max(ids) for ids in encoded["input_ids"] if ids), default=0)
-        if largest >= getattr(self.source.config.get_text_config(), "vocab_size", largest + 1):
+        size = getattr(self.source.config.get_text_config(), "vocab_size", largest + 1)
+        # An image's placeholder needs no embedding.
+        if largest >= size and largest != getattr(self.source.config, "image_token_id", None):
             raise InputError(
                 f"tokenizer: it gives the id {largest}, which the model has no embedding for. "
                 "Use the model's own tokenizer, or resize its embeddings."
@@ -243,6 +333,15 @@ class ChatTokenizer:
         return sum(token in self.source.end_tokens for token in closing)
 
 
+@contextmanager
+def _in_row(example: Example) -> Iterator[None]:
+    """Put the row's place before the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{example.source or example.id}: {error}") from None
+
+
 def _check_prompts(
     examples: Sequence[Example], source: ModelSource, template: ChatTemplate, settings: DataSettings
 ) -> None:
@@ -259,7 +358,7 @@ def _check_prompts(
         if not template.in_use:
             continue
         messages = example.messages
-        if rendered and messages and (found := rendered.search(messages[-1]["content"])):
+        if rendered and messages and (found := rendered.search(text_of(messages[-1]["content"]))):
             raise InputError(
                 f"{example.source}: the prompt holds {found[0]!r}, so it is in a chat format "
                 "already. Set data.chat=false to use it as it is, or data.chat=true to put it "

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from covey.images import ImageSpan, moved
 from covey.replies import with_reply
 from covey.rollout.template import Schemas
 from covey.types import Completion, Episode, Finish, Message, ReplyParts, Step, TopK, Turn
@@ -24,6 +25,7 @@ class Transcript:
     def __init__(self, version: int, *, sampled: bool) -> None:
         """`sampled` is False for a reference response, which has no log-probabilities."""
         self.tokens: list[int] = []
+        self.images: tuple[ImageSpan, ...] = ()
         self.first_prompt_len = 0
         self.messages: list[Message] = []
         self.turns: list[Turn] = []
@@ -37,8 +39,14 @@ class Transcript:
         self._completions: list[Completion] = []
         self._info: dict[str, Any] = {}
 
-    def add_context(self, tokens: Sequence[int], messages: Sequence[Message]) -> None:
-        """Append tokens that are not trained on: the first prompt, or an observation."""
+    def add_context(
+        self, tokens: Sequence[int], messages: Sequence[Message], images: Sequence[ImageSpan] = ()
+    ) -> None:
+        """Append tokens that are not trained on: the first prompt, or an observation.
+
+        `images` are indexed into these tokens.
+        """
+        self.images += moved(images, len(self.tokens))
         if not self.tokens:
             self.first_prompt_len = len(tokens)
         self.tokens += tokens
@@ -63,12 +71,15 @@ class Transcript:
     def fork(self) -> "Transcript":
         """A transcript with this one's tokens and messages as its context, and no turns yet."""
         fork = Transcript(self._version, sampled=self.sampled)
-        fork.add_context(self.tokens, self.messages)
+        fork.add_context(self.tokens, self.messages, self.images)
         fork.first_prompt_len = self.first_prompt_len
         return fork
 
     def tail(self, start: int) -> "Transcript":
-        """This transcript without the first `start` tokens of its context, to save memory."""
+        """This transcript without the first `start` tokens of its context, to save memory.
+
+        Its `images` keep their places in the whole transcript.
+        """
         tail = copy(self)
         tail.tokens, tail._mask = self.tokens[start:], self._mask[start:]
         return tail
@@ -82,7 +93,11 @@ class Transcript:
     def leads_to(self, later: "Transcript") -> bool:
         """Whether the context of the later transcript's replies begins with all these tokens."""
         length = len(self.tokens)
-        return length <= later._mask.index(1) and later.tokens[:length] == self.tokens
+        return (
+            length <= later._mask.index(1)
+            and later.tokens[:length] == self.tokens
+            and tuple(span for span in later.images if span.start < length) == self.images
+        )
 
     def followed_by(self, later: "Transcript") -> "Transcript":
         """One transcript with the replies of this one, and of one that it `leads_to`."""
@@ -125,6 +140,7 @@ class Transcript:
             version=min((each.version for each in completions), default=self._version),
             routes=completions[-1].routes if completions else None,
             parts=self.parts,
+            images=self.images,
         )
 
     def conversation(self, tools: Sequence[dict[str, Any]], failure: str | None) -> Episode:
@@ -170,6 +186,8 @@ def branched_episode(replies: Iterable[Transcript], last: Transcript) -> Episode
             branches[index] = branches[index].followed_by(reply)
     turns = [turn for branch in branches for turn in branch.turns]
     parts = [branch.episode() for branch in branches]
+    starts = list(accumulate(len(part.tokens) for part in parts[:-1]))
+    placed = map(moved, (part.images for part in parts), [0, *starts])
     return Episode(
         tokens=[token for part in parts for token in part.tokens],
         mask=[bit for part in parts for bit in part.mask],
@@ -183,7 +201,8 @@ def branched_episode(replies: Iterable[Transcript], last: Transcript) -> Episode
         turns=turns,
         messages=last.messages,
         parts=last.parts,
-        branch_starts=list(accumulate(len(part.tokens) for part in parts[:-1])),
+        images=tuple(span for spans in placed for span in spans),
+        branch_starts=starts,
         branch_messages=[branch.messages for branch in branches] if len(branches) > 1 else [],
         last_turn=next(index for index, turn in enumerate(turns) if turn is last.turns[-1]),
     )

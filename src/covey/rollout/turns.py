@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from covey.envs import EnvError
 from covey.errors import InputError
+from covey.images import ImageSpan, images_in, text_of
 from covey.rollout import references
 from covey.rollout.generic_tools import (
     calls_as_content,
@@ -15,7 +16,6 @@ from covey.rollout.generic_tools import (
     results_as_user,
     with_tool_instructions,
 )
-from covey.rollout.special_tokens import SpecialTokenEscaper
 from covey.rollout.template import (
     ANSWERED,
     ASKED,
@@ -28,7 +28,7 @@ from covey.rollout.template import (
     Schemas,
     prefill,
 )
-from covey.rollout.tokenization import ChatTokenizer
+from covey.rollout.tokenization import ChatTokenizer, Prompt
 from covey.rollout.transcript import Transcript
 from covey.types import Example, Message
 
@@ -41,6 +41,7 @@ class ObservationTokens(NamedTuple):
     tokens: tuple[int, ...]
     replaces_end_token: bool = False
     """Whether the template ends an earlier reply with another token than the sampled one."""
+    images: tuple[ImageSpan, ...] = ()
 
 
 class TurnTokenizer:
@@ -48,29 +49,34 @@ class TurnTokenizer:
 
     def __init__(self, chat: ChatTokenizer) -> None:
         self._chat = chat
-        self._escaper = SpecialTokenEscaper(chat.source, lambda text: chat.encode([text])[0])
+        self._escaper = chat.escaper
         self._shown: dict[tuple[str, bool], bool] = {}
 
-    def conversation(
-        self, example: Example, messages: list[Message], tools: Schemas
-    ) -> tuple[int, ...]:
+    def conversation(self, example: Example, messages: list[Message], tools: Schemas) -> Prompt:
         """Tokenize a whole conversation as a prompt, with the tools on offer.
 
         The row's messages are tokenized as in any run. Special tokens in all others are escaped.
         """
-        escape = self._escaper.escape
-        messages = [each if each in example.messages else escape(each) for each in messages]
-        tools = escape(tools) or example.tools
-        if tools is not example.tools and not self.template_has_tools:
+        try:
+            return self._conversation(example, messages, tools)
+        except InputError as error:
+            raise EnvError("the opening cannot be a prompt", str(error)) from None
+
+    def _conversation(self, example: Example, messages: list[Message], tools: Schemas) -> Prompt:
+        images, escape = images_in(messages), self._escaper.escape
+        from_row = self._chat.row_escaper.escape if images else lambda value: value
+        messages = [from_row(m) if m in example.messages else escape(m) for m in messages]
+        offered = escape(tools)
+        if offered and not self.template_has_tools:
             if refusal := self.tools_refusal:
                 raise EnvError("tools cannot be offered", refusal)
             messages = results_as_user(list(map(calls_as_content, messages)))
-            messages, tools = with_tool_instructions(messages, tools), []
-        try:
-            text = self._chat.render(replace(example, messages=messages), tools)
-            return self._chat.environment_prompt(text, self._escaper.encode)
-        except InputError as error:
-            raise EnvError("the opening cannot be a prompt", str(error)) from None
+            messages, offered = with_tool_instructions(messages, offered), []
+        elif not offered:
+            offered = from_row(example.tools)
+        text = self._chat.render(replace(example, messages=messages), offered)
+        tokens = self._chat.environment_prompt(text, images)
+        return Prompt(tokens, self._chat.spans(tokens, messages))
 
     def observation(
         self, transcript: Transcript, messages: list[Message], tools: Schemas, room: int
@@ -79,7 +85,13 @@ class TurnTokenizer:
 
         Returns None if they would use up `room`, the number of tokens that the episode has left.
         """
-        if sum(len(each["content"]) for each in messages) > room * _MOST_CHARACTERS_PER_TOKEN:
+        images = images_in(messages)
+        try:
+            texts = [self._chat.image_tokens.text(image.size) for image in images]
+        except InputError as error:
+            raise EnvError("an image cannot be shown", str(error)) from None
+        texts += [text_of(each["content"]) for each in messages]
+        if sum(map(len, texts)) > room * _MOST_CHARACTERS_PER_TOKEN:
             return None  # Tokenizing it could take minutes.
         native_tools = self._escaper.escape(tools) if tools and self.template_has_tools else []
         history, reply, messages = self._stand_ins(transcript, messages, tools, native_tools)
@@ -91,12 +103,13 @@ class TurnTokenizer:
             raise EnvError(f"the chat template cannot show a {role} message after a reply", cause)
         try:
             text = self._after_reply(messages, native_tools, history, reply)
-            ids = self._escaper.encode(text)
+            ids = self._chat.encode_escaped(text, images)
         except Exception as error:
             raise EnvError("the chat template fails on step's messages", str(error)) from None
         observation = self._spliced(transcript.tokens[-transcript.turns[-1].sampled :], ids)
         gained = len(observation.tokens) - observation.replaces_end_token
-        return observation if gained < room else None
+        spans = self._chat.spans(observation.tokens, messages)
+        return observation._replace(images=spans) if gained < room else None
 
     def reference(
         self, example: Example, transcript: Transcript, reply: Message, tools: Schemas
@@ -212,7 +225,7 @@ class TurnTokenizer:
         message.
         """
         if message["role"] == "system":
-            return dict(self._escaper.escape(message))
+            return dict(self._escaper.escape(message | {"content": text_of(message["content"])}))
         labels = {key: message[key] for key in ("role", "name", "tool_call_id") if key in message}
         return {**self._escaper.escape(labels), "content": QUESTION}
 
@@ -224,6 +237,8 @@ class TurnTokenizer:
         reply: Message = ANSWERED,
     ) -> str:
         """The template's text from the end of a reply, through `messages`, to the next reply."""
+        if images_in(messages):
+            messages = self._chat.image_tokens.for_template(messages, self._chat.template)
         if not self._chat.templated:
             return "\n\n".join(each["content"] for each in messages)
         conversation = [*history, reply, *messages]

@@ -76,7 +76,7 @@ class TeacherPool:
         return replace(teachers, longest=min(longest, self._student.context or longest))
 
     def _prompt_length(self, generator: EpisodeGenerator, example: Example, text: str) -> int:
-        length, context = len(generator.reworded(example, None, text)), self._student.context
+        length, context = len(generator.reworded(example, None, text).tokens), self._student.context
         if context and length >= context and not self._named:
             raise InputError(
                 f"{example.source}: with its teacher_prompt, the prompt has {length:,} tokens, "
