@@ -11,6 +11,7 @@ from covey.contracts import Progress
 from covey.engine.learner import BuiltinLearner
 from covey.training import build, check
 from tests import runs, tiny
+from tests.agent_functions import chatting
 from tests.monitor.watched import Twice
 
 WHOLE = ["rollout.max_tokens=24", 'rollout.stop=["0","1","2","3","4","5","6","7","8","9"]']
@@ -194,6 +195,14 @@ def test_each_branch_of_an_agents_episode_is_shown(covey, project):
     assert result.status == 0, result.err
     headings = re.findall(r"\nOne episode, branch (\d) of 3\ngiven +\d+ +<s>", result.out)
     assert headings == ["1", "2", "3"] and result.out.count("\ntrained ") == 5
+
+
+def test_a_reference_with_fewer_replies_than_the_agent_asks_for_is_not_graded(tiny_model, tmp_path):
+    rows = [{"prompt": "1", "response": "a"}, {"prompt": "2", "response": ["b", "c"]}]
+    agent = {"name": chatting, "options": {"turns": 2}}
+    given = {"agent": agent, "data": {"train": rows}, "rollout": {"prompts": 1, "group_size": 2}}
+    [trial] = checked(load(runs.settings(tiny_model(), tmp_path / "run", **given))).trials
+    assert [group.episodes[0].text for group in trial.references] == ["c"]
 
 
 def test_a_teacher_alone_needs_no_reward(covey, project):

@@ -105,6 +105,9 @@ def _graded_references(stage: Stage, wait: BlockingLoop) -> list[Group]:
     answered = [example for example in stage.examples if example.response]
     examples = answered[:: max(len(answered) // _REFERENCES, 1)][:_REFERENCES]
     groups = [Group(e, [wait(spec.generator.reference(e, 0))]) for e in examples]
+    if spec.generator.agent and spec.references == "never":
+        # The agent asked for more replies than the row has, which says nothing of its reward.
+        groups = [group for group in groups if not group.episodes[0].unfinished]
     try:
         if groups:
             wait(spec.grader.grade(groups, steps=spec.steps))
