@@ -64,7 +64,7 @@ def tool_calls_of(parts: ReplyParts) -> list[dict[str, Any] | None]:
 
 def call_arguments(call: Mapping[str, Any]) -> dict[str, Any] | None:
     """The arguments of a call as the model wrote it, or None if they are no JSON object."""
-    arguments = next((call[key] for key in ARGUMENT_KEYS if key in call), {})
+    arguments: Any = next((call[key] for key in ARGUMENT_KEYS if key in call), {})
     if isinstance(arguments, str):  # As OpenAI's API writes them.
         arguments = leading_json(arguments.strip())[0]
     return arguments if isinstance(arguments, dict) else None
