@@ -22,7 +22,8 @@ def build(folder, *, rank=4, optimizer=None, stir=True, dtype="float32", device=
     `stir` moves the trained weights off their start, which stays as the reference. A new adapter
     is zero on one side, and would hide faults on the other.
     """
-    lora = LoraSettings(rank=rank, alpha=2 * rank or None, experts=options.pop("experts", True))
+    adapted = {name: options.pop(name) for name in ("experts", "targets") if name in options}
+    lora = LoraSettings(rank=rank, alpha=2 * rank or None, **adapted)
     options = {"longest": 128, "dtype": dtype, "device": device} | options
     engine = Engine(inspect_model(folder), lora, **options)
     optimizer = optimizer or OptimizerSettings(name="sgd", max_grad_norm=0)

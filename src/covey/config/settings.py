@@ -88,7 +88,8 @@ class LoraSettings(Section):
     """The adapter's output is scaled by alpha / rank. By default alpha equals the rank."""
     targets: Literal["all-linear"] | list[str] = "all-linear"
     """The names of the modules to adapt. `all-linear` is every linear text layer except the
-    output layer and routers. In a list, `experts` stands for a mixture's fused experts."""
+    output layer and routers. A list may hold `all-linear`, `experts` for a mixture's fused experts,
+    and a vision tower's name, such as `visual`, for the linear layers in it."""
     experts: bool | Literal["peft"] = True
     """Whether `all-linear` includes a mixture of experts' fused experts. `peft` leaves experts and
     routers to PEFT's own `all-linear`, which differs by family."""

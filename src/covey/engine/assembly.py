@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from covey.models.experts import find_experts
 from covey.models.fast import FastNetwork, probe
 from covey.models.fast.decoder import Unsupported
 from covey.models.fast.projection import Packing
+from covey.models.fast.vision import Vision
 from covey.models.general import GeneralNetwork
 from covey.models.loading import load_model
 from covey.models.lora import unwrap
@@ -66,6 +68,7 @@ class Engine:
         memory: int | None = None,
         learns: bool = True,
         routes: bool = False,
+        images: bool = False,
         overlaps: bool = False,
         copies: float | None = None,
         reserved: int = 0,
@@ -82,6 +85,7 @@ class Engine:
         - `copies`: how many copies of the trained weights to reserve, in place of that estimate.
         - `reserved`: bytes to leave free beyond those, such as for another engine's weights.
         - `routes`: whether a mixture of experts' routing is recorded and replayed.
+        - `images`: whether to load and probe the vision tower now, and not at the first image.
         - `overlaps`: whether the sampler runs while the learner does, which halves each one's
           budget.
         - `share`: this process's fraction of the free memory.
@@ -123,7 +127,9 @@ class Engine:
         self._unsupported_reason: str | None = None
         merges = bool(lora and lora.merge)
         packing = Packing(chosen.result(), self.dtype, self.int8, merges, routes, bool(self._mesh))
-        self._path = self._build_network(packing, longest)
+        self._path = self._build_network(packing, longest, images)
+        if images:
+            self._path.load_tower()  # The general path refuses.
         self.network = ShardedNetwork(unwrap(self.model), self._path) if self._mesh else self._path
         if precision == "int8" and self._unsupported_reason:
             raise InputError(
@@ -206,7 +212,7 @@ class Engine:
         has_room = 4 * self.all_weights < hardware.free_memory(self.device)
         return chosen.fast_int8 and has_room
 
-    def _build_network(self, packing: Packing, longest: int) -> Network:
+    def _build_network(self, packing: Packing, longest: int, images: bool) -> Network:
         model = unwrap(self.model)
         if packing.routes and not find_experts(model):
             raise _cannot_replay(model, "is no mixture of experts with fused experts")
@@ -218,16 +224,23 @@ class Engine:
                 raise _cannot_replay(model, f"cannot replay routes, since {reason}") from None
             self._unsupported_reason = str(reason)
         else:
+            network.vision = Vision(self._source, model, packing)
+            if images or network.vision.is_trained:
+                with heap.mapping_large_blocks():
+                    network.vision.load(partial(probe.check_image, model, network, packing))
             if not self._mesh:
                 packing.kernels.keep_freed_memory()
                 network.pack()
             return network
+        general = partial(
+            GeneralNetwork, model, packing.kernels, self.dtype, self._unsupported_reason
+        )
         if self._mesh:
             self._require_only_fsdp(self._mesh.layout)
             with heap.mapping_large_blocks(), fsdp.trial(model):
-                return GeneralNetwork(model, packing.kernels, self.dtype, sharded=True)
+                return general(sharded=True)
         packing.kernels.keep_freed_memory()
-        return GeneralNetwork(model, packing.kernels, self.dtype)
+        return general()
 
     def _require_only_fsdp(self, layout: Layout) -> None:
         """Refuse the parallelism that a model on the general path cannot have."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covey.contracts import Loss
+from covey.images import ImageSpan, keyed
 from covey.kernels.prefix_tree import Tokens
 from covey.types import Logprobs, TrainSequence
 
@@ -25,6 +26,11 @@ def input_tokens(branch: TrainSequence) -> Tokens:
     if not positions or positions[0] == 0 or len(positions) != len(branch.targets):
         raise ValueError("A sequence needs a prompt, and one row of targets per masked token.")
     return tuple(branch.tokens[: positions[-1]])
+
+
+def input_keys(branch: TrainSequence) -> Tokens:
+    """`input_tokens` as a prefix's identity, in which different images have different ids."""
+    return keyed(input_tokens(branch), branch.images)
 
 
 def split_branches(seq: TrainSequence) -> list[TrainSequence]:
@@ -43,9 +49,18 @@ def split_branches(seq: TrainSequence) -> list[TrainSequence]:
     def cut(rows: Tensor | None, sizes: list[int]) -> Sequence[Tensor | None]:
         return [None] * len(sizes) if rows is None else rows.split(sizes)
 
+    def images(branch: slice) -> tuple[ImageSpan, ...]:
+        inside = (each for each in seq.images if branch.start <= each.start < branch.stop)
+        return tuple(
+            ImageSpan(each.image, each.start - branch.start, each.end - branch.start)
+            for each in inside
+        )
+
     rows = seq.targets.split(scored), cut(seq.complete, scored), cut(seq.routes, read)
     return [
-        TrainSequence(seq.tokens[span], mask, targets, seq.sampling, complete, routes)
+        TrainSequence(
+            seq.tokens[span], mask, targets, seq.sampling, complete, routes, images=images(span)
+        )
         for span, mask, targets, complete, routes in zip(spans, masks, *rows, strict=True)
     ]
 

@@ -18,7 +18,13 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from covey.contracts import Loss
-from covey.engine.branches import BranchBatch, BranchKey, input_tokens, scored_positions
+from covey.engine.branches import (
+    BranchBatch,
+    BranchKey,
+    input_keys,
+    input_tokens,
+    scored_positions,
+)
 from covey.engine.memory import MemoryBudget
 from covey.kernels import hardware
 from covey.kernels.prefix_tree import offsets
@@ -82,6 +88,8 @@ class MicroBatchRunner:
         loss: Loss | None,
     ) -> Iterator[dict[int, Logprobs]]:
         hardware.reclaim()
+        if any(seq.images for seq in batch):
+            self._network.load_tower()
         initial_budget, trained = self._budget, list(parameters.values())
         episodes, learning = BranchBatch(batch), loss is not None
         chunk_loss = None if loss is None else partial(episodes.summed_loss, loss)
@@ -123,7 +131,7 @@ class MicroBatchRunner:
 
     def _split(self, branches: Branches, *, learning: bool) -> list[MicroBatch]:
         budget, network = self._budget, self._network
-        tokens = [input_tokens(branch) for branch in branches.values()]
+        tokens = [input_keys(branch) for branch in branches.values()]
         [longest] = self._largest(max(map(len, tokens), default=0))
         recompute = longest > budget.token_limit(recompute=False)
         limit = budget.token_limit(recompute=recompute)
@@ -144,7 +152,7 @@ class MicroBatchRunner:
     def _shrink(self, failed: MicroBatch, initial_budget: MemoryBudget, *, learning: bool) -> None:
         """Halve the budget after a micro-batch ran out of memory, or raise if that cannot help."""
         budget, branches = self._budget, failed.branches
-        tokens = self._network.count_tokens(list(map(input_tokens, branches.values())))
+        tokens = self._network.count_tokens(list(map(input_keys, branches.values())))
         count, episodes, tokens = self._largest(len(branches), len(_by_episode(branches)), tokens)
         what = f"{episodes} episodes" if episodes > 1 else "one episode"
         activity = f"{'learning from' if learning else 'scoring'} {what} of {tokens:,} tokens"
@@ -159,11 +167,12 @@ class MicroBatchRunner:
     ) -> dict[BranchKey, Logprobs]:
         """Run the decoder layers once, then the output layer and the loss a chunk at a time."""
         keys, sequences = list(micro_batch.branches), list(micro_batch.branches.values())
-        routes = [seq.routes for seq in sequences]
+        routes, images = [seq.routes for seq in sequences], [seq.images for seq in sequences]
         hidden_states, nodes = policy.hidden_states(
             [input_tokens(seq) for seq in sequences],
             recompute=micro_batch.recompute,
             routes=routes if any(r is not None for r in routes) else (),
+            images=images if any(images) else (),
         )
         # A token is predicted from the hidden state of the token before it.
         predicts: list[int] = []

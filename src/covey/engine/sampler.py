@@ -10,6 +10,7 @@ from torch import Tensor
 from covey.engine.decode_batch import DecodeBatch
 from covey.engine.memory import MemoryBudget
 from covey.engine.microbatches import MicroBatchRunner
+from covey.images import ImageSpan
 from covey.kernels import hardware
 from covey.models.network import DecodeSequence, Network, Policy
 from covey.models.source import ModelSource
@@ -74,10 +75,16 @@ class BuiltinSampler:
         if self._batch and not (self._batch.scheduler.running or has_preempted):
             self._empty_batch()
 
-    async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
+    async def score(
+        self,
+        tokens: Sequence[int],
+        mask: Sequence[int],
+        temperature: float,
+        images: Sequence[ImageSpan] = (),
+    ) -> Tensor:
         if self._policy is None:
             raise ValueError("The sampler has no weights to score with.")
-        return await self._scorer.score(self._policy, tokens, mask, temperature)
+        return await self._scorer.score(self._policy, tokens, mask, temperature, images)
 
     @torch.no_grad()
     def prompt_logprobs(
@@ -105,6 +112,8 @@ class BuiltinSampler:
             raise ValueError("A request needs a prompt, and room for a token.")
         if request.routes and not self._network.has_routes:
             raise ValueError("This sampler was not started to record routes.")
+        if request.images:
+            self._network.load_tower()
         seq = DecodeSequence(request)
         self._waiting.append(seq)
         future = self._futures[seq] = asyncio.get_running_loop().create_future()
@@ -221,7 +230,12 @@ class BatchScorer:
         self._worker: asyncio.Task[None] | None = None
 
     async def score(
-        self, policy: Policy, tokens: Sequence[int], mask: Sequence[int], temperature: float
+        self,
+        policy: Policy,
+        tokens: Sequence[int],
+        mask: Sequence[int],
+        temperature: float,
+        images: Sequence[ImageSpan] = (),
     ) -> Tensor:
         """Score the masked tokens. Calls that are pending together must pass the same policy."""
         if len(tokens) != len(mask) or any(mask[:1]) or not temperature > 0:
@@ -231,7 +245,7 @@ class BatchScorer:
             return torch.empty(0)
         future = asyncio.get_running_loop().create_future()
         self._waiting[future] = TrainSequence(
-            tokens, mask, torch.tensor(targets), Sampling(temperature)
+            tokens, mask, torch.tensor(targets), Sampling(temperature), images=tuple(images)
         )
         if not self.pending and self._worker:
             self._worker.cancel()  # Its callers were all cancelled, and its policy may be stale.

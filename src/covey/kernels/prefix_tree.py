@@ -71,6 +71,8 @@ class PrefixTree(Branches):
     """[T] each node's depth."""
     nodes: list[Tensor]
     """For each sequence, in the order given, the node of each of its tokens."""
+    owners: list[int]
+    """For each branch, the index of the sequence that added it."""
 
     @cached_property
     def readers(self) -> Tensor:
@@ -85,7 +87,7 @@ class PrefixTree(Branches):
 def pack(sequences: Sequence[Tokens], device: torch.device) -> PrefixTree:
     """Build the prefix tree of the sequences."""
     tokens: list[int] = []
-    positions, paths, branch_sizes, spans = [], [], [], {}
+    positions, paths, branch_sizes, owners, spans = [], [], [], [], {}
     path, end = torch.arange(0), 0
     for index, shared in sorted_with_overlap(sequences):
         sequence = sequences[index]
@@ -95,6 +97,7 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> PrefixTree:
             positions.append(torch.arange(shared, len(sequence)))
             paths.append(path)
             branch_sizes.append(new)
+            owners.append(index)
             end += len(path)
         spans[index] = slice(end - len(sequence), end)
     all_paths = upload(torch.cat(paths), device)
@@ -105,6 +108,7 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> PrefixTree:
         upload(torch.tensor(tokens), device),
         upload(torch.cat(positions), device),
         [all_paths[spans[index]] for index in range(len(sequences))],
+        owners,
     )
 
 

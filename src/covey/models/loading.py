@@ -18,7 +18,7 @@ from covey.models import nf4_experts, quantization
 from covey.models.adapters import merge_saved, with_saved_adapter
 from covey.models.hub import explained
 from covey.models.lora import PEFT_CONFIG_FILE, unwrap, with_new_adapter
-from covey.models.multimodal import find_towers, remove_towers
+from covey.models.multimodal import find_towers, remove_towers, trained_towers
 from covey.models.source import (
     ModelSource,
     auto_classes,
@@ -43,7 +43,7 @@ def load_model(
 ) -> Any:
     """Load the model, with its trained parameters in float32. With `lora` None, none is trained.
 
-    A multimodal model comes in its own class, and without its towers unless `keep_towers` is set.
+    A multimodal model comes in its own class, and without its frozen towers unless `keep_towers`.
     """
     trains_all = lora is not None and lora.rank == 0
     if lora is not None or source.adapters or nf4:
@@ -68,7 +68,8 @@ def load_model(
         model = with_new_adapter(model, lora, seed, source.commit, towers)
     nf4_experts.install(unwrap(model), dtype)
     if not keep_towers:
-        remove_towers(model, towers)
+        trained = trained_towers(model)
+        remove_towers(model, [name for name in towers if name not in trained])
     return model.to(device).eval()
 
 

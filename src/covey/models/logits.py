@@ -67,22 +67,24 @@ class PlainPass(NamedTuple):
     """What the model applies after its output layer, such as a soft cap."""
 
 
-def plain_pass(model: Any, sequences: Sequence[tuple[int, ...]]) -> PlainPass | None:
+def plain_pass(
+    model: Any, sequences: Sequence[tuple[int, ...]], **inputs: Tensor
+) -> PlainPass | None:
     """Run sequences of one length. None if the logits are no known function of the output layer."""
     layer = model.get_output_embeddings()
     if layer is None:
         return None
     calls = []
 
-    def plant(_module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def plant(_module: Any, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
         # Real logits may be too small to show a soft cap.
         ramp = torch.linspace(-100, 100, output.shape[-1], device=output.device).to(output.dtype)
-        calls.append((inputs[0], output, ramp.expand_as(output)))
+        calls.append((given[0], output, ramp.expand_as(output)))
         return ramp.expand_as(output).clone()
 
     with layer.register_forward_hook(plant):
         ids = torch.tensor(sequences, device=model.device)
-        logits = model(input_ids=ids, use_cache=False).logits
+        logits = model(input_ids=ids, use_cache=False, **inputs).logits
     if len(calls) != 1 or calls[0][1].shape != logits.shape:
         return None
     [(hidden_states, output, planted)] = calls

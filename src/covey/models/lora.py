@@ -42,6 +42,7 @@ from covey.seeds import derive
 
 PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
+ALL_LINEAR = "all-linear"
 _PEFT_REFUSES_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """Families whose Mamba kernels, in training mode, use `out_proj`'s weight without calling it."""
 
@@ -53,16 +54,19 @@ def with_new_adapter(
     commit: str | None = None,
     towers: Sequence[str] = (),
 ) -> Any:
-    """Wrap the model with a new, seeded adapter, on no layer of a multimodal model's `towers`.
+    """Wrap the model with a new, seeded adapter.
 
-    A saved adapter names `commit` as its base's.
+    A multimodal model's `towers` get one only where a target spells out the tower's own name. A
+    saved adapter names `commit` as its base's.
     """
-    excluded = [rf"{re.escape(tower)}(\..*)?" for tower in towers]
-    if lora.targets == "all-linear":
+    names = _target_names(lora)
+    _check_targets(model, [name for name in names if name != ALL_LINEAR], towers)
+    in_towers = _tower_layers(model, names, towers)
+    frozen = [tower for tower in towers if not any(is_within(n, [tower]) for n in in_towers)]
+    excluded = [rf"{re.escape(tower)}(\..*)?" for tower in frozen]
+    if ALL_LINEAR in names:
         excluded += map(re.escape, unadaptable_layers(model))
-    else:
-        _check_targets(model, lora.targets, towers)
-    targets = _targets(model, lora, excluded)
+    targets = _targets(model, lora, excluded, towers, in_towers)
     config = LoraConfig(
         # With no task, PEFT records the model's class, and its auto classes then load that one.
         task_type=None if towers or isinstance(model, PlainModel) else "CAUSAL_LM",
@@ -87,31 +91,64 @@ def with_new_adapter(
     return adapted
 
 
-def _targets(model: Any, lora: LoraSettings, excluded: Sequence[str]) -> dict[str, Any]:
-    """The arguments of `LoraConfig` that say what to adapt.
+def _target_names(lora: LoraSettings) -> list[str]:
+    return [lora.targets] if isinstance(lora.targets, str) else lora.targets
 
-    With fused experts they name every layer. PEFT reads `all-linear` and short names in its own way
-    for each family: it skips the experts of some, and adapts the routers of others.
+
+def _is_named(module_name: str, target: str) -> bool:
+    return f".{module_name}".endswith(f".{target}")
+
+
+def _names_a_tower(target: str, towers: Sequence[str]) -> bool:
+    """Whether a target is a tower, such as `visual`, or a path through one: `visual.merger`."""
+    return any(tower.rpartition(".")[2] in target.split(".") for tower in towers)
+
+
+def _tower_layers(model: Any, targets: Sequence[str], towers: Sequence[str]) -> list[str]:
+    """The linear layers within the towers, or the parts of towers, that the targets name."""
+    targets = [target for target in targets if _names_a_tower(target, towers)]
+    modules = dict(model.named_modules())
+    parts = [name for name in modules if any(_is_named(name, target) for target in targets)]
+    layers = [name for name, module in modules.items() if type(module) is torch.nn.Linear]
+    for part in parts:
+        if not any(is_within(layer, [part]) for layer in layers):
+            raise InputError(f"lora.targets: {part} has no linear layer to adapt. Leave it out.")
+    return [layer for layer in layers if is_within(layer, parts)]
+
+
+def _targets(
+    model: Any,
+    lora: LoraSettings,
+    excluded: Sequence[str],
+    towers: Sequence[str],
+    in_towers: Sequence[str],
+) -> dict[str, Any]:
+    """The arguments of `LoraConfig` that say what to adapt. `in_towers` are the towers' layers.
+
+    With those, or with fused experts, they name every layer. PEFT reads `all-linear` and short
+    names in its own way for each family: it skips the experts of some, and adapts others' routers.
     """
-    fused = experts.find_experts(model)
-    is_all = lora.targets == "all-linear"
-    if not fused or (lora.experts == "peft" if is_all else "experts" not in lora.targets):
+    fused, names = experts.find_experts(model), _target_names(lora)
+    is_all = ALL_LINEAR in names
+    names_experts = fused and (lora.experts != "peft" if is_all else "experts" in names)
+    if not (names_experts or in_towers or (is_all and isinstance(lora.targets, list))):
         return {"target_modules": lora.targets}
     routers, output = experts.routers(model), model.get_output_embeddings()
 
     def is_target(name: str, module: Any) -> bool:
+        if is_within(name, towers):
+            return name in in_towers
         if name in fused or any(re.fullmatch(pattern, name) for pattern in excluded):
             return False
-        if not is_all:
-            return any(f".{name}".endswith(f".{target}") for target in lora.targets)
         is_linear = isinstance(module, torch.nn.Linear) and module is not output
-        return is_linear and not is_within(name, routers)
+        is_default = is_all and is_linear and not is_within(name, routers)
+        return is_default or any(_is_named(name, target) for target in names)
 
     weights = {
         f"{name.rpartition('.')[2]}.{product}"
         for name, module in fused.items()
         for product in experts.product_names(module)
-        if lora.experts or not is_all
+        if "experts" in names or (is_all and lora.experts)
     }
     # If an adapter is loaded and saved again, PEFT adds patterns that double a rank. These win.
     patterns = [f"({re.escape(weight)})" for weight in sorted(weights)]
@@ -308,14 +345,18 @@ def _check_targets(model: Any, targets: list[str], towers: Sequence[str]) -> Non
     """Refuse a target that names no module. PEFT ignores it as long as another one matches."""
     modules = dict(model.named_modules())
     for target in targets:
-        named = [name for name in modules if f".{name}".endswith(f".{target}")]
+        named = [name for name in modules if _is_named(name, target)]
         if not named:
             matrices = (n for n, p in model.named_parameters() if p.ndim == 2 and "." in n)
             known = {name.split(".")[-2] for name in matrices}
+            known |= {tower.rpartition(".")[2] for tower in towers}
             raise InputError(f"lora.targets: no module is {target!r}. {suggest(target, known)}")
-        if all(is_within(name, towers) for name in named):
+        if all(is_within(name, towers) for name in named) and not _names_a_tower(target, towers):
             logging.getLogger("covey").warning(
-                "lora.targets: %s is in no text layer, so it gets no adapter.", target
+                "lora.targets: %s is in no text layer, so it gets no adapter. To train a tower, "
+                "name the tower: %s.",
+                target,
+                ", ".join(tower.rpartition(".")[2] for tower in towers),
             )
 
 

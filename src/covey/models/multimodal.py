@@ -1,13 +1,13 @@
-"""Use a multimodal model for text: find its text decoder, and leave out its towers.
+"""Find a multimodal model's text decoder, and leave out its frozen towers.
 
 A tower is a part that text never reaches, such as a vision or audio encoder or its projector. The
 model keeps its checkpoint's class, so that every trained weight keeps its name. Only the towers'
-weights go, and an export reads them from the checkpoint again.
+weights go. An export reads them from the checkpoint again, and so does `fast/tower.py` for images.
 """
 
 import re
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
@@ -48,9 +48,26 @@ def name_in(model: Any, module: Any) -> str:
 
 def find_towers(model: Any) -> list[str]:
     """The names of a multimodal model's towers, also of removed ones. A text model has none."""
-    model = unwrap(model)
+    beside = _beside_decoder(model := unwrap(model))
+    # Gemma 3n, for one, embeds some of its token ids with a module of its vision part.
+    called = _called_before(text_decoder(model), model, beside.values())
+    return [name for name, module in beside.items() if module not in called]
+
+
+def trained_towers(model: Any) -> list[str]:
+    """The names of the towers that `lora.targets` gave adapters. These stay in the model."""
+    adapted = [
+        name
+        for name, module in _beside_decoder(unwrap(model)).items()
+        if any("lora_" in key and p.requires_grad for key, p in module.named_parameters())
+    ]
+    return [name for name in find_towers(model) if name in adapted] if adapted else []
+
+
+def _beside_decoder(model: Any) -> dict[str, nn.Module]:
+    """By name, a multimodal model's parts with weights, other than its decoder and output layer."""
     if not isinstance(model, PreTrainedModel) or model.config.get_text_config() is model.config:
-        return []
+        return {}
     decoder = text_decoder(model)
     output = model.get_output_embeddings()
     beside = {}
@@ -60,9 +77,7 @@ def find_towers(model: Any) -> list[str]:
                 is_text = key == "lm_head" or {decoder, output} & set(child.modules())
                 if not is_text and (isinstance(child, RemovedTower) or list(child.parameters())):
                     beside[f"{name}.{key}".lstrip(".")] = child
-    # Gemma 3n, for one, embeds some of its token ids with a module of its vision part.
-    called = _called_before(decoder, model, beside.values())
-    return [name for name, module in beside.items() if module not in called]
+    return beside
 
 
 def remove_towers(model: Any, towers: Iterable[str]) -> None:
@@ -72,6 +87,26 @@ def remove_towers(model: Any, towers: Iterable[str]) -> None:
         model.set_submodule(stand_in.name, stand_in)
     if stand_ins:
         _called_before(text_decoder(model), model, stand_ins)
+
+
+@contextmanager
+def with_towers(model: Any, towers: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Within this block, the model has these towers in place of their stand-ins."""
+    stand_ins = {name: model.get_submodule(name) for name in towers}
+    try:
+        for name, tower in towers.items():
+            model.set_submodule(name, tower)
+        yield
+    finally:
+        for name, stand_in in stand_ins.items():
+            model.set_submodule(name, stand_in)
+
+
+def cannot_take_images(model: Any, reason: str) -> InputError:
+    return InputError(
+        f"model: covey cannot give images to a {type(model).__name__}, since {reason}. Use a model "
+        "such as SmolVLM or Qwen3-VL, or leave the images out."
+    )
 
 
 def removed_towers(model: Any) -> list[str]:
@@ -100,7 +135,9 @@ class RemovedTower(nn.Module):
         return self._empty.device
 
     def forward(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        raise InputError(f"model: it needs its {self.name} for text, and covey trains only text.")
+        raise InputError(
+            f"model: it needs its {self.name} for text, and covey runs text without it."
+        )
 
 
 class _DecoderReached(Exception):

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from covey.images import ImageSpan, keyed
 from covey.kernels.cuda_graphs import CudaGraphs
 from covey.kernels.kv_cache import NewPage
 from covey.kernels.prefix_tree import Bundle, Tokens
@@ -19,6 +20,8 @@ from covey.types import Request
 
 Routes = Sequence[Tensor | None]
 """For each sequence, the experts that its tokens must go to, as in `TrainSequence.routes`."""
+Images = Sequence[Sequence[ImageSpan]]
+"""For each sequence, the spans of its images."""
 
 
 @dataclass(eq=False, slots=True)
@@ -35,14 +38,18 @@ class DecodeSequence:
     """How many tokens the device has been asked to sample, and the host has not yet read."""
     routes: Tensor | None = None
     """If it was preempted under router replay, the routes that its tokens had taken by then."""
+    position_shift: int | None = None
+    """What its images add to the positions of its reply, once that is known."""
     shared_prefix: tuple[int, ...] = field(init=False)
-    """The first turn's prompt, which the whole group shares."""
+    """The first turn's prompt, which the whole group shares. Its ids are those of `keyed`."""
     history: tuple[int, ...] = field(init=False)
-    """The rest of the prompt: the episode's earlier turns."""
+    """The rest of the prompt: the episode's earlier turns, likewise."""
 
     def __post_init__(self) -> None:
-        cut = self.request.shared_prefix_len or len(self.request.prompt)
-        self.shared_prefix, self.history = self.request.prompt[:cut], self.request.prompt[cut:]
+        request = self.request
+        prompt = keyed(request.prompt, request.images) if request.images else request.prompt
+        cut = request.shared_prefix_len or len(prompt)
+        self.shared_prefix, self.history = prompt[:cut], prompt[cut:]
 
     @property
     def length(self) -> int:
@@ -120,7 +127,12 @@ class Policy(Protocol):
     """A network with one version of the trained tensors bound to it."""
 
     def hidden_states(
-        self, sequences: Sequence[Tokens], *, recompute: bool = False, routes: Routes = ()
+        self,
+        sequences: Sequence[Tokens],
+        *,
+        recompute: bool = False,
+        routes: Routes = (),
+        images: Images = (),
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the last hidden states [N, hidden], and for each sequence its tokens' rows.
 
@@ -155,6 +167,9 @@ class Network(Protocol):
         autograd. An `int8` policy, which only the fast path has, is only for sampling.
         """
 
+    def load_tower(self) -> None:
+        """Get ready for images, if it is not yet. Raises `InputError` if the model takes none."""
+
     def refresh(self) -> None:
         """Prepare the model's frozen weights again, after they were replaced."""
 
@@ -165,4 +180,7 @@ class Network(Protocol):
         """
 
     def count_tokens(self, sequences: Sequence[Tokens]) -> int:
-        """How many tokens these sequences compute as one micro-batch."""
+        """How many tokens these sequences compute as one micro-batch.
+
+        Here and in `split`, sequences with images have the ids of `keyed`.
+        """

@@ -41,7 +41,7 @@ from covey.models.lora import (
     weight_change,
     with_new_adapter,
 )
-from covey.models.multimodal import RemovedTower, find_towers
+from covey.models.multimodal import RemovedTower, find_towers, trained_towers
 from covey.models.source import ModelSource, auto_classes
 from covey.models.tensor_files import SavedTensor
 
@@ -237,7 +237,7 @@ def hollow_model(source: ModelSource, dtype: torch.dtype, auto_class: Any = None
 def for_training(
     model: Any, source: ModelSource, lora: LoraSettings | None, seed: int | None
 ) -> Any:
-    """Add a new adapter to a starting model, and remove its towers, as `loading.load_model` does.
+    """Add a new adapter to a starting model, and remove its frozen towers, as `load_model` does.
 
     With no `seed`, the adapter is on the meta device.
     """
@@ -246,7 +246,7 @@ def for_training(
     if lora and lora.rank:
         with torch.device("meta" if seed is None else "cpu"):
             model = with_new_adapter(model, lora, seed or 0, source.commit, towers)
-    for name in towers:
+    for name in set(towers).difference(trained_towers(model)):
         unwrap(model).set_submodule(name, RemovedTower(name))
     return model.eval()
 

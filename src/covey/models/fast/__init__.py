@@ -5,8 +5,9 @@
 - `hybrid.py` runs the layers that mix tokens outside attention.
 - `experts.py` runs a mixture of experts, and `routes.py` records and replays its routing.
 - `decoding.py` is prefill and decode.
+- `tower.py` turns an image into features, `vision.py` caches them, and `images.py` places them.
 - `probe.py` chooses at start-up, by comparing each with the model's plain forward pass, which
-  `expected.py` runs.
+  `expected.py` runs. `image_probe.py` does so for images.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,16 +17,19 @@ from typing import Any
 
 from torch import Tensor
 
+from covey.images import keyed
 from covey.kernels import hardware, prefix_tree
 from covey.kernels.prefix_tree import Bundle, PrefixTree, Tokens
 from covey.kernels.state_cache import TreeRecurrence
 from covey.models.fast.decoder import Decoder, ForwardContext
 from covey.models.fast.decoding import FastDecoding
 from covey.models.fast.fused import FusedBackbone
+from covey.models.fast.images import DecoderInputs, ImageEncoder, tree_inputs
 from covey.models.fast.modules import ModuleBackbone
 from covey.models.fast.projection import Packing, Projection, base_layer
 from covey.models.fast.routes import RouteShape, Routing, pack_with_routes
-from covey.models.network import CacheCapacity, Routes
+from covey.models.fast.vision import Vision
+from covey.models.network import CacheCapacity, Images, Routes
 
 
 class FastNetwork:
@@ -45,6 +49,8 @@ class FastNetwork:
         """Set if the network records and replays routes."""
         self.state_bytes = 0
         """The size of one sequence's recurrent states, in a hybrid model."""
+        self.vision: Vision | None = None
+        """Set once the probe has chosen this network."""
         self._is_sharded = packing.sharded
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         output = model.get_output_embeddings()
@@ -66,6 +72,10 @@ class FastNetwork:
         self.backbone.pack()
         self._output.pack()
 
+    def load_tower(self) -> None:
+        assert self.vision is not None
+        self.vision.load()
+
     def refresh(self) -> None:
         self.backbone.pack()
 
@@ -76,7 +86,8 @@ class FastNetwork:
             return tensors[self._names[parameter]]
 
         decoder = self.backbone.bind(lookup, self._output.bind(lookup, int8), int8=int8)
-        return FastPolicy(decoder, self.graphs, self.route_shape)
+        encoder = self.vision.bind(lookup) if self.vision else None
+        return FastPolicy(decoder, self.graphs, self.route_shape, encoder)
 
     def split(self, bundles: Sequence[Bundle], *, limit: int, enough: int) -> list[list[int]]:
         return prefix_tree.split(bundles, limit=limit, enough=enough)
@@ -92,35 +103,54 @@ class FastPolicy:
     decoder: Decoder
     graphs: bool = False
     route_shape: RouteShape | None = None
+    encoder: ImageEncoder | None = None
 
     def hidden_states(
-        self, sequences: Sequence[Tokens], *, recompute: bool = False, routes: Routes = ()
+        self,
+        sequences: Sequence[Tokens],
+        *,
+        recompute: bool = False,
+        routes: Routes = (),
+        images: Images = (),
     ) -> tuple[Tensor, list[Tensor]]:
         device = self.decoder.device
+        hardware.make_current(device)
+        keys = list(map(keyed, sequences, images)) if images else sequences
         if routes:
-            tree, routing = pack_with_routes(sequences, routes, self.route_shape, device)
+            tree, routing = pack_with_routes(keys, routes, self.route_shape, device)
         else:
-            tree, routing = prefix_tree.pack(sequences, device), None
-        return self.run(tree, routing, recompute=recompute), tree.nodes
+            tree, routing = prefix_tree.pack(keys, device), None
+        inputs = None
+        if images:
+            assert self.encoder is not None
+            inputs = tree_inputs(self.encoder, tree, sequences, images)
+        return self.run(tree, routing, inputs, recompute=recompute), tree.nodes
 
-    def run(self, tree: PrefixTree, routing: Routing | None, *, recompute: bool = False) -> Tensor:
-        """The last hidden states [T, hidden] of a prefix tree's nodes."""
+    def run(
+        self,
+        tree: PrefixTree,
+        routing: Routing | None,
+        inputs: DecoderInputs | None = None,
+        *,
+        recompute: bool = False,
+    ) -> Tensor:
+        """The last hidden states [T, hidden] of a prefix tree's nodes. Images need `inputs`."""
         decoder = self.decoder
-        hardware.make_current(decoder.device)
+        tokens, positions, images = inputs or DecoderInputs(tree.tokens, tree.positions)
 
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
             return decoder.kernels.attend(qkv, tree, decoder.attention[layer], sinks)
 
-        context = ForwardContext(attend, TreeRecurrence(decoder.kernels, tree), routing)
-        return decoder(tree.tokens, tree.positions, context, recompute=recompute)
+        context = ForwardContext(attend, TreeRecurrence(decoder.kernels, tree), routing, images)
+        return decoder(tokens, positions, context, recompute=recompute)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.decoder.logits(hidden_states)
 
     def decoding(self, capacity: CacheCapacity) -> FastDecoding:
         return FastDecoding(
-            self.decoder, capacity, graphs=self.graphs, route_shape=self.route_shape
+            self.decoder, capacity, self.encoder, graphs=self.graphs, route_shape=self.route_shape
         )
 
     def weights(self) -> list[Tensor]:
-        return self.decoder.weights()
+        return [*self.decoder.weights(), *(self.encoder.weights() if self.encoder else ())]

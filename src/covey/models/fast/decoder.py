@@ -1,13 +1,17 @@
 """What the fast path needs of a forward pass. `fused.py` and `modules.py` each have one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
+from transformers import logging
 
+from covey.errors import CollectiveError
 from covey.kernels.attention import Attend, AttentionSpec
+from covey.kernels.hardware import is_out_of_memory
 from covey.kernels.kv_cache import KVCache
 from covey.kernels.linear import Linear
 from covey.kernels.reference import Kernels
@@ -22,6 +26,46 @@ class Unsupported(Exception):
     """The model cannot run this way. The message is the reason, for the start-up summary."""
 
 
+@contextmanager
+def probing(what: str) -> Iterator[None]:
+    """Keep `transformers` quiet, and turn a failure of the model's code into `Unsupported`."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # It warns of slow reference code, which only the probe runs.
+    try:
+        yield
+    except (Unsupported, CollectiveError):
+        raise
+    except Exception as error:  # A model's code can fail in any way on what it does not expect.
+        if is_out_of_memory(error):
+            raise
+        detail = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise Unsupported(f"it fails on {what} ({detail})") from error
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """The rows of a pass that stand for parts of images."""
+
+    rows: Tensor
+    """[n], ascending."""
+    features: Tensor
+    """[levels, n, hidden]. Level 0 replaces the rows' embeddings. Any others are Qwen3-VL's
+    DeepStack features, which are added to the outputs of the first layers."""
+
+    def merge(self, embeddings: Tensor) -> Tensor:
+        """The embeddings [T, hidden], with the images' features in their rows."""
+        return embeddings.index_copy(0, self.rows, self.features[0].to(embeddings.dtype))
+
+    def deepstack(self, tokens: int) -> dict[str, Any]:
+        """The arguments by which a `transformers` decoder takes the levels after the first."""
+        if len(self.features) == 1:
+            return {}
+        mask = self.rows.new_zeros(1, tokens, dtype=torch.bool).index_fill_(1, self.rows, True)
+        return {"visual_pos_masks": mask, "deepstack_visual_embeds": list(self.features[1:])}
+
+
 @dataclass(frozen=True)
 class ForwardContext:
     """What differs between a training pass, a prefill and a decode step."""
@@ -31,6 +75,7 @@ class ForwardContext:
     """The convolutions and scans of a hybrid model."""
     routing: Routing | None = None
     """Under router replay, the experts to choose, and where to record those chosen."""
+    images: ImageRows | None = None
 
 
 class Decoder(Protocol):
@@ -61,7 +106,7 @@ class Decoder(Protocol):
     ) -> Tensor:
         """Map tokens [T] at positions [T] to the last hidden states [T, hidden].
 
-        `recompute` turns on activation checkpointing.
+        Multimodal positions are [3, T]. `recompute` turns on activation checkpointing.
         """
 
     def logits(self, hidden_states: Tensor) -> Tensor:

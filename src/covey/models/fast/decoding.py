@@ -12,9 +12,17 @@ from covey.kernels.prefix_tree import Tokens
 from covey.kernels.state_cache import StateCache
 from covey.kernels.transfers import upload
 from covey.models.fast.decoder import Decoder, ForwardContext
+from covey.models.fast.images import (
+    DecoderInputs,
+    ImageEncoder,
+    TokenRun,
+    decoder_inputs,
+    position_shift,
+    tree_inputs,
+)
 from covey.models.fast.routes import RouteCache, RouteShape, Routing
 from covey.models.network import CacheCapacity, DecodeSequence, Decoding
-from covey.types import NO_TOKEN
+from covey.types import NO_TOKEN, Request
 
 
 class FastDecoding(Decoding):
@@ -26,6 +34,7 @@ class FastDecoding(Decoding):
         self,
         decoder: Decoder,
         capacity: CacheCapacity,
+        encoder: ImageEncoder | None = None,
         *,
         graphs: bool,
         route_shape: RouteShape | None = None,
@@ -35,6 +44,7 @@ class FastDecoding(Decoding):
         With `route_shape`, routes are recorded.
         """
         self._decoder = decoder
+        self._encoder = encoder
         self._prefill_tokens = capacity.prefill_tokens
         self._device = device = decoder.device
         kernels, dtype, slots = decoder.kernels, decoder.output.dtype, capacity.slots
@@ -58,13 +68,14 @@ class FastDecoding(Decoding):
         hardware.make_current(self._device)
         slots, prompts, at_once = [*new_prompts], [*new_prompts.values()], self._prefill_tokens
         for part in prefix_tree.split([[each] for each in prompts], limit=at_once, enough=at_once):
-            self._prefill([slots[index] for index in part], [prompts[index] for index in part])
-        stepping = [seq for seq in seqs if seq.length - seq.cached == 1]
+            requests = {seq.prompt_slot: seq.request for seq in seqs}
+            self._prefill({slots[index]: prompts[index] for index in part}, requests)
+        stepping = list(filter(_takes_a_step, seqs))
         if len(stepping) == len(seqs):
             return self._decode(seqs)
 
         fresh = [seq for seq in seqs if not seq.length]
-        behind = [seq for seq in seqs if seq.length - seq.cached > 1]
+        behind = [seq for seq in seqs if seq.length > seq.cached and not _takes_a_step(seq)]
         parts, owners = [self._after_prompt[self._upload([s.prompt_slot for s in fresh])]], fresh
         # Without a graph, one pass over the weights serves both a prefill and the decode step.
         if stepping and (self.graphs or not behind):
@@ -91,9 +102,18 @@ class FastDecoding(Decoding):
     def routes(self, seq: DecodeSequence) -> Tensor | None:
         return self._routes.read(seq) if self._routes else None
 
-    def _prefill(self, slots: Sequence[int], prompts: Sequence[Tokens]) -> None:
-        """Store the prompts' keys and values in their slots, and keep their last hidden states."""
-        decoder, tree = self._decoder, prefix_tree.pack(prompts, self._device)
+    def _prefill(self, prompts: Mapping[int, Tokens], requests: Mapping[int, Request]) -> None:
+        """Store the prompts' keys and values in their slots, and keep their last hidden states.
+
+        `requests` has, by slot, a request that begins with the prompt.
+        """
+        decoder, slots = self._decoder, list(prompts)
+        tree = prefix_tree.pack(list(prompts.values()), self._device)
+        tokens, positions, images = DecoderInputs(tree.tokens, tree.positions)
+        if any(spans := [requests[slot].images for slot in slots]):
+            assert self._encoder is not None
+            sequences = [requests[slot].prompt for slot in slots]
+            tokens, positions, images = tree_inputs(self._encoder, tree, sequences, spans)
         store = self._cache.store_prompts(slots, tree)
 
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -101,8 +121,8 @@ class FastDecoding(Decoding):
             return decoder.kernels.attend(qkv, tree, decoder.attention[layer], sinks)
 
         routing = Routing() if self._routes else None
-        context = ForwardContext(attend, self._states.store_prompts(slots, tree), routing)
-        hidden_states = decoder(tree.tokens, tree.positions, context)
+        context = ForwardContext(attend, self._states.store_prompts(slots, tree), routing, images)
+        hidden_states = decoder(tokens, positions, context)
         if self._routes and routing:
             self._routes.store_prompts(slots, tree, routing)
         last_nodes = torch.stack([nodes[-1] for nodes in tree.nodes])
@@ -110,18 +130,30 @@ class FastDecoding(Decoding):
 
     def _decode(self, seqs: Sequence[DecodeSequence]) -> Tensor:
         """Run one token of each sequence, and return their hidden states."""
+        inputs = [_rows(seqs)]
+        if any(shifts := [self._position_shift(seq) if seq.request.images else 0 for seq in seqs]):
+            inputs.append(torch.tensor(shifts))
         if self.graphs:
-            hidden_states = self.graphs.run("decode", self._decode_rows, _rows(seqs))
+            name = "decode after images" if any(shifts) else "decode"
+            hidden_states = self.graphs.run(name, self._decode_rows, *inputs)
         else:
-            hidden_states = self._decode_rows(upload(_rows(seqs), self._device))
+            hidden_states = self._decode_rows(*(upload(each, self._device) for each in inputs))
         if self._routes:
             self._routes.store_newest(seqs)
         return hidden_states
 
-    def _decode_rows(self, rows: Tensor) -> Tensor:
+    def _position_shift(self, seq: DecodeSequence) -> int:
+        if seq.position_shift is None:
+            assert self._encoder is not None
+            seq.position_shift = position_shift(self._encoder, seq.request.images)
+        return seq.position_shift
+
+    def _decode_rows(self, rows: Tensor, position_shifts: Tensor | None = None) -> Tensor:
         decoder, (tokens, slots, lengths, _, prompt_lengths, _) = self._decoder, rows.T
         tokens = torch.where(tokens == NO_TOKEN, self._newest_tokens[slots], tokens)
         positions = prompt_lengths + lengths
+        if position_shifts is not None:
+            positions += position_shifts
         if self._fused:
             return self._fused(tokens, positions, rows)
         routing = Routing() if self._routes else None
@@ -138,11 +170,9 @@ class FastDecoding(Decoding):
 
         Returns the hidden state of each of those tokens, and of each chunk's last token.
         """
-        tokens = [_newest_token(seq) for seq in stepping]
-        positions = [len(seq.shared_prefix) + seq.cached for seq in stepping]
-        for seq, chunk in chunks.items():
-            tokens += (*seq.history, *seq.tokens)[chunk.start : chunk.end]
-            positions += range(chunk.prompt_length + chunk.start, chunk.prompt_length + chunk.end)
+        runs = [_run(seq, seq.cached, seq.cached + 1) for seq in stepping]
+        runs += [_run(seq, chunk.start, chunk.end) for seq, chunk in chunks.items()]
+        tokens, positions, images = decoder_inputs(self._encoder, runs, self._device)
         count, extend = len(stepping), self._cache.extend(list(chunks.values()))
         rows = upload(_rows(stepping), self._device) if stepping else None
         decode = None if rows is None else self._cache.decode(rows)
@@ -152,8 +182,9 @@ class FastDecoding(Decoding):
             return torch.cat([decode(layer, qkv[:count], sinks), extended]) if decode else extended
 
         routing = self._routes.routing_for(count, chunks) if self._routes else None
-        context = ForwardContext(attend, self._states.extend(rows, list(chunks.values())), routing)
-        hidden_states = self._decoder(self._upload(tokens), self._upload(positions), context)
+        recurrence = self._states.extend(rows, list(chunks.values()))
+        context = ForwardContext(attend, recurrence, routing, images)
+        hidden_states = self._decoder(tokens, positions, context)
         if self._routes and routing:
             self._routes.store_chunks(stepping, chunks, routing)
         sizes = [1] * count + [chunk.tokens for chunk in chunks.values()]
@@ -173,6 +204,17 @@ def _rows(seqs: Sequence[DecodeSequence]) -> Tensor:
         numbers += _newest_token(seq), seq.slot, seq.cached
         numbers += seq.prompt_slot, len(seq.shared_prefix), group_index
     return torch.tensor(numbers).view(len(seqs), -1)
+
+
+def _takes_a_step(seq: DecodeSequence) -> bool:
+    """Whether a decode step catches the sequence up: it lacks one token, which is in no image."""
+    return seq.length - seq.cached == 1 and _newest_token(seq) >= NO_TOKEN
+
+
+def _run(seq: DecodeSequence, start: int, end: int) -> TokenRun:
+    """The sequence's tokens between two places, which count from the end of its shared prefix."""
+    request, offset = seq.request, len(seq.shared_prefix)
+    return TokenRun((*request.prompt, *seq.tokens), request.images, offset + start, offset + end)
 
 
 def _newest_token(seq: DecodeSequence) -> int:

@@ -7,7 +7,7 @@ it may be up to twice as far from the float32 logits as the model's own 16-bit p
 A split model makes its plain pass with one layer's whole weights at a time, on every rank.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -36,9 +36,19 @@ class ExpectedLogits:
     """A model's own logits for sequences of one length."""
 
     def __init__(
-        self, model: Any, sequences: list[Tokens], dtype: torch.dtype, *, eager: bool
+        self,
+        model: Any,
+        sequences: list[Tokens],
+        dtype: torch.dtype,
+        *,
+        eager: bool,
+        inputs: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """With `eager`, the model runs the attention code in its own file."""
+        """With `eager`, the model runs the attention code in its own file.
+
+        `inputs` are its other arguments, such as an image's pixels.
+        """
+        self._inputs = inputs or {}
         self.sequences = sequences
         self._model = model
         self._dtype = dtype
@@ -46,7 +56,7 @@ class ExpectedLogits:
         outputs, backbone = [], text_decoder(model)
         hook = backbone.register_forward_hook(lambda _, __, output: outputs.append(output[0]))
         with hook, self._attention(), _whole_layers(model):
-            plain = plain_pass(model, sequences)
+            plain = plain_pass(model, sequences, **self._inputs)
         if plain is None or not is_plain_linear(model.get_output_embeddings()):
             raise Unsupported("its logits are not a plain linear layer's")
         if len(outputs) != 1 or not torch.equal(outputs[0], plain.hidden_states):
@@ -80,12 +90,13 @@ class ExpectedLogits:
         """The model's logits when it computes in float32, and when it computes in 16 bits."""
         model = self._model
         ids = torch.tensor(self.sequences, device=model.device)
+        forward = partial(model, input_ids=ids, use_cache=False, **self._inputs)
         with self._attention(), _whole_layers(model), float32_activations(model):
             if model.dtype == self._dtype or isinstance(model, FSDPModule):
-                return model(input_ids=ids, use_cache=False).logits, self._logits
+                return forward().logits, self._logits
             # When all weights are trained, the model holds them in float32.
             with torch.autocast(model.device.type, self._dtype, cache_enabled=False):
-                return self._logits, model(input_ids=ids, use_cache=False).logits
+                return self._logits, forward().logits
 
 
 def _errors(logits: Tensor, expected: Tensor) -> Tensor:

@@ -92,6 +92,8 @@ class FusedDecoder:
         self, tokens: Tensor, positions: Tensor, context: ForwardContext, *, recompute: bool = False
     ) -> Tensor:
         residual, update, cos, sin = self.embed(tokens, positions)
+        if context.images:
+            residual = context.images.merge(residual)
         run = partial(checkpoint, self._layer, use_reentrant=False) if recompute else self._layer
         for index in range(len(self.layers)):
             residual, update = run(index, residual, update, cos, sin, context.attend)

@@ -54,9 +54,12 @@ class ModuleDecoder:
         self, tokens: Tensor, positions: Tensor, context: ForwardContext, *, recompute: bool = False
     ) -> Tensor:
         with run_as(Pass(context, self.kernels, recompute)):
-            outputs = self.modules(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=False
-            )
+            inputs: dict[str, Any] = {"input_ids": tokens[None]}
+            if images := context.images:
+                embeddings = self.modules.get_input_embeddings()(tokens[None])
+                inputs = {"inputs_embeds": images.merge(embeddings[0])[None]}
+                inputs |= images.deepstack(len(tokens))
+            outputs = self.modules(**inputs, position_ids=positions.unsqueeze(-2), use_cache=False)
         return outputs[0][0].to(self.output.dtype)
 
     def logits(self, hidden_states: Tensor) -> Tensor:

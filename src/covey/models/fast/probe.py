@@ -18,27 +18,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import logging
 
-from covey.errors import CollectiveError
 from covey.kernels import cuda_graphs, prefix_tree
-from covey.kernels.hardware import is_out_of_memory
 from covey.kernels.kv_cache import NewPage
 from covey.kernels.prefix_tree import Tokens
 from covey.models.dtensors import local_shard
 from covey.models.experts import find_experts, without_adapters
 from covey.models.fast import FastNetwork, FastPolicy
-from covey.models.fast.decoder import Unsupported
+from covey.models.fast.decoder import Unsupported, probing
 from covey.models.fast.expected import ExpectedLogits
 from covey.models.fast.fused import FusedBackbone
 from covey.models.fast.hybrid import has_unknown_scan, state_bytes
+from covey.models.fast.image_probe import probe_prompt
 from covey.models.fast.modules import ModuleBackbone
 from covey.models.fast.projection import Packing
 from covey.models.fast.routes import ForcedTopK, RouteShape, Routing
+from covey.models.fast.tower import Tower
 from covey.models.fast.tracing import Trace, trace
 from covey.models.loading import trained_parameters
 from covey.models.logits import PROBE, identity
-from covey.models.multimodal import text_decoder
+from covey.models.multimodal import text_decoder, with_towers
 from covey.models.network import CacheCapacity, DecodeSequence
 from covey.models.sharding import fsdp
 from covey.types import Request
@@ -54,37 +53,38 @@ def choose(model: Any, tokenizer: Any, packing: Packing, longest: int) -> FastNe
 
     Raises `Unsupported` if there is none. The model is left able to run, with the same weights.
     """
-    ranks = fsdp.trial(model) if packing.sharded else nullcontext()
-    with _probing(), ranks, torch.no_grad(), _nonzero_adapters(model), _same_experts(model):
+    with probing("packed tokens"), _trial(model, packing):
         return _choose(model, _sequences(model, tokenizer), packing, longest)
+
+
+def check_image(model: Any, network: FastNetwork, packing: Packing, tower: Tower) -> None:
+    """Raise `Unsupported` unless a network that is not yet packed matches on an image."""
+    tokens, span, inputs = probe_prompt(tower)
+    with _trial(model, packing), with_towers(model, tower.frozen):
+        eager = _needs_eager(network.backbone.trace)
+        expected = ExpectedLogits(model, [tokens], packing.dtype, eager=eager, inputs=inputs)
+        policy = _bind(model, network)
+        hidden_states, [nodes] = policy.hidden_states([tokens], images=[[span]])
+        places = [(0, place) for place in range(span.start, len(tokens))]
+        if not expected.match(policy.logits(hidden_states[nodes[span.start :]]), places):
+            raise Unsupported("its logits differ on a prompt with an image")
+
+
+@contextmanager
+def _trial(model: Any, packing: Packing) -> Iterator[None]:
+    ranks = fsdp.trial(model) if packing.sharded else nullcontext()
+    with ranks, torch.no_grad(), _nonzero_adapters(model), _same_experts(model):
+        yield
 
 
 def unsupported_reason(model: Any, dtype: torch.dtype, longest: int) -> str | None:
     """Why `choose` will refuse a model, if that shows without its weights. They may be hollow."""
     try:
-        with _probing():
+        with probing("packed tokens"):
             backbone, _ = _traced_backbone(model, dtype, longest, weightless=True)
     except Unsupported as reason:
         return str(reason)
     return _UNKNOWN_MIXER if has_unknown_scan(backbone) else None
-
-
-@contextmanager
-def _probing() -> Iterator[None]:
-    """Keep `transformers` quiet, and turn a failure of the model's code into `Unsupported`."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # It warns of slow reference code, which only the probe runs.
-    try:
-        yield
-    except (Unsupported, CollectiveError):
-        raise
-    except Exception as error:  # A model's code can fail in any way on what it does not expect.
-        if is_out_of_memory(error):
-            raise
-        detail = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise Unsupported(f"it fails on packed tokens ({detail})") from error
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def _sequences(model: Any, tokenizer: Any) -> list[Tokens]:
@@ -113,23 +113,15 @@ def _traced_backbone(
 
 def _choose(model: Any, sequences: list[Tokens], packing: Packing, longest: int) -> FastNetwork:
     backbone, traced = _traced_backbone(model, packing.dtype, longest, weightless=packing.sharded)
-    # PyTorch's attention, the default, rounds less than the model's own but has no soft cap.
-    has_cap = any(spec.softcap for spec in traced.attention)
-    expected = ExpectedLogits(model, sequences, packing.dtype, eager=has_cap)
+    expected = ExpectedLogits(model, sequences, packing.dtype, eager=_needs_eager(traced))
 
     def probed(candidate: FusedBackbone | ModuleBackbone) -> FastNetwork:
         network = FastNetwork(model, candidate, packing)
-
-        def bind() -> FastPolicy:
-            fsdp.gather_root(model)
-            with torch.enable_grad():
-                return network.bind(trained_parameters(model))
-
-        policy = bind()
+        policy = _bind(model, network)
         if not network.is_fused:
             _check_branches(policy, backbone.get_input_embeddings())
         if packing.sharded:
-            policy = bind()  # A backward pass ends with FSDP2 freeing the output layer.
+            policy = _bind(model, network)  # After a backward pass, FSDP2 frees the output layer.
         elif not network.is_fused:
             network.state_bytes = state_bytes(policy.decoder)
         _check_tree(policy, expected)
@@ -147,6 +139,17 @@ def _choose(model: Any, sequences: list[Tokens], packing: Packing, longest: int)
         with suppress(Unsupported):
             return probed(FusedBackbone(backbone, traced, packing))
     return probed(ModuleBackbone(backbone, traced, packing, expected.transform))
+
+
+def _needs_eager(traced: Trace) -> bool:
+    """PyTorch's attention, the default, rounds less than the model's own but has no soft cap."""
+    return any(spec.softcap for spec in traced.attention)
+
+
+def _bind(model: Any, network: FastNetwork) -> FastPolicy:
+    fsdp.gather_root(model)
+    with torch.enable_grad():
+        return network.bind(trained_parameters(model))
 
 
 def _check_branches(policy: FastPolicy, embeddings: Any) -> None:

@@ -102,12 +102,21 @@ def pack_with_routes(
     for tokens, known in zip(sequences, routes, strict=True):
         if known is not None and (len(known) < len(tokens) or known.shape[1:] != shape):
             raise ValueError(f"Routes {tuple(known.shape)} do not cover {len(tokens), *shape}.")
-    keyed, distinct = keyed_by_routes(sequences, routes)
+    keyed, distinct = keyed_by_routes(_with_small_ids(sequences), routes)
     tree = prefix_tree.pack(keyed, device)
     free = torch.full(shape, NOT_FORCED, dtype=torch.int16).numpy().tobytes()
     table = torch.frombuffer(bytearray().join([free, *distinct]), dtype=torch.int16)
     forced = upload(table, device).view(-1, *shape)[tree.tokens // _TOKEN_IDS]
     return replace(tree, tokens=tree.tokens % _TOKEN_IDS), Routing(forced, records=False)
+
+
+def _with_small_ids(sequences: Sequence[Tokens]) -> list[Tokens]:
+    """Number the negative ids of `images.keyed` down from `_TOKEN_IDS`, where no real token is."""
+    ids: dict[int, int] = {}
+    return [
+        tuple(t if t >= 0 else ids.setdefault(t, _TOKEN_IDS - 1 - len(ids)) for t in tokens)
+        for tokens in sequences
+    ]
 
 
 class RouteCache:

@@ -27,7 +27,8 @@ from covey.models.general.decoding import (
     cached_forward,
 )
 from covey.models.logits import PROBE, Transform, agree, plain_logits, plain_pass
-from covey.models.network import CacheCapacity, Decoding, Routes
+from covey.models.multimodal import cannot_take_images
+from covey.models.network import CacheCapacity, Decoding, Images, Routes
 from covey.models.sharding import fsdp
 from covey.runtime.plugins import explain
 
@@ -41,9 +42,19 @@ class GeneralNetwork:
     has_routes = False
 
     def __init__(
-        self, model: Any, kernels: Kernels, dtype: torch.dtype, *, sharded: bool = False
+        self,
+        model: Any,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        reason: str,
+        *,
+        sharded: bool = False,
     ) -> None:
-        """FSDP2 swaps and casts a `sharded` model's weights itself. Such a model never samples."""
+        """`reason` is why the model cannot take the fast path.
+
+        FSDP2 swaps and casts a `sharded` model's weights itself. Such a model never samples.
+        """
+        self._reason = reason
         self.lock: AbstractContextManager[Any] = threading.RLock()
         self.kernels = kernels
         self.model = model
@@ -76,6 +87,9 @@ class GeneralNetwork:
 
     def bind(self, tensors: Mapping[str, Tensor], *, int8: bool = False) -> "GeneralPolicy":
         return GeneralPolicy(self, {name: t.to(self._dtype) for name, t in tensors.items()})
+
+    def load_tower(self) -> None:
+        raise cannot_take_images(self.model, f"they need the fast path, and {self._reason}")
 
     def refresh(self) -> None:
         """Do nothing, since the model's forward pass always reads its current weights."""
@@ -121,10 +135,17 @@ class GeneralPolicy:
         self._tensors = tensors
 
     def hidden_states(
-        self, sequences: Sequence[Tokens], *, recompute: bool = False, routes: Routes = ()
+        self,
+        sequences: Sequence[Tokens],
+        *,
+        recompute: bool = False,
+        routes: Routes = (),
+        images: Images = (),
     ) -> tuple[Tensor, list[Tensor]]:
         if routes:
             raise ValueError("The general path cannot replay routes.")
+        if images:
+            self._network.load_tower()
         # Padding on the right needs no mask: no real token can see it.
         longest, device = max(map(len, sequences)), self._model.device
         padded = [tokens + tokens[-1:] * (longest - len(tokens)) for tokens in sequences]

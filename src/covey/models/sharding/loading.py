@@ -11,6 +11,7 @@ from covey.config.settings import LoraSettings
 from covey.models import quantization, sharding
 from covey.models.dtensors import local_box, local_shard
 from covey.models.lora import base_name, unwrap
+from covey.models.multimodal import trained_towers
 from covey.models.sharding.layout import Mesh
 from covey.models.source import ModelSource
 from covey.models.start import (
@@ -46,6 +47,8 @@ def load_sharded(
     _refuse_unsupported(source)
     saved = SavedModel(source, _weights_dtype(lora, dtype))
     model = for_training(shallow_copy(saved.model), source, lora, seed)
+    if towers := trained_towers(model):
+        raise NeedsWholeModel.since(f"lora.targets names its {towers[0]}")
     in_files = saved.model.state_dict().keys()
     made = {
         name: tensor.detach()

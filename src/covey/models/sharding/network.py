@@ -12,7 +12,7 @@ from covey.kernels.native import heap
 from covey.kernels.prefix_tree import Bundle, Tokens
 from covey.models.dtensors import local_shard
 from covey.models.loading import trained_parameters
-from covey.models.network import CacheCapacity, Network, Policy, Routes
+from covey.models.network import CacheCapacity, Images, Network, Policy, Routes
 from covey.models.sharding import fsdp
 
 
@@ -39,6 +39,9 @@ class ShardedNetwork:
     def bind(self, tensors: Mapping[str, Tensor], *, int8: bool = False) -> "ShardedPolicy":
         """`tensors` are split as the parameters are."""
         return ShardedPolicy(self, tensors)
+
+    def load_tower(self) -> None:
+        self.inner.load_tower()
 
     def refresh(self) -> None:
         """Do nothing, since no copy of a weight is kept."""
@@ -88,11 +91,18 @@ class ShardedPolicy:
                     leaf.grad = None
 
     def hidden_states(
-        self, sequences: Sequence[Tokens], *, recompute: bool = False, routes: Routes = ()
+        self,
+        sequences: Sequence[Tokens],
+        *,
+        recompute: bool = False,
+        routes: Routes = (),
+        images: Images = (),
     ) -> tuple[Tensor, list[Tensor]]:
         def run() -> tuple[Tensor, list[Tensor]]:
             self._inner = inner = self._network.inner.bind({})
-            hidden_states, rows = inner.hidden_states(sequences, recompute=recompute, routes=routes)
+            hidden_states, rows = inner.hidden_states(
+                sequences, recompute=recompute, routes=routes, images=images
+            )
             return hidden_states + self._network.anchor, rows
 
         return fsdp.call(self._network.model, run)

@@ -1,0 +1,133 @@
+"""Put images into a forward pass: which rows take their features, and every token's position.
+
+The decoder reads an image as a row of features in place of each placeholder token's embedding.
+With multimodal positions (M-RoPE), as in Qwen's models, a token has three positions: in an image
+they are its time, row and column, and the text after it goes on from the largest of them.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from covey.images import Image, ImageSpan
+from covey.kernels.prefix_tree import PrefixTree, offsets
+from covey.kernels.transfers import upload
+from covey.models.fast.decoder import ImageRows
+from covey.models.network import Images
+
+
+class ImageGrid(NamedTuple):
+    """An image's multimodal positions."""
+
+    positions: Tensor
+    """[3, placeholders] on the CPU, counted from the position of the first placeholder."""
+    shift: int
+    """What the image adds to the positions of all later tokens. It is 0 or less."""
+
+
+class ImageEncoder(Protocol):
+    """One policy's vision tower."""
+
+    @property
+    def placeholder(self) -> int:
+        """The token whose embedding a row of features replaces."""
+
+    @property
+    def has_grids(self) -> bool:
+        """Whether the model has multimodal positions."""
+
+    def grid(self, image: Image) -> ImageGrid: ...
+
+    def features(self, image: Image) -> Tensor:
+        """[levels, placeholders, hidden] on the device, as in `ImageRows.features`."""
+
+    def weights(self) -> Sequence[Tensor]:
+        """Every tensor that is computed from trained weights, in a fixed order."""
+
+
+class TokenRun(NamedTuple):
+    """Consecutive rows of a pass: the tokens of one sequence from `start` to `end`."""
+
+    tokens: Sequence[int]
+    """The whole sequence, in the model's real ids."""
+    spans: Sequence[ImageSpan]
+    start: int
+    end: int
+
+
+class DecoderInputs(NamedTuple):
+    tokens: Tensor
+    """[T], with 0 for each placeholder, which may not be in the model's vocabulary."""
+    positions: Tensor
+    """[T], or [3, T] if they are multimodal."""
+    images: ImageRows | None = None
+
+
+def decoder_inputs(
+    encoder: ImageEncoder | None, runs: Sequence[TokenRun], device: torch.device
+) -> DecoderInputs:
+    """The inputs of a pass over these runs. Only the images within them are encoded, once each."""
+    ids = torch.tensor([token for run in runs for token in run.tokens[run.start : run.end]])
+    if not any(run.spans for run in runs):
+        indices = torch.tensor([index for run in runs for index in range(run.start, run.end)])
+        return DecoderInputs(upload(ids, device), upload(indices, device))
+    assert encoder is not None
+    rows: list[int] = []
+    features: list[Tensor] = []
+    encoded: dict[Image, Tensor] = {}
+    positions = []
+    for run, first_row in zip(runs, offsets([run.end - run.start for run in runs]), strict=False):
+        for span in run.spans:
+            if span.end <= run.start or run.end <= span.start:
+                continue
+            if span.image not in encoded:
+                encoded[span.image] = encoder.features(span.image)
+            places, inside = _placeholders(encoder, run, span)
+            if len(places) != (count := encoded[span.image].shape[1]):
+                raise ValueError(f"{span.image} has {count} features, for {len(places)} tokens.")
+            rows += (first_row + place - run.start for place in places[inside])
+            features.append(encoded[span.image][:, inside])
+        positions.append(_positions(encoder, run))
+    ids[rows] = 0
+    images = ImageRows(upload(torch.tensor(rows), device), torch.cat(features, 1)) if rows else None
+    return DecoderInputs(upload(ids, device), upload(torch.cat(positions, -1), device), images)
+
+
+def tree_inputs(
+    encoder: ImageEncoder, tree: PrefixTree, sequences: Sequence[Sequence[int]], images: Images
+) -> DecoderInputs:
+    """The inputs of a pass over a tree that was packed from the sequences' `keyed` ids."""
+    branches = zip(tree.owners, tree.branch_sizes, tree.path_sizes, strict=True)
+    runs = [TokenRun(sequences[at], images[at], end - size, end) for at, size, end in branches]
+    return decoder_inputs(encoder, runs, tree.tokens.device)
+
+
+def position_shift(encoder: ImageEncoder, spans: Iterable[ImageSpan]) -> int:
+    """What these images add to the position of a token that follows them all."""
+    return sum(encoder.grid(span.image).shift for span in spans) if encoder.has_grids else 0
+
+
+def _placeholders(encoder: ImageEncoder, run: TokenRun, span: ImageSpan) -> tuple[list[int], slice]:
+    """The indices of a span's placeholders in the sequence, and which of them are in the run."""
+    placeholder = encoder.placeholder
+    places = [place for place in range(span.start, span.end) if run.tokens[place] == placeholder]
+    return places, slice(bisect_left(places, run.start), bisect_left(places, run.end))
+
+
+def _positions(encoder: ImageEncoder, run: TokenRun) -> Tensor:
+    indices = torch.arange(run.start, run.end)
+    if not encoder.has_grids:
+        return indices
+    shift = position_shift(encoder, (span for span in run.spans if span.end <= run.start))
+    positions = (indices + shift).repeat(3, 1)
+    for span in sorted(run.spans, key=lambda span: span.start):
+        if run.start < span.end and span.start < run.end:
+            grid, (places, inside) = encoder.grid(span.image), _placeholders(encoder, run, span)
+            columns = [place - run.start for place in places[inside]]
+            positions[:, columns] = grid.positions[:, inside] + places[0] + shift
+            positions[:, indices > places[-1]] += grid.shift
+            shift += grid.shift
+    return positions
