@@ -15,6 +15,7 @@ from transformers import (
 import covey
 from covey.engine.memory import MemoryBudget
 from covey.engine.scheduler import Scheduler
+from covey.images import moved
 from covey.kernels.native import FusedStep
 from covey.models.fast import vision
 from covey.models.fast.tower import BoundTower, Tower
@@ -104,15 +105,12 @@ def test_each_branch_has_its_own_images_and_a_scorer_takes_them(saved):
     built, family = engines.build(saved("qwen3_vl")), "qwen3_vl"
     one, two = (Prompt(family).add("a", picture(seed), "b").trace([5, 6]) for seed in (0, 1))
     offset = len(one.tokens)
-    moved = replace(
-        two.images[0], start=two.images[0].start + offset, end=two.images[0].end + offset
-    )
     both = TrainSequence(
         [*one.tokens, *two.tokens],
         [*one.mask, *two.mask],
         torch.cat([one.targets, two.targets]),
         branch_starts=[offset],
-        images=(*one.images, moved),
+        images=one.images + moved(two.images, offset),
     )
     plain, _ = seeing.plain_twin(saved(family), built)
     expected = torch.cat([seeing.plain_logprobs(plain, family, seq) for seq in (one, two)])

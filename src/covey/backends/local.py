@@ -41,6 +41,7 @@ def engine(spec: BackendSpec, **options: Any) -> Engine:
         seed=settings.seed,
         memory=spec.memory,
         routes=spec.routes,
+        images=spec.images,
         **options,
     )
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covey.contracts import Loss
-from covey.images import ImageSpan, keyed
+from covey.images import ImageSpan, keyed, moved
 from covey.kernels.prefix_tree import Tokens
 from covey.types import Logprobs, TrainSequence
 
@@ -51,10 +51,7 @@ def split_branches(seq: TrainSequence) -> list[TrainSequence]:
 
     def images(branch: slice) -> tuple[ImageSpan, ...]:
         inside = (each for each in seq.images if branch.start <= each.start < branch.stop)
-        return tuple(
-            ImageSpan(each.image, each.start - branch.start, each.end - branch.start)
-            for each in inside
-        )
+        return moved(inside, -branch.start)
 
     rows = seq.targets.split(scored), cut(seq.complete, scored), cut(seq.routes, read)
     return [
