@@ -30,6 +30,9 @@ def checksum(completion):
         log.write(".")
     return zlib.crc32(completion.encode()) / 2**32
 
+def flat_for_most(completion, answer):
+    return checksum(completion) if answer in ("3", "12", "21") else 0.0
+
 def last_turn(env_info):
     return float(env_info["place"] == (2, "b"))
 
@@ -178,6 +181,15 @@ def test_two_steps_match_one_process(step, one_process, settings):
     assert not list(Path("run").glob("work/*"))
     if "data.holdout=1" in settings:
         assert runs.lines("run/evals.jsonl") == runs.lines("whole/evals.jsonl")
+
+
+def test_phases_select_the_prompts_that_one_process_does(step, one_process):
+    settings = ("rewards=[{name=own.py:flat_for_most,in_process=true}]",)
+    one_process(*settings)
+    step(*settings, shards=3)
+    step(*settings, shards=2)
+    assert any(line["prompts/substituted"] for line in runs.lines("run/metrics.jsonl"))
+    assert_matches_one_process()
 
 
 def test_each_phase_can_be_run_again(phase, step, one_process, monkeypatch):

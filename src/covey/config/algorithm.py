@@ -248,6 +248,13 @@ class Algorithm(Section):
         return self.preset != "sft"
 
     @property
+    def learns_from_flat_groups(self) -> bool:
+        """Whether a group whose sampled rewards are all equal can still teach the task."""
+        has_references = not self.samples or self.inject_reference != "never"
+        is_custom = self.advantage not in ESTIMATORS or self.loss is not None
+        return has_references or is_custom or self.flat_advantage > 0
+
+    @property
     def updates_once(self) -> bool:
         """Whether a step never has more than one optimizer update."""
         return self.epochs == self.minibatches == 1 and self.minibatch_size is None

@@ -114,6 +114,10 @@ class DataSettings(Section):
     column is balanced within the earlier ones."""
     shuffle: bool = True
     """Take the training rows in a new seeded order each epoch."""
+    selection: Literal["auto", "uniform"] = "auto"
+    """How prompts are chosen. With `uniform`, each epoch takes every row. With `auto`, from the
+    second epoch on, a row whose last completions all had the same reward often gives its place to
+    one whose rewards differed."""
     chat: Literal["auto"] | bool = "auto"
     """Whether to format prompts with the chat template. `auto` does so if the tokenizer has one."""
     chat_template: str | None = None

@@ -75,6 +75,7 @@ def settings_of(record: dict[str, Any]) -> dict[str, Any]:
     if "quantize_experts" not in values:  # covey 0.1 had neither setting, and behaved like this.
         values["quantize_experts"] = False
         values["lora"] = {"experts": "peft"} | values.get("lora", {})
+    values["data"] = {"selection": "uniform"} | values.get("data", {})  # Nor had it this one.
     sum_of_stages = sum(stage["steps"] for stage in values.get("stages", []))
     if values.get("epochs") is not None or values.get("steps") == sum_of_stages:
         values.pop("steps", None)

@@ -32,27 +32,35 @@ class Feed:
     ) -> None:
         if not examples:
             raise ValueError("A feed needs at least one example.")
-        self._examples = examples
+        self.examples = examples
         self._shuffle = shuffle
         self._seed = seed
         self._balance = Balance(examples, balance, seed) if balance else None
         self._taken = 0
         self._epoch: int | None = None
-        self._order: list[Example] = []
+        self._order: list[int] = []
 
     def __len__(self) -> int:
         """The number of examples in an epoch. Balancing does not change it."""
-        return len(self._examples)
+        return len(self.examples)
 
     def shares(self) -> list[str]:
         """The lines of a table of row counts before and after balancing, if there is any."""
         return self._balance.table() if self._balance else []
 
+    def stratum(self, row: int) -> int:
+        """A number that rows share if they have the same values in the balanced columns."""
+        return self._balance.stratum_of[row] if self._balance else 0
+
     def take(self, n: int) -> list[Example]:
         """Take the next `n` examples, going on into later epochs as needed."""
-        batch = [self._at(position) for position in range(self._taken, self._taken + n)]
-        self._taken += len(batch)
-        return batch
+        return [self.examples[row] for row in self.take_rows(n)]
+
+    def take_rows(self, n: int) -> list[int]:
+        """As `take`, but gives the examples' indices."""
+        rows = [self._at(position) for position in range(self._taken, self._taken + n)]
+        self._taken += len(rows)
+        return rows
 
     def state(self) -> dict[str, int]:
         return {"taken": self._taken}
@@ -60,11 +68,11 @@ class Feed:
     def restore(self, state: Mapping[str, int]) -> None:
         self._taken = state["taken"]
 
-    def _at(self, position: int) -> Example:
-        epoch, index = divmod(position, len(self._examples))
+    def _at(self, position: int) -> int:
+        epoch, index = divmod(position, len(self))
         if epoch != self._epoch:
             rows = self._balance.epoch(epoch) if self._balance else range(len(self))
-            self._epoch, self._order = epoch, [self._examples[row] for row in rows]
+            self._epoch, self._order = epoch, list(rows)
             if self._shuffle:
                 Random(derive(self._seed, "feed", epoch)).shuffle(self._order)
         return self._order[index]
@@ -92,6 +100,7 @@ class Balance:
         self._columns = list(levels)
         self._size = len(examples)
         self._strata = _strata(examples, levels)
+        self.stratum_of = {row: n for n, each in enumerate(self._strata) for row in each.rows}
         if not _assign_shares(self._strata, list(levels.values()), 0):
             raise InputError("data.balance: every row has a value whose share is 0. Raise one.")
         _set_quotas([stratum for stratum in self._strata if stratum.share], self._size)

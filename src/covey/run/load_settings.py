@@ -38,7 +38,13 @@ _FIRST_DEFAULTS = {
     "dtype": "auto",
     "reward_timeout": 60.0,
     "env_timeout": 60.0,
-    "data": {"shuffle": True, "chat": "auto", "thinking": "auto", "overlong": "error"},
+    "data": {
+        "shuffle": True,
+        "chat": "auto",
+        "thinking": "auto",
+        "overlong": "error",
+        "selection": "uniform",
+    },
     "rollout": {
         "prompts": 8,
         "group_size": 8,

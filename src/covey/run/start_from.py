@@ -80,7 +80,8 @@ class StartFrom:
             # A new template or system message changes the rows, but not which have been seen.
             same_source = [p for _, old, p in read if old == source and source is not None]
             if positions := same_rows or same_source:
-                state[name] = positions[-1]
+                # Without the rows' history, which the new run's rewards may not bear out.
+                state[name] = {"taken": positions[-1]["taken"]}
         if read and not state:
             _warn("data.train is other data than that run's, so it is read from its start.")
         return state

@@ -11,12 +11,12 @@ from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 from covey.contracts import Progress
-from covey.data import Feed
 from covey.learning.metrics import UpdateStats
 from covey.learning.update import Updates
 from covey.run import episode_files
 from covey.run.image_store import ImageStore
 from covey.run.schema import Schema
+from covey.training.selection import SelectiveFeed
 from covey.types import Group, Metrics
 
 _ACTIVITIES = {"sample": "sampling", "reward": "grading", "learn": "learning", "sync": "syncing"}
@@ -91,9 +91,9 @@ class Batch:
     metrics: Metrics
     """The metrics of sampling and grading."""
     timer: Timer
-    feed_before: dict[str, int]
-    feed_after: dict[str, int]
-    """The feed's position before and after it gave the examples."""
+    feed_before: dict[str, Any]
+    feed_after: dict[str, Any]
+    """The feed's state before it gave the examples, and after it recorded their groups."""
     rows: list[int] | None = None
     """If some of the examples that the feed gave have no group: the indices of those that do."""
     resumed: LearnProgress = NOT_STARTED
@@ -132,7 +132,9 @@ class Batch:
         (folder / _INDEX).write_text(json.dumps(index) + "\n")
 
     @classmethod
-    def load(cls, folder: Path, images: ImageStore, feed: Feed, progress: Progress) -> Self:
+    def load(
+        cls, folder: Path, images: ImageStore, feed: SelectiveFeed, progress: Progress
+    ) -> Self:
         """Read a saved batch, and leave the feed just past its examples.
 
         The examples are taken from the feed again, since a row's values may not be savable.

@@ -212,7 +212,7 @@ def _stage_summary(stage: Stage) -> dict[str, str]:
         source = data.describe_held_out(settings.data, name)
         rows += f"; {label}: {source}, {_row_count(examples)}"
     lines = {"data": rows}
-    if shares := stage.feed.shares():
+    if shares := stage.feed.base.shares():
         lines["balance"] = "".join(f"\n  {line}" for line in shares)
     if agent := settings.agent:
         name = getattr(getattr(agent.name, "func", agent.name), "__name__", str(agent.name))

@@ -21,7 +21,6 @@ from time import monotonic
 from typing import Any, Protocol
 
 from covey.contracts import Learner, Progress
-from covey.data import Feed
 from covey.errors import BrokenWeights, InputError
 from covey.learning.update import LRScheduler, SafePoint, Updates
 from covey.run.checkpoints import Checkpoint
@@ -29,6 +28,7 @@ from covey.run.episode_files import DamagedFile
 from covey.run.folder import FolderLost, RunFolder
 from covey.runtime import signals
 from covey.training.batch import Batch, LearnProgress, read_progress
+from covey.training.selection import SelectiveFeed
 
 _BATCH = "batch"
 _SECONDS_BETWEEN_CHECKPOINTS = 300
@@ -85,7 +85,7 @@ class Checkpointer:
             learner.load(whole.path)
         self._saved_at = self._unsaved_work_since = monotonic()
 
-    def unfinished_batch(self, feed: Feed) -> Batch | None:
+    def unfinished_batch(self, feed: SelectiveFeed) -> Batch | None:
         """The next step's batch, if an earlier process left one. Loads the weights to match."""
         point, graded = self._resume_point, graded_path(self._folder, self.done + 1)
         images = self._folder.images

@@ -128,6 +128,7 @@ def sample_batch(
     first = Round(step, version, stage.prompts)
     sampled, kept, resampling = dynamic_sampling(one_round, first, stage.algorithm)
     metrics = sampling_metrics(sampled, stage.rollout) | resampling
+    metrics |= stage.feed.record(sampled, stage.rollout.grader.weights)
     metrics["staleness"] = step - 1 - version
     return Batch(step, sampled, kept, metrics, timer, feed_before, stage.feed.state())
 

@@ -140,6 +140,7 @@ class Phases:
             metrics = {"shards/missing": len(lost), "prompts/missing": missing}
             metrics |= sampling_metrics(groups, stage.rollout) | {"staleness": 0}
             rows = [row for shard, sampled in found for row in shard.rows[: len(sampled.groups)]]
+            metrics |= feed.record(groups, stage.rollout.grader.weights, rows)
             batch = Batch(
                 self.step, groups, groups, metrics, timer, feed_before, feed.state(), rows
             )

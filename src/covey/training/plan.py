@@ -26,6 +26,7 @@ from covey.run.load_settings import with_stored_parts
 from covey.run.resuming import run_to_resume
 from covey.training import components
 from covey.training.checkpointer import Stateful
+from covey.training.selection import SelectiveFeed
 from covey.training.teachers import TeacherPool
 from covey.types import Example
 
@@ -56,7 +57,7 @@ class Stage:
     examples: list[Example]
     set_aside: list[Example]
     """The rows that `data.holdout` keeps out of `examples`."""
-    feed: data.Feed
+    feed: SelectiveFeed
     rollout: RolloutSpec
     teachers: Teachers
     estimator: AdvantageEstimator
@@ -197,7 +198,7 @@ def _plan_stage(
         evaluator, longest_held_out = components.evaluator(settings, chat, sets, job)
         longest = max(longest, longest_held_out)
 
-    feed = shared.feed if shared else _feed(settings, examples)
+    feed = shared.feed.base if shared else _feed(settings, examples)
     generator = components.episode_generator(settings, chat, 1, rollout.temperature, job)
     sampled_from = examples if algorithm.samples else []
     held_out = evaluator.sets if evaluator else {}
@@ -230,7 +231,7 @@ def _plan_stage(
         longest=teachers.longest,
         examples=examples,
         set_aside=set_aside,
-        feed=feed,
+        feed=SelectiveFeed(feed, settings.seed, enabled=_selects(settings, algorithm, taught)),
         rollout=RolloutSpec(generator, grader, references, settings.seed, done + steps, guard),
         teachers=teachers,
         estimator=AdvantageEstimator(algorithm, grader.weights),
@@ -263,6 +264,13 @@ def _algorithm(settings: Settings, grader: Grader, *, taught: bool) -> Algorithm
 def _feed(settings: Settings, examples: list[Example]) -> data.Feed:
     shuffle, balance = settings.data.shuffle, settings.data.balance
     return data.Feed(examples, shuffle=shuffle, seed=settings.seed, balance=balance)
+
+
+def _selects(settings: Settings, algorithm: Algorithm, taught: bool) -> bool:
+    """Whether prompts are selected: only where a flat group is wasted, and a step has a choice."""
+    if settings.data.selection == "uniform" or settings.rollout.prompts == "all":
+        return False
+    return not (algorithm.learns_from_flat_groups or (taught and algorithm.teacher_coef))
 
 
 def _warn_of_idle_settings(settings: Settings) -> None:

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from copy import copy
 from dataclasses import replace
 from queue import SimpleQueue
 from threading import Thread
@@ -89,7 +88,7 @@ class Prefetcher:
             self._thread.start()
         if self._stage_ahead is None or self._stage_ahead.last_step != stage.last_step:
             # The original feed stays at the learner's step, which is what a checkpoint needs.
-            self._stage_ahead = replace(stage, feed=copy(stage.feed))
+            self._stage_ahead = replace(stage, feed=stage.feed.fork())
         for later in range(step, min(step + stage.max_staleness, stage.last_step) + 1):
             if later not in self._pending:
                 self._pending[later] = Future()
