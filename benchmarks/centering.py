@@ -170,10 +170,10 @@ def main() -> None:
     path = args.out / f"centering-{'calibration' if args.calibrate else args.model}.jsonl"
     records = run_missing(trials, path, args.jobs)
     if not args.calibrate:
-        from benchmarks.plot import draw  # The workers have no use for matplotlib.
+        from benchmarks.plot import draw_centering  # The workers have no use for matplotlib.
 
         print(f"\n{report(records)}\n\nPlot: {path.with_suffix('.svg')}")
-        draw(arrange(records), path.with_suffix(".svg"))
+        draw_centering(arrange(records), path.with_suffix(".svg"))
 
 
 if __name__ == "__main__":

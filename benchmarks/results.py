@@ -6,13 +6,29 @@ import platform
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
 Record = dict[str, Any]
 
 FOLDER = Path("runs/benchmarks")
+
+
+class Curve(NamedTuple):
+    """Held-out accuracy against seconds of training."""
+
+    seconds: np.ndarray
+    accuracy: np.ndarray
+
+    def time_to(self, target: float) -> float | None:
+        """When the curve first reaches `target`, taking it as straight between evaluations."""
+        reached = np.flatnonzero(self.accuracy >= target)
+        if not len(reached):
+            return None
+        around = slice(max(reached[0] - 1, 0), reached[0] + 1)
+        return float(np.interp(target, self.accuracy[around], self.seconds[around]))
 
 
 def append(path: Path, record: Record) -> None:

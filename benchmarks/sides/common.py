@@ -22,10 +22,9 @@ class Recorder:
 
     def __init__(self, job: dict[str, Any], evaluate: Callable[[int], float]) -> None:
         self._path = Path(job["events"])
-        self._steps = job["steps"]
         self._goal = job["goal"]
         self._evaluate = evaluate
-        self._reached = False
+        self._trained = 0.0
         self._since = 0.0
 
     def begin(self) -> None:
@@ -43,17 +42,14 @@ class Recorder:
             }
         seconds = time.perf_counter() - self._since
         event = {"step": step, "seconds": seconds, "clock": time.time(), "memory": _peak_memory()}
-        if self._evaluation_due(step):
+        before, goal = self._trained, self._goal
+        self._trained += seconds
+        is_last = bool(goal) and self._trained >= goal["seconds"]
+        if is_last or (goal and self._trained // goal["every"] > before // goal["every"]):
             event["held_out"] = self._evaluate(step)
-            self._reached |= event["held_out"] >= self._goal["mark"]
         self._write(event | figures)
         self._since = time.perf_counter()
-        return self._reached and self._goal["stop"]
-
-    def _evaluation_due(self, step: int) -> bool:
-        if not self._goal:
-            return False
-        return step == self._steps or (not self._reached and step % self._goal["every"] == 0)
+        return is_last
 
     def _write(self, event: dict[str, Any]) -> None:
         with self._path.open("a") as file:

@@ -20,6 +20,7 @@ from benchmarks.results import Record
 from covey import data
 from covey.config.settings import Settings
 from covey.kernels import hardware
+from covey.learning.update import INVERSE_SQRT_TIMESCALE
 from covey.types import Example
 
 MICRO_BATCH = 8
@@ -47,7 +48,7 @@ class SideFailed(SystemExit):
 
 
 def run_covey(settings: Settings, goal: Record | None = None) -> Record:
-    """With a `goal`, evaluate `every` so many steps until the `mark`, and there maybe `stop`."""
+    """With a `goal`, train for its `seconds`, and evaluate `every` so many of them."""
     return watch(COVEY, covey_job(settings) | {"goal": goal})
 
 
@@ -79,6 +80,7 @@ def trl_job(settings: Settings, micro_batch: int) -> Record:
     episodes = prompts * rollout.group_size
     micro_batch = math.gcd(micro_batch, episodes)
     [reward] = settings.rewards
+    timescale = {"timescale": INVERSE_SQRT_TIMESCALE}
     return {
         "steps": settings.steps,
         "device": device.type,
@@ -99,6 +101,10 @@ def trl_job(settings: Settings, micro_batch: int) -> Record:
             "per_device_train_batch_size": micro_batch,
             "gradient_accumulation_steps": episodes // micro_batch,
             "learning_rate": optimizer.lr,
+            "adam_beta1": optimizer.betas[0],
+            "adam_beta2": optimizer.betas[1],
+            "lr_scheduler_type": optimizer.schedule,
+            "lr_scheduler_kwargs": timescale if optimizer.schedule == "inverse_sqrt" else {},
             "max_grad_norm": optimizer.max_grad_norm,
             "weight_decay": optimizer.weight_decay,
         },

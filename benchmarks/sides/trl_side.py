@@ -94,7 +94,6 @@ def config(job: dict[str, Any]) -> GRPOConfig:
         shuffle_dataset=False,
         beta=0.0,
         scale_rewards="none",
-        lr_scheduler_type="constant",
         report_to="none",
         save_strategy="no",
         disable_tqdm=True,

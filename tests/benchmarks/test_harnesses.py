@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import centering, counting, floor, learning, results, speed, stand_ins, workloads
-from benchmarks.sides import launch
+from benchmarks.sides import common, launch
 from benchmarks.sides.common import Recorder
 from benchmarks.sides.covey_side import distinct_tokens
 from covey.config import load
@@ -64,16 +64,34 @@ def test_trl_makes_one_update_over_the_same_prompts():
     assert len(job["held_out"]) == 200
 
 
-@pytest.mark.parametrize(("stop", "evaluated"), [(False, [0, 2, 4, 9]), (True, [0, 2, 4])])
-def test_evaluation_ends_at_the_mark_and_time_counts_up_to_it(tmp_path, stop, evaluated):
-    path, goal = tmp_path / "events", {"mark": 0.35, "every": 2, "stop": stop}
-    recorder = Recorder({"events": path, "steps": 9, "goal": goal}, lambda step: step / 10)
+def test_a_run_is_evaluated_and_ended_by_its_training_time(tmp_path, monkeypatch):
+    now = [0.0]
+
+    def slow_evaluation(step):
+        now[0] += 100
+        return step / 10
+
+    monkeypatch.setattr(common.time, "perf_counter", lambda: now[0])
+    path = tmp_path / "events"
+    recorder = Recorder({"events": path, "goal": {"seconds": 20, "every": 10}}, slow_evaluation)
     recorder.begin()
-    any(recorder.step(step, {"seconds": step}) for step in range(1, 10))
-    run = {"events": results.read(path)}
-    assert [event["step"] for event in run["events"] if "held_out" in event] == evaluated
-    assert learning.summarise(run, 0.35)["seconds_to_mark"] == 1 + 2 + 3 + 4
-    assert learning.summarise(run, 0.95)["seconds_to_mark"] is None
+    for step in range(1, 20):
+        now[0] += 3
+        if recorder.step(step, {}):
+            break
+    curve = learning.curve({"events": results.read(path)})
+    assert curve.seconds.tolist() == [0, 12, 21]
+    assert curve.accuracy.tolist() == [0, 0.4, 0.7]
+    assert curve.time_to(0.6) == pytest.approx(18)
+    assert curve.time_to(0.8) is None
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"),
+    [("3 - 5 = -2. Next, 4 + 4 = 8", 1), ("It is -2, since 5 is larger", 1), ("3 - 5 = 2", 0)],
+)
+def test_the_lenient_reader_takes_any_stated_result(reply, score):
+    assert learning.lenient(reply, "-2") == score
 
 
 def test_the_unfused_stand_in_is_the_same_model(tiny_model, tmp_path):

@@ -1,6 +1,7 @@
 """The defaults that depend on other settings or on the model."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -19,16 +20,31 @@ THINKS = (
 
 
 @pytest.mark.parametrize(
-    ("overrides", "lr"),
+    ("overrides", "lr", "schedule"),
     [
-        ([], 1e-4),
-        (["lora.rank=0"], 1e-5),
-        (["lora.rank=0", "optimizer.warmup=2"], 1e-5),
-        (["lora.rank=0", "optimizer.lr=1e-4"], 1e-4),
+        ([], 3e-4, "inverse_sqrt"),
+        (["optimizer.warmup=2"], 3e-4, "inverse_sqrt"),
+        (["stages=[{steps=2}]"], 3e-4, "inverse_sqrt"),
+        (["optimizer.lr=2e-5"], 2e-5, "constant"),
+        (["optimizer.schedule=cosine"], 1e-4, "cosine"),
+        (["lora.merge=true"], 1e-4, "constant"),
+        (["stages=[{steps=2,optimizer={lr=1e-3}},{steps=2}]"], 1e-4, "constant"),
+        (["lora.rank=0"], 1e-5, "constant"),
+        (["lora.rank=0", "optimizer.schedule=inverse_sqrt"], 3e-5, "inverse_sqrt"),
+        (["lora.rank=0", "optimizer.lr=1e-4"], 1e-4, "constant"),
     ],
 )
-def test_lora_learns_at_ten_times_the_rate_of_all_weights(overrides, lr):
-    assert load({"model": "m"}, overrides).optimizer.lr == lr
+def test_the_default_rate_and_schedule(overrides, lr, schedule):
+    optimizer = load({"model": "m"}, overrides).optimizer
+    assert (optimizer.lr, optimizer.schedule) == (lr, schedule)
+
+
+def test_the_default_rate_falls_alike_in_a_run_that_is_lengthened(tiny_model, tmp_path):
+    given = runs.settings(tiny_model(), tmp_path / "run") | {"optimizer": {}}
+    covey.train(**given)
+    run = covey.train(**given | {"steps": 4})
+    expected = [3e-4 * 2 / math.sqrt(n) for n in (4, 5, 6, 7)]
+    assert [line["lr"] for line in run.metrics] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,6 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 REASONING_MAX_TOKENS = 4096
 """The default of `rollout.max_tokens` for a model that reasons before it answers."""
-_ALL_WEIGHTS_LR = 1e-5
 
 
 class RolloutSettings(Section):
@@ -104,8 +103,8 @@ class OptimizerSettings(Section):
     name: Literal["adamw", "sgd"] = "adamw"
     """The optimizer. `sgd` has no momentum."""
     lr: NonNegativeFloat = 1e-4
-    """The learning rate, at its peak if there is a schedule. With `lora.rank = 0` the default is
-    1e-5."""
+    """The learning rate, at its peak if there is a schedule. The default is 3e-4 under
+    `inverse_sqrt`, and a tenth as much with `lora.rank = 0`."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -114,9 +113,10 @@ class OptimizerSettings(Section):
     """AdamW's epsilon, which is added to the denominator."""
     weight_decay: NonNegativeFloat = 0.0
     """Each update shrinks the trained weights by a share of `lr` times this."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate changes after the warm-up. `linear` and `cosine` fall to 0. A schedule
-    counts optimizer updates, not steps."""
+    schedule: Literal["constant", "inverse_sqrt", "linear", "cosine"] = "constant"
+    """How the learning rate changes after the warm-up. `linear` and `cosine` fall to 0 at the run's
+    end. `inverse_sqrt` gives `lr / sqrt(1 + n / 4)` after n updates, however long the run is, and
+    is the default for LoRA if no `lr` is set. A schedule counts optimizer updates, not steps."""
     warmup: NonNegativeFloat = 0
     """The number of updates over which the learning rate rises. A value below 1 is a share of all
     updates."""
@@ -238,6 +238,9 @@ class Settings(Section):
     teachers: list[TeacherSettings] = Field(default_factory=list)
     """Teacher models for on-policy distillation. A teacher scores each token that the model
     samples."""
+    stages: list[StageSettings] = Field(default_factory=list)
+    """A curriculum: stages that run in order, each with its own settings. The run lasts for the sum
+    of their steps, unless `steps` ends it sooner or lengthens the last stage."""
 
     data: DataSettings = DataSettings()
     rollout: RolloutSettings = RolloutSettings()
@@ -249,9 +252,6 @@ class Settings(Section):
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
-    stages: list[StageSettings] = Field(default_factory=list)
-    """A curriculum: stages that run in order, each with its own settings. The run lasts for the sum
-    of their steps, unless `steps` ends it sooner or lengthens the last stage."""
 
     _provenance: Provenance = PrivateAttr(default_factory=Provenance)
 
@@ -286,11 +286,22 @@ class Settings(Section):
     @field_validator("optimizer")
     @classmethod
     def _default_lr(cls, optimizer: OptimizerSettings, info: ValidationInfo) -> OptimizerSettings:
-        """Lower the default learning rate if all weights train: LoRA needs about ten times more."""
-        lora = info.data.get("lora")
-        if lora and lora.rank == 0 and "lr" not in optimizer.model_fields_set:
-            return optimizer.model_copy(update={"lr": _ALL_WEIGHTS_LR})
-        return optimizer
+        """Choose the learning rate and its schedule, if no `lr` is set.
+
+        A new adapter changes the model slowly at first, so it starts at a high rate that then
+        falls. A rate that the user chose, also for a stage, stays as it is. So does that under
+        `lora.merge`, where a schedule would start again at every step.
+        """
+        lora, given = info.data.get("lora"), optimizer.model_fields_set
+        if lora is None or "lr" in given:
+            return optimizer
+        schedule = optimizer.schedule
+        in_stages = any(stage.optimizer.lr is not None for stage in info.data.get("stages", ()))
+        if lora.rank and not (lora.merge or in_stages or "schedule" in given):
+            schedule = "inverse_sqrt"
+        for_lora, for_all_weights = (3e-4, 3e-5) if schedule == "inverse_sqrt" else (1e-4, 1e-5)
+        lr = for_lora if lora.rank else for_all_weights
+        return optimizer.model_copy(update={"lr": lr, "schedule": schedule})
 
     @model_validator(mode="before")
     @classmethod

@@ -31,6 +31,8 @@ logger = logging.getLogger("covey")
 
 _MOST_SKIPPED_IN_A_ROW = 3
 _NEARLY_ALL = 0.9
+INVERSE_SQRT_TIMESCALE = 4
+"""Under `inverse_sqrt`, n updates after the warm-up the rate is `lr / sqrt(1 + n / this)`."""
 
 Updates = tuple[UpdateStats | None, ...]
 """One entry for each minibatch so far. None for a minibatch that had no gradient."""
@@ -119,7 +121,7 @@ class Objective:
 class LRScheduler:
     """Counts optimizer updates, and gives the learning rate of the next one.
 
-    The rate rises to `optimizer.lr` over the warm-up, then stays or falls towards 0 at `total`.
+    The rate rises to `optimizer.lr` over the warm-up, then stays or falls.
     """
 
     def __init__(self, optimizer: OptimizerSettings, total: int) -> None:
@@ -145,6 +147,10 @@ class LRScheduler:
             return self._peak * (self.applied + 1) / self._warmup
         if self._shape == "constant":
             return self._peak
+        if self._shape == "inverse_sqrt":
+            return self._peak / math.sqrt(
+                1 + (self.applied - self._warmup) / INVERSE_SQRT_TIMESCALE
+            )
         progress = min((self.applied - self._warmup) / max(self._total - self._warmup, 1), 1)
         if self._shape == "linear":
             return self._peak * (1 - progress)

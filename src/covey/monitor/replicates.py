@@ -103,7 +103,7 @@ def _why_apart(one: RunHistory, other: RunHistory) -> str | None:
         return "their code was changed at different steps"
     if not (one.step and other.step):
         return "one of them has done no step"
-    if one.stages[0].settings.optimizer.schedule != "constant" and (
+    if one.stages[0].settings.optimizer.schedule in ("linear", "cosine") and (
         first["steps"] != second["steps"]
     ):
         return "their learning rates fall over different numbers of steps"

@@ -106,6 +106,11 @@ class StageStats:
         return StepWindow(list(self._latest)[-((self.count + 1) // 2) :])
 
     @property
+    def lr(self) -> float:
+        """The recent learning rate. Advice to lower it must not name a schedule's peak."""
+        return self.recent.mean("lr") or self.stage.settings.optimizer.lr
+
+    @property
     def groups(self) -> int:
         """How many groups were sampled in the recent steps."""
         recent, rollout = self.recent, self.stage.settings.rollout
@@ -319,7 +324,7 @@ def _entropy_collapses(stats: StageStats) -> Iterator[Finding]:
             f"It fell from {start:.3g} in {early} to {now:.3g} in {recent}. The reward is "
             f"{reward:.3f}, and only {mixed:.0%} of the groups have rewards that differ.",
             f"Go back to an earlier checkpoint with start_from, and lower optimizer.lr "
-            f"({settings.optimizer.lr:g}) or raise algorithm.kl "
+            f"({stats.lr:.2g}) or raise algorithm.kl "
             f"({stats.stage.algorithm.get('kl', 0):g}).",
         )
 
@@ -347,7 +352,7 @@ def _gap_grows(stats: StageStats) -> Iterator[Finding]:
         else "The sampler is far from the learner",
         f"In {recent}, their log-probabilities of a token differed by {now:.3g} on average"
         + (f", up from {start:.3g} in {early}." if grew else "."),
-        ", or ".join([f"Lower optimizer.lr ({settings.optimizer.lr:g})", *fixes]) + ".",
+        ", or ".join([f"Lower optimizer.lr ({stats.lr:.2g})", *fixes]) + ".",
     )
 
 
@@ -360,7 +365,7 @@ def _weights_are_clipped(stats: StageStats) -> Iterator[Finding]:
             continue
         fix = f"Widen algorithm.{key}.low and .high, or choose a rule per token"
         if key == "weight":
-            fix += f", or lower optimizer.lr ({stats.stage.settings.optimizer.lr:g})"
+            fix += f", or lower optimizer.lr ({stats.lr:.2g})"
             reuse = [name for name in ("epochs", "minibatches") if algorithm.get(name, 1) > 1]
             fix += "".join(f" or algorithm.{name} ({algorithm[name]})" for name in reuse)
         yield Finding(

@@ -230,6 +230,8 @@ def _stage_summary(stage: Stage) -> dict[str, str]:
     count = stage.last_step - stage.first_step + 1
     steps = "1 step" if count == 1 else f"{count} steps"
     lines["algorithm"] = f"{stage.algorithm.preset}, {steps} of {batch}"
+    optimizer = settings.optimizer
+    lines["optimizer"] = f"{optimizer.name}, lr {optimizer.lr:g}, {optimizer.schedule}"
     if stage.evaluator and 0 < stage.eval_every < count:
         lines["eval"] = "every step" if stage.eval_every == 1 else f"every {stage.eval_every} steps"
     return lines
