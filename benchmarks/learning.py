@@ -53,7 +53,7 @@ _GUESSING = {
 }
 TASKS = {
     "arithmetic": Task(_sums("arithmetic", "arithmetic:test"), 1e-4),
-    "chain_sum": Task(_reasoning_gym("chain_sum", max_terms=2, max_digits=1), 1e-4),
+    "chain_sum": Task(_reasoning_gym("chain_sum", max_terms=2, max_digits=1), 3e-4),
     "products": Task(_reasoning_gym("products", max_digits=1), 1e-4),
     "guessing": Task(_GUESSING, 1e-4),
 }

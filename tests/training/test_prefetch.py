@@ -15,7 +15,11 @@ from covey.training.build import training
 from tests import runs
 
 PATIENCE = 120
-IN_ORDER = {"train": [row | {"id": str(n)} for n, row in enumerate(runs.ROWS)], "shuffle": False}
+IN_ORDER = {
+    "train": [row | {"id": str(n)} for n, row in enumerate(runs.ROWS)],
+    "shuffle": False,
+    "selection": "uniform",
+}
 
 
 class Graded:
