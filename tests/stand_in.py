@@ -23,7 +23,7 @@ class Request:
 
 @contextmanager
 def serving(answer):
-    """Yields the URL. `answer(request)` returns (status, JSON data) and optionally headers."""
+    """Yields the URL. `answer(request)` returns (status, JSON or bytes), and maybe headers."""
 
     class Handler(BaseHTTPRequestHandler):
         def handle_any(self):
@@ -31,7 +31,7 @@ def serving(answer):
             url = urlsplit(self.path)
             query = dict(parse_qsl(url.query))
             status, data, *more = answer(Request(self.command, url.path, query, self.headers, body))
-            content = json.dumps(data).encode()
+            content = data if isinstance(data, bytes) else json.dumps(data).encode()
             headers = {"content-type": "application/json", "content-length": len(content)}
             with suppress(ConnectionError):  # The client may have given up.
                 self.send_response(status)

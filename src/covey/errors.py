@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A mistake in settings, data or the user's code. The message gives the place and the fix."""
 
 
+class BadImage(InputError):
+    """An image is missing, damaged or too large. The caller adds where the image came from."""
+
+
 class RunError(RuntimeError):
     """A run cannot go on, for a known reason that is not the user's input."""
 

@@ -11,30 +11,26 @@ from __future__ import annotations
 import base64
 import binascii
 import hashlib
-import io
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, unquote_to_bytes
 
-from covey.errors import InputError, missing_extra
+from covey.errors import BadImage as BadImage
+from covey.errors import missing_extra
 
 if TYPE_CHECKING:
     import PIL.Image
 
-MAX_PIXELS = 64_000_000
 MAX_BYTES = 100_000_000
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-"""Pillow's names for the formats that are read. Some of its others, such as EPS, run programs."""
-
-
-class BadImage(InputError):
-    """An image is missing, damaged or too large. The caller adds where the image came from."""
+_BASE64_FILE = re.compile(r"/9j/|iVBORw0KGgo|R0lGOD[dl]|UklGR.{6}XRUJQ")
+"""How a JPEG, PNG, GIF or WebP file starts in base64."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +41,14 @@ class Image:
     """The SHA-256 of the bytes that `read` returns, in hex."""
     size: tuple[int, int] = field(compare=False)
     """The width and height as the image looks, after any EXIF rotation."""
-    source: Path | bytes = field(compare=False)
+    source: Path | bytes | Callable[[], bytes] = field(compare=False)
 
     def read(self) -> bytes:
         """The encoded file."""
         if isinstance(self.source, bytes):
             return self.source
+        if callable(self.source):
+            return self.source()
         data = _read_file(self.source)
         if hashlib.sha256(data).hexdigest() != self.digest:
             raise BadImage(f"the image {self.source} has changed since the data was read.")
@@ -61,12 +59,10 @@ class Image:
 
         `within` scales it down until neither side is longer than that.
         """
-        with _decoding(self.read(), "the image") as picture:
-            if within is None:
-                return _as_it_looks(picture)
-            picture.draft(None, (within, within))  # A JPEG is then decoded at a smaller size.
-            (seen := _as_it_looks(picture)).thumbnail((within, within))
-            return seen
+        _require_pillow()
+        from covey.image_decoding import decode
+
+        return decode(self.read(), within)
 
     def __repr__(self) -> str:
         return f"<image {self.size[0]}x{self.size[1]} {self.digest[:12]}>"
@@ -139,47 +135,86 @@ def moved(spans: Iterable[ImageSpan], offset: int) -> tuple[ImageSpan, ...]:
 
 
 def as_image(value: Any, folder: Path | None = None) -> Image:
-    """Make an `Image` of a path, bytes, a data URL, a PIL image or a `datasets` image feature.
+    """Make an `Image` of a path, bytes, base64, a data URL, a PIL image or a `datasets` image.
 
     The whole file is checked, and `BadImage` says what is wrong with it. A relative path starts
     from `folder`, or else from the working directory. No URL is fetched.
     """
     if isinstance(value, Image):
         return value
+    if is_pil_image(value):
+        return _from_pil(value)
     if isinstance(value, Mapping) and (value.get("bytes") or value.get("path")):
         value = value.get("bytes") or value["path"]
-    if isinstance(value, str) and value[:5].lower() == "data:":
-        value = _data_url_bytes(value)
-    if is_web_url(value):
-        raise BadImage(f"the image {brief(value)} is a URL. Give its bytes or a data URL.")
-    if isinstance(value, str) and value.startswith("file://"):
-        value = unquote(value.removeprefix("file://"))
-    if isinstance(value, str | os.PathLike):
-        path = ((folder or Path()) / os.path.expanduser(value)).absolute()  # noqa: PTH111
+    if isinstance(value, str):
+        value = _from_text(value.strip())
+    if isinstance(value, os.PathLike):
+        path = _located(os.fspath(value), folder or Path())
         return _checked(_read_file(path), path)
     if isinstance(value, bytes | bytearray | memoryview):
         return _checked(bytes(value), None)
-    if is_pil_image(value):
-        return _encoded(value)
     raise BadImage(f"{brief(value)} is not an image. Give a path, bytes or a PIL image.")
 
 
+def as_pil(image: Image) -> PIL.Image.Image:
+    """A new PIL image for users' code, which is decoded only if its pixels are used.
+
+    Until then, `as_image` turns it back into `image`.
+    """
+    from covey.image_decoding import LazyImage
+
+    return LazyImage(image)
+
+
 def is_web_url(value: Any) -> bool:
-    return isinstance(value, str) and value[:8].lower().startswith(("http://", "https://"))
+    return isinstance(value, str) and re.match(r"\s*https?://", value, re.IGNORECASE) is not None
 
 
 def is_pil_image(value: Any) -> bool:
-    """Whether a value is a PIL image, without importing Pillow."""
-    return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
+    # Whoever holds a PIL image has imported Pillow, so covey need not.
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def _data_url_bytes(url: str) -> bytes:
-    header, _, payload = url.partition(",")
-    data = unquote_to_bytes(payload)
+def _require_pillow() -> None:
+    if find_spec("PIL") is None:
+        raise missing_extra("An image", "images")
+
+
+def _from_pil(picture: PIL.Image.Image) -> Image:
+    from covey.image_decoding import LazyImage, encode
+
+    if isinstance(picture, LazyImage) and picture.undecoded:
+        return picture.undecoded
+    data, size = encode(picture)
+    return Image(hashlib.sha256(data).hexdigest(), size, data)
+
+
+def _from_text(text: str) -> bytes | Path:
+    """The bytes that a text spells, or else the path that it names."""
+    if is_web_url(text):
+        raise BadImage("the image is a URL, which covey does not fetch. Give its bytes.")
+    if text.startswith("file://"):
+        return Path(unquote(text.removeprefix("file://")))
+    if text[:5].lower() == "data:":
+        header, _, payload = text.partition(",")
+        data = unquote_to_bytes(payload)
+        return _from_base64(data) if header.lower().endswith(";base64") else data
+    return _from_base64(text.encode(errors="replace")) if _BASE64_FILE.match(text) else Path(text)
+
+
+def _from_base64(text: bytes) -> bytes:
     try:
-        return base64.b64decode(data + b"==") if header.endswith(";base64") else data
+        return base64.urlsafe_b64decode(text + b"==")  # It takes both alphabets, and spare padding.
     except binascii.Error:
-        raise BadImage("the image's data URL is not valid base64.") from None
+        raise BadImage("the image's base64 is damaged. Encode it again.") from None
+
+
+def _located(name: str, folder: Path) -> Path:
+    """The absolute path of a file, whose name may have been written on Windows."""
+    path = (folder / os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path's may raise)
+    if "\\" in name and not os.path.exists(path):  # noqa: PTH110 (so may this)
+        return _located(name.replace("\\", "/"), folder)
+    return path
 
 
 def _read_file(path: Path) -> bytes:
@@ -197,84 +232,10 @@ def _check_bytes(count: int, name: str) -> None:
         raise BadImage(f"{name} has more than {MAX_BYTES:,} bytes. Scale it down.")
 
 
-def _check_pixels(size: tuple[int, int], name: str) -> None:
-    if size[0] * size[1] > MAX_PIXELS:
-        raise _too_many_pixels(name)
-    if not size[0] * size[1]:
-        raise BadImage(f"{name} has no pixels.")
-
-
-def _too_many_pixels(name: str) -> BadImage:
-    return BadImage(f"{name} has more than {MAX_PIXELS:,} pixels. Scale it down.")
-
-
 def _checked(data: bytes, path: Path | None) -> Image:
-    """Decode a file once, since only that finds one that was cut short."""
+    _require_pillow()
+    from covey.image_decoding import checked_size
+
     name = f"the image {path}" if path else "the image"
     _check_bytes(len(data), name)
-    with _decoding(data, name) as picture:
-        width, height = picture.size
-        picture.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
-        picture.load()
-        if picture.format != "TIFF" and _orientation(picture) in (5, 6, 7, 8):
-            width, height = height, width
-    return Image(hashlib.sha256(data).hexdigest(), (width, height), path or data)
-
-
-def _encoded(picture: PIL.Image.Image) -> Image:
-    _check_pixels(picture.size, "the image")
-    file = io.BytesIO()
-    with _reporting_damage("the image"):
-        seen = _as_it_looks(picture)
-    seen.save(file, "PNG", compress_level=1)
-    data = file.getvalue()
-    return Image(hashlib.sha256(data).hexdigest(), seen.size, data)
-
-
-@contextmanager
-def _decoding(data: bytes, name: str) -> Iterator[PIL.Image.Image]:
-    """Open a file's header, and refuse an enormous image before any pixel is decoded."""
-    try:
-        import PIL.Image
-    except ImportError:
-        raise missing_extra("An image", "images") from None
-    with _reporting_damage(name), PIL.Image.open(io.BytesIO(data), formats=FORMATS) as picture:
-        _check_pixels(picture.size, name)
-        yield picture
-
-
-@contextmanager
-def _reporting_damage(name: str) -> Iterator[None]:
-    import PIL.Image
-
-    try:
-        with warnings.catch_warnings(action="ignore"):  # They are about size, or about metadata.
-            yield
-    except BadImage:
-        raise
-    except PIL.Image.DecompressionBombError:
-        raise _too_many_pixels(name) from None
-    except PIL.UnidentifiedImageError:
-        raise BadImage(f"{name} is damaged, or is none of {', '.join(FORMATS)}.") from None
-    except Exception as error:  # Pillow's decoders raise errors of many kinds.
-        raise BadImage(f"{name} is damaged: {error}. Replace it.") from None
-
-
-def _orientation(picture: PIL.Image.Image) -> Any:
-    from PIL import ExifTags
-
-    return picture.getexif().get(ExifTags.Base.Orientation)
-
-
-def _as_it_looks(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """A new RGB image without metadata, as a viewer shows `picture` on a white page."""
-    import PIL.Image
-    from PIL import ImageOps
-
-    picture = ImageOps.exif_transpose(picture)
-    if picture.has_transparency_data:
-        white = PIL.Image.new("RGBA", picture.size, "white")
-        picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
-    seen = picture.convert("RGB")
-    seen.info = {}
-    return seen
+    return Image(hashlib.sha256(data).hexdigest(), checked_size(data, name), path or data)

@@ -122,10 +122,10 @@ def test_held_out_rows_are_checked_and_may_alone_have_the_column():
     assert data.held_out_rows(settings)[0].messages[0]["content"] == "Figs.\n\nQ?"
 
 
-@pytest.mark.parametrize("name", ["images", "image", "image_1", "audio", "videos"])
+@pytest.mark.parametrize("name", ["image_url", "image_1", "audio", "videos"])
 def test_media_is_refused_unless_ignored(name):
     rows = [{"prompt": "Q", name: None}, {"prompt": "Q", name: [{"bytes": b"1"}]}]
-    with pytest.raises(InputError, match=f"row 2: the column '{name}' .*columns.ignore={name}"):
+    with pytest.raises(InputError, match=f"(?s)row 2: the column '{name}' .*ignore={name}"):
         read(rows)
     assert len(read(rows, f"data.columns.ignore={name}")) == 2
 

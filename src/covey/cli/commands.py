@@ -141,6 +141,10 @@ def sample(
         float | None, typer.Option(min=0, help="0 is greedy. By default rollout.temperature.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="An image to show. Repeat the option for several."),
+    ] = None,
 ) -> None:
     """Print a model's completions of a prompt."""
     from covey.cli import inputs, results, stderr
@@ -153,11 +157,12 @@ def sample(
         settings, checkpoint = inputs.for_sampling(model, [*(overrides or []), *given])
         if temperature is None:
             temperature = settings.rollout.temperature
+        images = inputs.images(image or [])
         with stderr.display(console) as progress:
             progress.working("sampling")
             from covey import training
 
-            completions = training.sample(settings, checkpoint, prompt, count, temperature)
+            completions = training.sample(settings, checkpoint, prompt, count, temperature, images)
         results.print_completions(completions)
 
 

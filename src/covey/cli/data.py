@@ -1,11 +1,14 @@
 """`covey data`: show the training examples as covey reads them, without loading any weights."""
 
+import base64
 import json
 import logging
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
@@ -13,7 +16,9 @@ from rich.text import Text
 from covey.cli.inputs import for_training
 from covey.config.settings import Settings, resolve_stages
 from covey.data import Feed, describe, describe_held_out, held_out_rows, overlap, split_rows
+from covey.data.content import Content
 from covey.errors import InputError
+from covey.images import Image, images_in
 from covey.runtime import terminal
 from covey.runtime.terminal import labelled
 from covey.types import Example
@@ -66,6 +71,10 @@ def _read(settings: Settings, *, held_out: bool) -> _StageData:
     answers = sum(example.answer is not None for example in examples)
     responses = sum(example.response is not None for example in examples)
     facts["with"] = f"a gold answer: {answers:,}; a reference response: {responses:,}"
+    if images := [image for example in examples for image in images_in(example.messages)]:
+        width, height = max((image.size for image in images), key=math.prod)
+        distinct = len(set(images))
+        facts["images"] = f"{len(images):,}, of which {distinct:,} differ; largest {width}x{height}"
     columns = dict.fromkeys(name for example in examples for name in example.columns)
     facts["columns"] = ", ".join(columns)
     if held_out:
@@ -111,12 +120,23 @@ def _summary(data: _StageData) -> Iterator[Text]:
 
 def _example_lines(example: Example) -> Iterator[Text]:
     yield labelled(f"\n{example.id}", f"  ({example.source})", "bold")
-    entries = [(message["role"], message["content"]) for message in example.messages]
+    entries = [(message["role"], _as_text(message["content"])) for message in example.messages]
     if example.tools:
         entries.insert(0, ("tools", ", ".join(t["function"]["name"] for t in example.tools)))
     for name, text in [*entries, ("answer", example.answer), ("response", example.response)]:
         if text is not None:
             yield labelled(f"  {name:<10}", _shortened(text).replace("\n", "\n" + " " * 12))
+
+
+def _as_text(content: Content) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.get("text") or _described(part["image"]) for part in content)
+
+
+def _described(image: Image) -> str:
+    file = f" {image.source}" if isinstance(image.source, Path) else ""
+    return f"[image{file}, {image.size[0]}x{image.size[1]}]"
 
 
 def _shortened(text: str) -> str:
@@ -132,4 +152,13 @@ def _json_line(example: Example) -> str:
     }
     extras = {"tools": example.tools, "response_message": example.response_message}
     line |= {"response": example.response} | {key: value for key, value in extras.items() if value}
-    return json.dumps(line, default=str) + "\n"
+    return json.dumps(line, default=_json_value) + "\n"
+
+
+def _json_value(value: object) -> str:
+    """An image as covey reads it back: its path, or else its file in base64."""
+    if not isinstance(value, Image):
+        return str(value)
+    if isinstance(value.source, Path):
+        return str(value.source)
+    return f"data:;base64,{base64.b64encode(value.read()).decode()}"

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from covey.config import stored
 from covey.config.settings import Settings
-from covey.errors import InputError
+from covey.errors import BadImage, InputError
+from covey.images import Image, as_image
 from covey.run import Checkpoint, load_settings
 from covey.run.folder import named_run
 from covey.run.resuming import NeedsNewRun
@@ -36,6 +37,14 @@ def for_sampling(model: str, overrides: Sequence[str]) -> tuple[Settings, Checkp
     if stored.find_run(model) is None:
         return load_settings.for_inference(None, overrides, {"model": model}, grades=False)
     return load_settings.for_inference(model, overrides, grades=False)
+
+
+def images(files: Sequence[Path]) -> list[Image]:
+    """The images that `--image` names."""
+    try:
+        return [as_image(file) for file in files]
+    except BadImage as cause:
+        raise InputError(f"--image: {cause}") from None
 
 
 def for_export(run: str) -> tuple[Settings, Checkpoint]:

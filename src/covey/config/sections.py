@@ -52,6 +52,8 @@ class ColumnSettings(Section):
     """The column that holds the row's system message."""
     tools: str | None = None
     """The column that holds the row's tool schemas."""
+    images: list[str] = Field(default=[])
+    """The columns that hold the prompt's images, each with one image or a list of them."""
     context: list[str] = Field(default=[])
     """Columns whose text goes before the question, such as a passage."""
     choices: list[str] = Field(default=[])
@@ -60,7 +62,7 @@ class ColumnSettings(Section):
     ignore: list[str] = Field(default=[])
     """Columns that play no role, whatever their names. Rewards still receive them."""
 
-    @field_validator("context", "choices", "ignore", mode="before")
+    @field_validator("images", "context", "choices", "ignore", mode="before")
     @classmethod
     def _one_or_several(cls, names: Any) -> Any:
         return [names] if isinstance(names, str) else names
@@ -100,6 +102,9 @@ class DataSettings(Section):
     that fits every row."""
     columns: ColumnSettings = ColumnSettings()
     """Columns that do not go by their usual names."""
+    fetch_images: bool = False
+    """Download the images that rows name by an `http` or `https` URL. Otherwise such a row is
+    refused."""
     system: str | None = None
     """A system message for every prompt that has none. `{name}` stands for the row's column of that
     name."""

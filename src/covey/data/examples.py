@@ -31,6 +31,7 @@ from covey.data.rows import (
     whole_numbers,
 )
 from covey.errors import InputError
+from covey.images import joined, text_of
 from covey.types import Example, Message
 
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|[\d.]+,(\d\d?|\d{4,}))")
@@ -272,8 +273,8 @@ def _with_other_columns(
         if "input" in free and [*map(normalize_name, asked)] == ["instruction"]:
             value = columns[free["input"]]
             text = "" if is_blank(value) else _read_cell(free["input"], value, as_text)
-            if text and f"\n{text}" not in messages[0]["content"]:
-                messages[0]["content"] += f"\n\n{text}"
+            if text and f"\n{text}" not in text_of(messages[0]["content"]):
+                messages[0]["content"] = joined([messages[0]["content"], f"\n\n{text}"])
         if "history" in free and all(isinstance(value, str) for value in asked.values()):
             messages = _read_cell("history", columns[free["history"]], history_messages) + messages
     systems = _system_columns(columns, chosen, fields)

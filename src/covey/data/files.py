@@ -27,7 +27,10 @@ _SPLITS = {
     "test": {"test", "testing", "eval", "evaluation"},
     "validation": {"validation", "valid", "val", "dev"},
 }
-_NEVER_DATA = re.compile(r"(^|/)(\.|_|~\$|LICEN[CS]E)|\.(md|py)$|(^|/)dataset_infos?\.json$")
+_NEVER_DATA = re.compile(
+    r"(^|/)(\.|_|~\$|LICEN[CS]E)|\.(md|py)$|(^|/)dataset_infos?\.json$"
+    r"|\.(?i:jpe?g|png|webp|gif|bmp|tiff?|avif|p[bgp]m)$"
+)
 _UNREAD_FORMATS = (".xls", ".xlsm", ".xlsb", ".ods", ".arrow", ".feather", ".xz", ".bz2", ".zip")
 _ABOUT_THE_DATA = re.compile(
     r"(meta|metadata|stats|statistics|config|info|manifest|schema)\.", re.I

@@ -11,6 +11,7 @@ from covey.config.sections import MAIN_SET
 from covey.config.settings import Settings
 from covey.data.examples import has_fallback_response
 from covey.errors import InputError
+from covey.images import Image, images_in, text_of
 from covey.seeds import derive
 from covey.types import Example
 
@@ -21,7 +22,8 @@ _logger = logging.getLogger("covey")
 def fingerprint(examples: Sequence[Example]) -> str:
     """A digest of the examples in order. Their file's name, place and encoding play no part.
 
-    Run folders store this digest, so it must never change for the same data.
+    An image counts by its content. Run folders store this digest, so it must never change for the
+    same data.
     """
     digest = sha256()
     for example in examples:
@@ -41,13 +43,14 @@ def overlap(train: Sequence[Example], held_out: Sequence[Example]) -> int:
 
 
 def question_key(example: Example) -> str:
-    """A text that identifies a question, ignoring case, spacing and system messages."""
+    """Identifies a question with its images, ignoring case, spacing and system messages."""
     turns = [message["content"] for message in example.messages if message["role"] != "system"]
     if turns and example.messages[-1]["role"] == "assistant":  # The start of the reply.
         turns.pop()
     if not turns:  # An environment writes the prompt, from the other columns.
         return ascii(_canonical(example.columns))
-    return " ".join(" ".join(turns).casefold().split())
+    text = " ".join(" ".join(map(text_of, turns)).casefold().split())
+    return "\n".join([text, *(image.digest for image in images_in(example.messages))])
 
 
 def _canonical(value: Any) -> Any:
@@ -60,6 +63,8 @@ def _canonical(value: Any) -> Any:
         return {str(key): _canonical(value[key]) for key in sorted(value, key=str)}
     if isinstance(value, set | frozenset):
         return sorted(repr(_canonical(item)) for item in value)
+    if isinstance(value, Image):
+        return {"image sha256": value.digest}
     if hasattr(value, "tolist"):
         return _canonical(value.tolist())
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

@@ -1,11 +1,11 @@
 """Read chat messages and tool schemas into the form that chat templates expect."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from reprlib import repr as brief
 from typing import Any
 
+from covey.data.content import MEDIA, ReadImage, read_content
 from covey.data.rows import (
     BadRow,
     encodable,
@@ -15,13 +15,11 @@ from covey.data.rows import (
     without_nulls,
 )
 from covey.errors import suggest
+from covey.images import as_image
 from covey.types import Message
 
-MEDIA = re.compile(r"(decoded_|input_)?(image|img|audio|video)s?(_(url|path|file|bytes)s?|_?\d+)?")
-"""The names of columns, and the types of content parts, that hold something other than text."""
-
-_SYSTEM_ROLES = ("system", "developer")
-_ROLES = (*_SYSTEM_ROLES, "user", "assistant", "tool", "function", "ipython")
+SYSTEM_ROLES = ("system", "developer")
+_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "function", "ipython")
 _ROLE_ALIASES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
@@ -32,7 +30,7 @@ _CALL_ROLES = ("function_call", "tool_call")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
-def as_messages(value: Any) -> list[Message]:
+def as_messages(value: Any, read_image: ReadImage = as_image) -> list[Message]:
     """Read text as one user message, or read a list of messages in OpenAI's or ShareGPT's form."""
     if isinstance(value, str):
         return [{"role": "user", "content": encodable(value)}]
@@ -40,7 +38,7 @@ def as_messages(value: Any) -> list[Message]:
         raise BadRow(f"the prompt must be text or a list of chat messages, not {brief(value)}.")
     messages: list[Message] = []
     for number, written in enumerate(value, 1):
-        message = _message(written, number)
+        message = _message(written, number, read_image)
         if message["role"] not in _CALL_ROLES:
             messages.append(message)
             continue
@@ -86,14 +84,14 @@ def last_question(messages: Sequence[Message]) -> int:
 
 def has_prompt(messages: Sequence[Message]) -> bool:
     """Whether the messages hold more than a system message. If not, an environment writes them."""
-    return any(message["role"] not in _SYSTEM_ROLES for message in messages)
+    return any(message["role"] not in SYSTEM_ROLES for message in messages)
 
 
 def has_system(messages: Sequence[Message]) -> bool:
-    return bool(messages) and messages[0]["role"] in _SYSTEM_ROLES
+    return bool(messages) and messages[0]["role"] in SYSTEM_ROLES
 
 
-def _message(written: Any, number: int) -> Message:
+def _message(written: Any, number: int, read_image: ReadImage) -> Message:
     """Validate one message, and normalise its role, content and tool calls. `number` is from 1."""
     if isinstance(written, Mapping) and written.get("role") is None and "from" in written:
         written = {_SHAREGPT_KEYS.get(k, k): v for k, v in written.items() if v is not None}
@@ -111,29 +109,18 @@ def _message(written: Any, number: int) -> Message:
     message = {key: to_python(value) for key, value in written.items() if value is not None}
     for key in message:
         if message[key] and MEDIA.fullmatch(str(key)):
-            raise _not_text(key, number)
+            raise BadRow(
+                f"message {number} holds {key!r}, which the model would not see. Put an image in "
+                'its "content", as a part {"type": "image", "image": ...}.'
+            )
     if message.get("tool_calls"):
         message["tool_calls"] = _tool_calls(message["tool_calls"], number)
     if any(map(message.get, ("tool_calls", "reasoning_content", "reasoning", "thinking"))):
         message.setdefault("content", "")
-    return message | {"role": role, "content": _content(message.get("content"), number)}
-
-
-def _content(content: Any, number: int) -> str:
-    """A message's content as text. A list of text parts is joined; other parts are refused."""
-    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        for part in content:
-            if MEDIA.fullmatch(str(part.get("type"))):
-                raise _not_text(part["type"], number)
-        if all(isinstance(part.get("text"), str) for part in content):
-            content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise BadRow(f'the "content" of message {number} must be text, not {brief(content)}.')
-    return encodable(content)
-
-
-def _not_text(kind: str, number: int) -> BadRow:
-    return BadRow(f"message {number} holds {kind!r}, and prompts must be text. Remove the row.")
+    content = read_content(message.get("content"), number, read_image)
+    if not isinstance(content, str) and role in ("assistant", *_CALL_ROLES):
+        raise BadRow(f"message {number} is the assistant's, and the model cannot write an image.")
+    return message | {"role": role, "content": content}
 
 
 def _tool_calls(written: Any, number: int) -> list[dict[str, Any]]:

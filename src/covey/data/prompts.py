@@ -14,7 +14,9 @@ from typing import Any
 
 from covey.config.sections import ColumnSettings, DataSettings
 from covey.data import choices
-from covey.data.messages import MEDIA, as_messages, has_prompt, has_system, last_question
+from covey.data.content import MEDIA, Content, image_part, split_leading_images
+from covey.data.messages import as_messages, has_prompt, has_system, last_question
+from covey.data.row_images import MARKER, image_cells, images_override
 from covey.data.rows import (
     ABSENT,
     BadRow,
@@ -30,6 +32,7 @@ from covey.data.rows import (
     words,
 )
 from covey.errors import InputError, suggest
+from covey.images import Image, images_in, joined, text_of
 from covey.types import Example, Message
 
 # Not `str.format`: templates are full of LaTeX and JSON, and it would reach into attributes.
@@ -53,6 +56,8 @@ _INPUTS = ("input", "inputs")
 """Columns of data for the question, except beside `prompt` or a chat, where they are test
 inputs."""
 _TEXTS = ("text", "input_text", "source_text")
+_ABOUT_IMAGE = re.compile(r"images?|(image|img)s?_(url|path|file)s?")
+"""Columns that, beside the one that holds the prompt's images, only repeat or locate them."""
 _ONE_WORD = re.compile(r"[\w./:#-]*", re.ASCII)
 
 
@@ -103,26 +108,32 @@ def _in_template(example: Example, template: str) -> list[Message]:
     if not has_prompt(messages):
         messages.append({"role": "user", "content": ""})
     index = last_question(messages)
-    messages[index] = messages[index] | {"content": _filled(example, template, "data.template")}
+    images, question = split_leading_images(messages[index]["content"])
+    if "prompt" not in _field_names(template):  # The template replaces only the text.
+        images = [image_part(image) for image in images_in([messages[index]])]
+    filled = _filled(example, template, "data.template", question)
+    messages[index] = messages[index] | {"content": joined([images, filled])}
     return messages
 
 
-def _filled(example: Example, text: str, key: str) -> str:
-    """Fill a template's fields from an example. `key` is the template's setting, for messages."""
+def _filled(example: Example, text: str, key: str, question: Content) -> Content:
+    """Fill a template's fields from an example, and `{prompt}` with `question`.
 
-    def fill(field: re.Match[str]) -> str:
-        name = field["name"]
-        if name is None:
-            return f"{{{field['escaped']}}}"
-        if name == "prompt":
-            messages = example.messages
-            return str(messages[last_question(messages)]["content"]) if has_prompt(messages) else ""
-        return _field_text(example, name)
-
+    `key` is the template's setting, for messages.
+    """
+    pieces: list[Content] = []
+    end = 0
     try:
-        return _FIELD.sub(fill, text)
+        for field in _FIELD.finditer(text):
+            pieces.append(text[end : field.start()])
+            name, end = field["name"], field.end()
+            if name is None:
+                pieces.append(f"{{{field['escaped']}}}")
+            else:
+                pieces.append(question if name == "prompt" else _field_text(example, name))
     except BadRow as cause:
         raise InputError(f"{key}: {example.source}: {cause}") from None
+    return joined([*pieces, text[end:]])
 
 
 def _field_text(example: Example, name: str) -> str:
@@ -143,6 +154,9 @@ def _field_text(example: Example, name: str) -> str:
         raise BadRow(f"there is no column {name!r}. {hint} {literal}")
     if [*map(normalize_name, role_columns(example.chosen, "choices"))] == [normalize_name(name)]:
         return choices.formatted(example)
+    cells = value if isinstance(value, list) else [value]
+    if cells and all(isinstance(cell, Image) for cell in cells):
+        return MARKER * len(cells)
     return "" if is_blank(value) and not isinstance(value, str) else as_text(value)
 
 
@@ -152,8 +166,11 @@ def _add_system(examples: list[Example], system: str) -> None:
     for example in examples:
         if has_system(example.messages):
             kept += 1
-        elif not is_blank(text := _filled(example, system, "data.system")):
-            example.messages.insert(0, {"role": "system", "content": text})
+            continue
+        messages = example.messages
+        asked = messages[last_question(messages)]["content"] if has_prompt(messages) else ""
+        if not is_blank(text := _filled(example, system, "data.system", text_of(asked))):
+            messages.insert(0, {"role": "system", "content": text})
     if kept:
         message = "data.system: %s of %s rows keep the system message that they have."
         logging.getLogger("covey").warning(message, f"{kept:,}", f"{len(examples):,}")
@@ -173,31 +190,50 @@ def add_context_and_choices(examples: Sequence[Example], fields: Collection[str]
             if normalize_name(name) not in fields
         ]
         message = example.messages[last_question(example.messages)]
-        parts = [_as_context(lookup(example.columns, name)) for name in context]
-        parts.append(message["content"])
+        images, question = split_leading_images(message["content"])
+        parts: list[Content] = [_as_context(lookup(example.columns, name)) for name in context]
+        parts.append(question)
         if any(
             normalize_name(name) not in fields for name in role_columns(example.chosen, "choices")
         ):
             parts.append(choices.formatted(example))
             if choices.is_lettered(example):
                 parts.append(choices.INSTRUCTION)
-        message["content"] = "\n\n".join(filter(None, parts))
+        message["content"] = joined([images, joined(filter(None, parts), "\n\n")])
 
 
 def refuse_media(examples: Sequence[Example]) -> None:
-    """Refuse a row whose question comes with an image, a sound or a video."""
+    """Refuse a row whose question comes with a sound, a video, or an image that is not shown."""
     for example in examples:
-        for name in _media_columns(tuple(example.columns)):
-            value = to_python(example.columns[name])
-            cells = value if isinstance(value, list) else [value]
-            empty = all(is_blank(cell) or cell is False or cell == "[]" for cell in cells)
-            if not empty and name not in _chosen_columns(example) and has_prompt(example.messages):
-                ignored = [*role_columns(example.chosen, "ignore"), name]
-                raise InputError(
-                    f"{example.source}: the column {name!r} is not empty, and covey shows the "
-                    "model only text. Remove such rows. If the questions need no more than their "
-                    f"text, add {columns_override('ignore', *ignored)}"
-                )
+        names = _media_columns(tuple(example.columns))
+        unseen = [name for name in names if _is_unseen_media(example, name)]
+        if not (unseen and has_prompt(example.messages)):
+            continue
+        if any(kind in normalize_name(unseen[0]) for kind in ("audio", "video")):
+            fix, names = "covey shows the model only text and images. Remove such rows.", unseen
+        else:
+            names = [name for name in names if _numbered_alike(name, unseen[0])]
+            fix = f"the model would not see it.\nTo show it, add {images_override(example, *names)}"
+        ignore = columns_override("ignore", *role_columns(example.chosen, "ignore"), *names)
+        raise InputError(
+            f"{example.source}: the column {unseen[0]!r} is not empty, and {fix}\n"
+            f"If the questions do not need it, add {ignore}"
+        )
+
+
+def _is_unseen_media(example: Example, name: str) -> bool:
+    if name in _chosen_columns(example):
+        return False
+    value = to_python(example.columns[name])
+    cells = value if isinstance(value, list) else [value]
+    if all(isinstance(cell, Image) for cell in cells) or not image_cells(value):
+        return False
+    return not (_ABOUT_IMAGE.fullmatch(normalize_name(name)) and images_in(example.messages))
+
+
+def _numbered_alike(name: str, other: str) -> bool:
+    """Whether two names differ at most in their last number, as `image_1` and `image_2` do."""
+    return re.sub(r"\d+$", "0", name) == re.sub(r"\d+$", "0", other)
 
 
 def refuse_unseen(
@@ -256,7 +292,7 @@ def _is_context_name(name: str) -> bool:
 
 def _is_unseen(example: Example, role: str, group: list[str]) -> bool:
     """Whether a group of context or choice columns holds text that the prompt lacks."""
-    prompt = " ".join(message["content"] for message in example.messages)
+    prompt = " ".join(text_of(message["content"]) for message in example.messages)
     if role == "choices":
         return _lacks_choices(example, choices.read(example.columns, group), prompt)
     name, cell = normalize_name(group[0]), to_python(example.columns[group[0]])
@@ -290,7 +326,7 @@ def _question_data(example: Example, name: str, cell: Any) -> list[str]:
         return []
     if is_chat:
         messages = as_messages(question)
-        question = messages[last_question(messages)]["content"]
+        question = text_of(messages[last_question(messages)]["content"])
     # A cell that holds the question is the whole row, written out for another trainer.
     return [
         text

@@ -98,9 +98,35 @@ def records(source: Any) -> Iterable[Any]:
         source = source.to_arrow()
     if _is_a(source, "pyarrow", "Table"):
         return with_decimals(source.to_pylist(maps_as_pydicts="strict"), source.schema)
+    source = _with_encoded_images(source)
     found = _finite(source) if _is_stream(source) else source
     schema = getattr(getattr(source, "features", None), "arrow_schema", ())
     return with_decimals(found, schema)
+
+
+def _with_encoded_images(source: Any) -> Any:
+    """A `datasets` data set that gives each image's file, where it would decode the image."""
+    if _is_a(source, "datasets", "IterableDataset") and any(_image_features(source.features)):
+        return source.decode(False)
+    if not _is_a(source, "datasets", "Dataset") or not any(_image_features(source.features)):
+        return source
+    if source.format["type"] == "custom":  # The user's transform expects pixels.
+        return source
+    source = source.with_format(None, source.format["columns"])  # A copy, with its own features.
+    for feature in _image_features(source.info.features):
+        feature.decode = False
+    return source
+
+
+def _image_features(feature: Any) -> Iterator[Any]:
+    """Yield each `datasets.Image` in a feature, at any depth."""
+    if _is_a(feature, "datasets", "Image"):
+        yield feature
+    elif isinstance(feature, Mapping):
+        for inner in feature.values():
+            yield from _image_features(inner)
+    elif hasattr(feature, "feature"):  # A list.
+        yield from _image_features(feature.feature)
 
 
 def with_decimals(rows: Iterable[Any], schema: Iterable[Any]) -> Iterator[Any]:

@@ -15,6 +15,7 @@ from typing import Any
 from covey.config.sections import MAIN_SET, ColumnSettings, DataSettings
 from covey.data import choices, examples, prompts, sources
 from covey.data.fingerprints import split_off
+from covey.data.row_images import ImageReader, place_images
 from covey.data.rows import ABSENT, Chosen, Row, lookup
 from covey.data.saved_episodes import set_conversation_aside
 from covey.data.sources import Part
@@ -91,6 +92,7 @@ def scorable(source: Any, columns: ColumnSettings | None = None) -> list[tuple[E
     found = _read(
         source, "FILE", settings, strict=True, needs_prompt=False, edit=set_conversation_aside
     )
+    place_images(found)
     return [(example, examples.completion(example)) for example in found]
 
 
@@ -133,6 +135,7 @@ def _build_prompts(
         prompts.add_context_and_choices(found, fields)
         prompts.apply_templates(found, settings)
     with _errors_about(key):
+        place_images(found)
         prompts.refuse_media(found)
         if needs_prompt:  # Otherwise an environment decides what the model sees.
             prompts.refuse_unseen(found, settings.columns, fields)
@@ -154,15 +157,18 @@ def _read(
     """
     chosen = settings.columns.by_key()
     found: list[Example] = []
-    # A context or choices may be in only one of the training and the held-out data.
+    # A context, choices or images may be in only one of the training and the held-out data.
     several = sum(each is not None for each in (settings.train, *settings.held_out.values())) > 1
-    optional = ("ignore", "context", "choices") if several else ("ignore",)
+    optional = ("ignore", "context", "choices", "images") if several else ("ignore",)
     unused = {role: name for role, name in chosen.items() if not role.startswith(optional)}
     mix = sources.as_list(source, chosen.values())
     if settings.revision:
         mix = [sources.at_revision(one, settings.revision) for one in mix]
+    writes_prompt = settings.template is not None
+    images = ImageReader(chosen, fetch=settings.fetch_images, writes_prompt=writes_prompt)
     for part in _parts(mix, key, chosen):
-        rows, present = _chosen_in(part._replace(rows=map(edit, part.rows)), chosen)
+        checked = images.rows(map(edit, part.rows), part.folder)
+        rows, present = _chosen_in(part._replace(rows=checked), chosen)
         unused = {role: name for role, name in unused.items() if role not in present}
         try:
             found += _part_examples(part.name, rows, present, settings, needs_prompt)
@@ -190,13 +196,13 @@ def _parts(mix: list[Any], key: str, chosen: Chosen) -> Iterator[Part]:
         key = "data.eval"  # The key chooses a source's default split.
     for one in mix:
         empty = True
-        for name, rows in sources.parts(one, key, chosen.values()):
+        for name, rows, folder in sources.parts(one, key, chosen.values()):
             rows = iter(rows)
             if (first := next(rows, None)) is not None:
                 empty = False
                 names[name] += 1
                 unique = name if names[name] == 1 else f"{name}~{names[name]}"
-                yield Part(unique, chain([first], rows))
+                yield Part(unique, chain([first], rows), folder)
         if empty:
             raise InputError(f"{sources.describe(one)} is empty. It needs at least one row.")
 

@@ -36,6 +36,8 @@ class Part(NamedTuple):
     name: str
     """The prefix of the ids that rows get if they have none."""
     rows: Iterable[Row]
+    folder: Path | None = None
+    """Where the relative paths of images start, if not in the working directory."""
 
 
 def as_list(source: Any, chosen: Collection[str] = ()) -> list[Any]:
@@ -216,7 +218,8 @@ def _open_text(source: str, key: str, chosen: Collection[str]) -> list[Part]:
     name, subset, split = found.groups("")
     name = os.path.expanduser(name)  # noqa: PTH111 (a Path would drop the "./" that marks a file)
     if os.path.isdir(name) or _is_hub_name(name, source):  # noqa: PTH112
-        return [Part(Path(name).name, hub.rows(name, subset, split, key, revision))]
+        folder = Path(name) if _exists(name) else None
+        return [Part(Path(name).name, hub.rows(name, subset, split, key, revision), folder)]
     if re.search(r"[*?\[]", source):
         return [_open_file(path, chosen) for path in files.in_glob(source)]
     return _open_path(Path(source), key, chosen)
@@ -241,12 +244,12 @@ def _open_path(path: Path, key: str, chosen: Collection[str]) -> list[Part]:
     if not path.is_dir():
         return [_open_file(path, chosen)]
     if hub.has_layout(path):
-        return [Part(path.name, hub.rows(str(path.absolute()), "", "", key))]
+        return [Part(path.name, hub.rows(str(path.absolute()), "", "", key), path)]
     return [_open_file(file, chosen) for file in files.in_folder(path, key)]
 
 
 def _open_file(path: Path, chosen: Collection[str]) -> Part:
-    return Part(files.unpacked_name(path).stem, files.rows(path, chosen))
+    return Part(files.unpacked_name(path).stem, files.rows(path, chosen), path.parent)
 
 
 def _exists(path: str | Path) -> bool:

@@ -14,8 +14,10 @@ from typing import Any, NoReturn
 
 from covey.data.examples import gold, is_chat
 from covey.data.messages import has_prompt
+from covey.data.row_images import column_images
 from covey.data.rows import USUAL_NAMES, candidates
 from covey.errors import InputError, suggest
+from covey.images import images_in, text_of
 from covey.replies import parts_of, tool_calls_of, with_reply
 from covey.runtime.plugins import Parameters
 from covey.types import Episode, Example, Message
@@ -151,7 +153,7 @@ class RewardSignature:
         if self.verl:
             has_gold = any(name in columns for name in USUAL_NAMES["answer"])
             names |= self._verl_names - (set() if has_gold else {"ground_truth", "ground_truths"})
-        return names | set(self._aliases)
+        return {*names, *self._aliases, "images"}
 
     def _takes(self, name: str) -> bool:
         if name in self._aliases.values():
@@ -160,7 +162,8 @@ class RewardSignature:
             return self.parameters.accepts(name)
         # verl passes nothing else, so **kwargs may be handed on to a stricter function, and a
         # default such as `score=1.0` must not give way to a column of that name.
-        return name in (self.parameters.names if name in _REPLY_NAMES else self.parameters.required)
+        is_ours = name in _REPLY_NAMES or name == "images"
+        return name in (self.parameters.names if is_ours else self.parameters.required)
 
     @property
     def _verl_names(self) -> set[str]:
@@ -233,6 +236,7 @@ def for_episode(
         "messages": _conversation(example, episode),
         "finish": episode.finish,
         "max_tokens": max_tokens,
+        **_images(signature, example, episode),
         **(_verl_values(example, episode) if signature.verl else {}),
         **_from_environment(episode),
     }
@@ -250,7 +254,7 @@ def for_batch(
     A list has None where a row lacks one of `columns`.
     """
     row_of = _swift_row if signature.swift else _verl_row if signature.verl else _trl_row
-    rows = [row_of(example, episode) for example, episode in episodes]
+    rows = [row_of(*member) | _images(signature, *member) for member in episodes]
     if signature.takes_environments:
         rows = [row | _trl_rollout(e) for row, (_, e) in zip(rows, episodes, strict=True)]
     names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
@@ -329,14 +333,21 @@ def _reply_parts(episode: Episode) -> dict[str, Any]:
     }
 
 
+def _images(signature: RewardSignature, example: Example, episode: Episode) -> dict[str, Any]:
+    """`images`: those that the policy saw, in order. Without any, a column of that name stays."""
+    seen = images_in(episode.messages or example.messages) or column_images(example)
+    is_named = "images" in signature.parameters.names and example.columns.get("images") is None
+    return {"images": seen} if seen or is_named else {}
+
+
 def _answer(example: Example) -> dict[str, Any]:
     return {} if example.answer is None else {"answer": gold(example)}
 
 
 def question(messages: Sequence[Message]) -> str:
-    """The content of the last user message, or if there is none, of the last message."""
+    """The text of the last user message, or if there is none, of the last message."""
     asked = [message for message in messages if message["role"] == "user"] or messages
-    return asked[-1]["content"] if asked else ""
+    return text_of(asked[-1]["content"]) if asked else ""
 
 
 def _from_environment(episode: Episode) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from covey.errors import InputError
+from covey.images import Image, as_pil
 from covey.rewards.arguments import RewardSignature
 from covey.runtime import plugins, signals
 
@@ -61,7 +62,7 @@ class RewardFunction:
     def begin(self, call: RewardCall) -> Result | Failure | Awaitable[Result | Failure]:
         """Start a call. A plain function runs now, with no event loop. Await an async one."""
         logged: list[tuple[str, float]] = []
-        values = copied(dict(call.values))
+        values = copied(dict(call.values), as_pil)
         if self.signature.batched:
             values["log_metric"] = lambda name, value: logged.append((str(name), float(value)))
             values["log_extra"] = lambda column, values: None  # covey keeps no such table.
@@ -164,13 +165,13 @@ async def _caught(awaitable: Awaitable[Any]) -> Any:
         return failure(error)
 
 
-def copied(value: Any) -> Any:
+def copied(value: Any, convert_image: Callable[[Image], Any] | None = None) -> Any:
     """A deep copy of only lists, tuples, sets and dicts. Other objects may not survive copying."""
     if type(value) in (list, tuple, set):
-        return type(value)(map(copied, value))
+        return type(value)([copied(item, convert_image) for item in value])
     if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
-    return value
+        return {key: copied(item, convert_image) for key, item in value.items()}
+    return convert_image(value) if convert_image and type(value) is Image else value
 
 
 def _extra_metrics(returned: Any) -> Iterator[tuple[str, float]]:

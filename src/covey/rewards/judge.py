@@ -9,6 +9,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from hashlib import sha256
 from reprlib import repr as brief
 from statistics import fmean
@@ -18,9 +19,17 @@ import httpx
 import tenacity
 
 from covey.errors import InputError
+from covey.images import Image, images_in
 from covey.rewards.failures import Member
 from covey.rewards.function import RewardCall
-from covey.rewards.judge_prompt import JudgePrompt, UnreadableVerdict, render_attempt, render_task
+from covey.rewards.judge_prompt import (
+    JudgePrompt,
+    UnreadableVerdict,
+    data_url,
+    image_label,
+    render_attempt,
+    render_task,
+)
 from covey.runtime.credentials import masked
 from covey.runtime.hosts import is_loopback
 
@@ -57,8 +66,9 @@ class Judge:
         api_key_env: str | None = None,
         retries: int = 3,
         request: Mapping[str, Any] | None = None,
+        show_images: bool = True,
     ) -> None:
-        """`mode` and `show_reasoning` take effect in `judge_calls`."""
+        """`mode`, `show_reasoning` and `show_images` take effect in `judge_calls`."""
         base = httpx.URL(url)
         path = base.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self._url = base.copy_with(path=f"{path}/chat/completions")
@@ -69,22 +79,30 @@ class Judge:
         self._tls = httpx.create_ssl_context()  # Slow to make, so the clients share it.
 
     async def __call__(
-        self, completions: list[str], task: str = "", ranked: bool = False
+        self,
+        completions: list[str],
+        task: str = "",
+        ranked: bool = False,
+        labelled_images: Mapping[str, Any] | None = None,
     ) -> list[float]:
         """Score the rendered attempts. Unless they are `ranked`, they are copies of one attempt."""
         # Equal attempts are shown once, so they always tie. The order is arbitrary but repeatable.
         distinct = sorted(set(completions), key=lambda text: sha256(text.encode()).digest())
+        pictures = (labelled_images or {}).items()
+        urls = {label: await asyncio.to_thread(data_url, picture) for label, picture in pictures}
+        prompt = JudgePrompt(self._rubric, task, distinct, urls)
         if not ranked:
-            scores = await self._ask(task, distinct)
+            scores = await self._ask(prompt)
         elif len(distinct) == 1:
             scores = [_TIED]
         else:
-            scores = await self._rank(task, distinct)
+            scores = await self._rank(prompt)
         return [scores[distinct.index(attempt)] for attempt in completions]
 
-    async def _rank(self, task: str, attempts: Sequence[str]) -> list[float]:
+    async def _rank(self, prompt: JudgePrompt) -> list[float]:
         """Average the rankings of two opposite orders, to offset the judge's position bias."""
-        requests = [asyncio.create_task(self._ask(task, attempts[::way])) for way in (1, -1)]
+        orders = (prompt, replace(prompt, attempts=prompt.attempts[::-1]))
+        requests = [asyncio.create_task(self._ask(order)) for order in orders]
         try:
             forward, backward = await asyncio.gather(*requests)
         finally:
@@ -93,9 +111,7 @@ class Judge:
         # Rounded, since a tie that is off in the last digit would be scaled up to an advantage.
         return [round(fmean(pair), 12) for pair in zip(forward, reversed(backward), strict=True)]
 
-    async def _ask(self, task: str, attempts: Sequence[str]) -> list[float]:
-        prompt = JudgePrompt(self._rubric, task, attempts)
-
+    async def _ask(self, prompt: JudgePrompt) -> list[float]:
         async def once() -> list[float]:
             return prompt.scores(await self._complete(prompt))
 
@@ -127,7 +143,7 @@ class Judge:
             cause = str(error).rstrip(".") or type(error).__name__
             raise JudgeUnavailable(masked(f"{self._url} did not answer: {cause}.")) from None
         if not response.is_success:
-            raise self._error(response)
+            raise self._error(response, has_images=bool(prompt.images))
         try:
             choice = response.json()["choices"][0]
             content, finish = choice["message"].get("content") or "", choice.get("finish_reason")
@@ -142,13 +158,15 @@ class Judge:
             return "".join(part.get("text", "") for part in content if part.get("type") == "text")
         return str(content)
 
-    def _error(self, response: httpx.Response) -> Exception:
+    def _error(self, response: httpx.Response, *, has_images: bool) -> Exception:
         message = self._quoted(response)
         if response.is_server_error or response.status_code in _PASSING_STATUSES:
             wait = response.headers.get("Retry-After", "")
             return JudgeUnavailable(message, float(wait) if wait.isdecimal() else 0)
         if response.status_code in (401, 403):
             return JudgeRefused(f"{message} Name the key's variable in the option `api_key_env`.")
+        if has_images:
+            message += " If the judge cannot take images, set the option show_images = false."
         return JudgeRefused(message)
 
     def _quoted(self, response: httpx.Response) -> str:
@@ -178,16 +196,24 @@ def judge_calls(
     for member in members:
         attempt = render_attempt(*member, show_reasoning=options.get("show_reasoning", False))
         calls["" if ranked else attempt].append((member, attempt))
-    return [
-        (
-            [member for member, _ in graded],
-            RewardCall(
-                {"completions": [attempt for _, attempt in graded], "task": task, "ranked": ranked},
-                len(graded),
-            ),
-        )
-        for graded in calls.values()
-    ]
+    made = []
+    for graded in calls.values():
+        some = [member for member, _ in graded]
+        values = {"completions": [attempt for _, attempt in graded], "task": task, "ranked": ranked}
+        if options.get("show_images", True):
+            values["labelled_images"] = _labelled_images(some)
+        made.append((some, RewardCall(values, len(some))))
+    return made
+
+
+def _labelled_images(members: Sequence[Member]) -> dict[str, Image]:
+    """Each image in these episodes' prompts and conversations, once."""
+    return {
+        image_label(image): image
+        for example, episode in members
+        for messages in (example.messages, episode.messages, *episode.branch_messages)
+        for image in images_in(messages)
+    }
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -216,7 +242,7 @@ def _requirement(name: str, value: Any) -> str | None:
         return "text that is not empty"
     if name == "mode" and value not in ("score", "rank"):
         return "'score' or 'rank'"
-    if name == "show_reasoning" and not isinstance(value, bool):
+    if name in ("show_reasoning", "show_images") and not isinstance(value, bool):
         return "true or false"
     if name == "api_key_env" and not (value is None or is_text):
         return "the name of an environment variable"

@@ -5,19 +5,23 @@ is escaped, so it cannot close a tag of the prompt or spell one of the judge's c
 verdict counts only after a marker that is a hash of that same text, which the text cannot contain.
 """
 
+import base64
 import html
+import io
 import json
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
 from covey.data.examples import gold
+from covey.images import Image
 from covey.replies import KNOWN_FORMATS, REASONING_KEYS, parts_of, split_reply
 from covey.types import Episode, Example, Message, ReplyParts
 
 _TOP_SCORE = 10
+_LONGEST_SIDE = 2048
 _END_OF_REASONING = re.compile("|".join(re.escape(each.closing) for each in KNOWN_FORMATS))
 _BRACKETED_TOKEN = re.compile(r"\[(?=/?[A-Za-z][A-Z_]{2,}\])")
 """The start of a control token that has no angle brackets, such as Mistral's `[INST]`."""
@@ -56,13 +60,21 @@ class JudgePrompt:
     """From `render_task`."""
     attempts: Sequence[str]
     """From `render_attempt`, in the order in which they are shown."""
+    images: Mapping[str, str] = field(default_factory=dict)
+    """The data URL of each image that the task and the attempts mention, by `image_label`."""
 
     def messages(self) -> list[Message]:
         ask = _ASK_FOR_SCORE if len(self.attempts) == 1 else _ASK_FOR_RANKING
         ask = ask.format(marker=self._marker, count=len(self.attempts))
+        text = f"{self._material}\n\n{ask}"
+        parts: list[dict[str, Any]] = []
+        for label, url in self.images.items():
+            parts.append({"type": "text", "text": f"{label}:"})
+            parts.append({"type": "image_url", "image_url": {"url": url}})
+        content = [*parts, {"type": "text", "text": text}] if parts else text
         return [
             {"role": "system", "content": _INSTRUCTIONS.format(rubric=self.rubric)},
-            {"role": "user", "content": f"{self._material}\n\n{ask}"},
+            {"role": "user", "content": content},
         ]
 
     def scores(self, reply: str) -> list[float]:
@@ -112,6 +124,19 @@ def _read_ranking(verdict: str, count: int) -> list[float]:
     return [wins[name] / (count - 1) for name in names]
 
 
+def image_label(image: Image) -> str:
+    """The text that stands for an image in a task or an attempt."""
+    return f"(image {image.digest[:8]})"
+
+
+def data_url(picture: Any) -> str:
+    """A PIL image as a JPEG of a size that servers accept."""
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=95, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def render_task(example: Example, tools: Sequence[dict[str, Any]]) -> str:
     """What all the attempts at an example share: its prompt, tools and gold answer."""
     sections = []
@@ -152,7 +177,9 @@ def _render_conversation(
 
 def _parts(message: Message) -> ReplyParts:
     """A message's content, reasoning and calls, whether they are in its text or in its fields."""
-    content = str(message.get("content") or "")
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = "\n".join(part.get("text") or image_label(part["image"]) for part in content)
     if message["role"] != "assistant":
         return ReplyParts(content)
     parts = split_reply(content)

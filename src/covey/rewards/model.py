@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from covey.errors import InputError
+from covey.images import text_of
 from covey.models import hub, identity
 from covey.replies import REASONING_KEYS, split_reply
 from covey.rewards.arguments import ORM
@@ -133,9 +134,9 @@ def _without_reasoning(messages: list[Message], completion: str, content: str) -
 
 
 def _visible(message: Message) -> Message:
-    """A message without the assistant's reasoning."""
+    """A message without its images, or the assistant's without its reasoning."""
     if message["role"] != "assistant":
-        return message
+        return message | {"content": text_of(message["content"])}
     kept = {key: value for key, value in message.items() if key not in REASONING_KEYS}
     return kept | {"content": split_reply(message["content"]).content}
 

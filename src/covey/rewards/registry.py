@@ -1,6 +1,7 @@
 """Resolve an entry of `rewards` to its function, and check built-in rewards' options and data."""
 
 import inspect
+import logging
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 from covey.config import reasoning_gym
 from covey.data.examples import gold
 from covey.errors import InputError, missing_extra, suggest
+from covey.images import images_in
 from covey.rewards import builtin
 from covey.rewards.arguments import with_swift_args
 from covey.rewards.builtin import gold_contents, gold_quantities, gold_texts
@@ -71,9 +73,9 @@ def find(
         from covey.rewards.model import reward_model  # It imports torch.
 
         path = source if isinstance(source, str) else getattr(source, "name_or_path", "")
-        return ResolvedReward(
-            Path(path).name or "model", reward_model(source, options), in_process=True
-        )
+        name = Path(path).name or "model"
+        warn = partial(_warn_of_unseen_images, name)
+        return ResolvedReward(name, reward_model(source, options), check=warn, in_process=True)
     if not isinstance(source, str):
         options = with_swift_args(_name_of(source), source, options, max_tokens)
         return _require_callable(ResolvedReward(_name_of(source), source, options))
@@ -110,6 +112,12 @@ def is_model(source: Any) -> bool:
     if source in BUILT_IN_NAMES or ":" in source or source.endswith(".py"):
         return False
     return "/" in source or Path(source, "config.json").is_file()
+
+
+def _warn_of_unseen_images(name: str, examples: Sequence[Example]) -> None:
+    if any(images_in(example.messages) for example in examples):
+        message = "The reward model %r reads only the text of prompts, and not their images."
+        logging.getLogger("covey").warning(message, name)
 
 
 def _math(options: Mapping[str, Any]) -> ResolvedReward:

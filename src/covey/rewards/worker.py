@@ -23,6 +23,7 @@ from typing import Any
 import cloudpickle
 
 from covey.errors import InputError
+from covey.images import Image
 from covey.rewards.function import Failure, Result, RewardFunction, failure
 from covey.runtime import plugins, rpc
 from covey.runtime.machine import usable_cpus
@@ -167,6 +168,8 @@ class _RewardPickler(cloudpickle.Pickler):
         # pickle sends only the name of a cached function, and a worker has no `__main__` of ours.
         if isinstance(value, _CACHED_FUNCTION) and value.__module__ == "__main__":
             return _rebuild_cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, Image) and isinstance(value.source, Path):  # A worker can read it.
+            return Image, (value.digest, value.size, value.source)
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)

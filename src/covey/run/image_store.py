@@ -3,14 +3,13 @@
 An image is stored as the file that it came in, byte for byte. Several processes may add at once.
 """
 
-import io
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from covey.images import FORMATS, BadImage, Image
+from covey.images import BadImage, Image
 from covey.runtime import files
 
 _NAME = re.compile(r"([0-9a-f]{64})\.[a-z]{3,4}\b")
@@ -72,7 +71,7 @@ class ImageStore:
 
 def _suffix(content: bytes) -> str:
     """The suffix of a file's format, by which viewers know it."""
-    import PIL.Image
+    from covey.image_decoding import format_of
 
-    with PIL.Image.open(io.BytesIO(content), formats=FORMATS) as picture:
-        return _SUFFIXES.get(str(picture.format), str(picture.format).lower())
+    name = format_of(content)
+    return _SUFFIXES.get(name, name.lower())

@@ -31,7 +31,7 @@ _LIBRARIES = ("covey", "torch", "transformers", "peft", "safetensors")
 _MAY_CHANGE = (
     r"out|epochs|accept_changes|eval|checkpoint|log|trust_remote_code|data\.eval(_sets)?",
     r"data\.train",  # The rows decide whether it is the same, whatever their file is called.
-    r"data\.columns\.ignore",  # The rows' fingerprint covers its effect too.
+    r"data\.(columns\.ignore|fetch_images)",  # The rows' fingerprint covers their effect too.
     r"device|dtype|sampler|learner|teachers\[\d+\]\.(url|timeout)",
     r"reward_timeout|env_timeout|env\.concurrency|agent\.(timeout|concurrency)",
     r"rewards\[\d+\]\.(timeout|concurrency|in_process)",

@@ -1,7 +1,7 @@
 """Evaluate, sample or export a model without training it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +14,10 @@ from covey.config import stored
 from covey.config.settings import Settings
 from covey.contracts import ADAPTER_FOLDER, Progress, Sampler
 from covey.data.prompts import apply_templates
+from covey.data.row_images import place_images
 from covey.engine.assembly import Engine
 from covey.errors import InputError
+from covey.images import Image
 from covey.models.checkpoint import has_weights, saved_policy
 from covey.models.export import copy_whole, remove_local_paths, save_in_dtype, save_whole
 from covey.models.source import ModelSource, inspect_model
@@ -77,19 +79,25 @@ def _warn_if_split_changed(
 
 
 def sample(
-    settings: Settings, checkpoint: Checkpoint | None, prompt: str, count: int, temperature: float
+    settings: Settings,
+    checkpoint: Checkpoint | None,
+    prompt: str,
+    count: int,
+    temperature: float,
+    images: Sequence[Image] = (),
 ) -> list[str]:
     """Return `count` replies to one prompt, from the settings' model or a run's checkpoint."""
     # It asks only once.
     settings = settings.model_copy(update={"env": None, "tools": [], "agent": None})
-    example = Example("prompt", [{"role": "user", "content": prompt}], source="PROMPT")
+    columns = {"images": list(images)} if images else {}
+    messages = [{"role": "user", "content": prompt}]
+    examples = [Example("prompt", messages, columns=columns, source="PROMPT")]
+    place_images(apply_templates(examples, settings.data))
     with _pinned_job(checkpoint) as job:
         source, checkpoint = _find_model(settings, checkpoint)
         settings = components.with_room_to_reason(settings, source)
         chat = ChatTokenizer(source, settings.data)
-        examples, longest = components.fit_to_context(
-            settings, chat, apply_templates([example], settings.data), "PROMPT"
-        )
+        examples, longest = components.fit_to_context(settings, chat, examples, "PROMPT")
         sampler = _sampler(settings, source, checkpoint, longest)
         generator = components.single_turn_generator(settings, chat, count, temperature)
         [group] = job.wait(generator.generate(sampler, examples, 0, (settings.seed, "sample")))
