@@ -158,10 +158,12 @@ def tokenizer(family):
     )
 
 
-def model(family):
+def model(family, **text):
+    """`text` overrides the text decoder's config."""
     ids = tokenizer(family).convert_tokens_to_ids
     settings = {"model_type": family} | json.loads(json.dumps(_FAMILIES[family].config))
     settings |= {f"{name}_id": ids(token) for name, token in _FAMILIES[family].tokens.items()}
+    settings["text_config"] |= text
     torch.manual_seed(0)
     built = AutoModelForMultimodalLM.from_config(AutoConfig.for_model(**settings))
     with torch.no_grad():  # As in `tiny.model`.
@@ -172,8 +174,8 @@ def model(family):
     return built.eval()
 
 
-def save(folder, family="smolvlm"):
-    model(family).save_pretrained(folder)
+def save(folder, family="smolvlm", **text):
+    model(family, **text).save_pretrained(folder)
     tokenizer(family).save_pretrained(folder)
     files = _FAMILIES[family]
     names = {

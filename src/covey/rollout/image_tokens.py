@@ -115,7 +115,7 @@ class ImageTokens:
         """What the processor writes in place of the marker of an image of this width and height."""
         if size not in self._texts:
             try:
-                text = _replacement(self._processor, *size)
+                text = replacement_text(self._processor, *size)
             except (ValueError, TypeError, ZeroDivisionError) as error:
                 raise InputError(
                     f"the processor of {self._source.name} fails on an image of "
@@ -154,7 +154,7 @@ def _probed(template: ChatTemplate, role: str) -> str:
     return template.probe([message] if role == "user" else [message, ASKED])
 
 
-def _replacement(processor: Any, width: int, height: int) -> str:
+def replacement_text(processor: Any, width: int, height: int) -> str:
     """The processor's text for one image: by arithmetic if its family is known, else by trying."""
     prepare = processor.image_processor
     family = type(prepare).__name__.partition("ImageProcessor")[0]

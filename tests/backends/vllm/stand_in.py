@@ -7,16 +7,19 @@ import json
 import re
 import threading
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import torch
 import transformers as hf
 from safetensors.torch import load_file
 
+from covey.models.source import inspect_model
 from tests.backends.vllm import gloo
+from tests.backends.vllm.with_images import WithImages
 
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
 _COMPUTING = threading.Lock()
@@ -43,6 +46,8 @@ class Flags:
     """With any, it takes weights by vLLM's transfer interface, with gloo in NCCL's place."""
     weight_versions: bool = False
     """Whether it knows `return_weight_versions`, as vLLM 0.36 does."""
+    scale_out: bool = True
+    mm_processor_kwargs: dict = field(default_factory=dict)
 
 
 class Failure(Exception):
@@ -97,6 +102,7 @@ class StandIn:
             "/metrics": self._metrics,
             "/v1/models": self._models,
             "/v1/completions": self._batched,
+            "/inference/v1/generate": self._generate,
             "/detokenize": lambda body: {"prompt": self.tokenizer.decode(body["tokens"])},
         }
         if self.flags.lora_updating:
@@ -221,17 +227,47 @@ class StandIn:
         received, self.received = self.received, None
         self.load_weights(received)
 
-    def _batched(self, body):
+    def _generate(self, body):
+        """Tokens in and out. Each image takes the place of the next marker in the prompt."""
+        if not self.flags.scale_out:
+            raise Failure(403, "Restart vllm serve with --enable-scale-out to enable them.")
+        source = replace(
+            inspect_model(self.folder), processor_options=self.flags.mm_processor_kwargs
+        )
+        processor, rest, prompt, pictures = source.processor, body["token_ids"], [], []
+        marker = self.tokenizer.convert_tokens_to_ids(processor.image_token)
+        for part in body["content_parts"]:
+            content = base64.b64decode(part["url"].partition(";base64,")[2], validate=True)
+            pictures.append(PIL.Image.open(io.BytesIO(content)).convert("RGB"))
+            alone = {"text": [processor.image_token], "images": [pictures[-1:]]}
+            [written] = processor(**alone, add_special_tokens=False)["input_ids"]
+            at = rest.index(marker)
+            prompt, rest = [*prompt, *rest[:at], *map(int, written)], rest[at + 1 :]
+        asked = body["sampling_params"] | {"model": body["model"], "prompt": prompt + rest}
+        reply = self._batched(asked, lambda model: WithImages(model, processor, pictures))
+        [choice] = reply["choices"]
+        rows = [
+            [{"token_id": int(name[len("token_id:") :]), "logprob": row[name]} for name in row]
+            for row in choice["logprobs"]["top_logprobs"]
+        ]
+        # The sampled token comes first, and counts towards the number that was asked for.
+        count = max(asked.get("logprobs", 0), 1)
+        choice["logprobs"] = {"content": [row[0] | {"top_logprobs": row[:count]} for row in rows]}
+        return reply | {
+            key: choice.pop(key, None) for key in ("prompt_token_ids", "prompt_logprobs")
+        }
+
+    def _batched(self, body, wrap=lambda model: model):
         if "prompt_logprobs" not in body or not self.flags.enable_lora:
-            return self._completions(body)
+            return self._completions(body, wrap)
         if not self._scoring.acquire(blocking=False):
             raise Failure(400, "On a CPU, vLLM dies of scoring several prompts at once under LoRA.")
         try:
-            return self._completions(body)
+            return self._completions(body, wrap)
         finally:
             self._scoring.release()
 
-    def _completions(self, body):
+    def _completions(self, body, wrap):
         name, prompt = body["model"], body["prompt"]
         if name != self.folder and name not in self.adapters:
             raise Failure(404, f"The model `{name}` does not exist.")
@@ -244,7 +280,7 @@ class StandIn:
         if len(prompt) + body["max_tokens"] > self.context:
             raise Failure(400, f"This model's maximum context length is {self.context} tokens.")
         self.running.wait()
-        model = self.adapters.get(name, self.model)
+        model = wrap(self.adapters.get(name, self.model))
         with _COMPUTING, torch.no_grad():
             choice = self._sample(model, body) | {"prompt_token_ids": list(prompt)}
             if "prompt_logprobs" in body:

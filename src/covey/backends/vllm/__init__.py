@@ -3,6 +3,7 @@
 vLLM is never imported. `sampler.py` and `teacher.py` send `completions.py`'s requests through
 `pool.py` to each server's `client.py`. `launch.py` starts servers, and `requirements.py` checks
 them. `weight_sync.py` updates their weights, from `publisher.py`'s files or over `nccl.py`.
+`images.py` converts the requests that have images.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from dataclasses import replace
 import torch
 
 from covey.backends.spec import Backend, BackendSpec
+from covey.backends.vllm.images import probe_prompt, processor_flag
 from covey.backends.vllm.learner import VllmLearner
 from covey.backends.vllm.requirements import probe_tokens
 from covey.backends.vllm.sampler import VllmSampler, samples_ahead
@@ -62,15 +64,24 @@ def _has_nccl(backend: Backend) -> bool:
 
 
 def _check_servers(spec: BackendSpec, learner: VllmLearner, sampler: VllmSampler) -> None:
-    """Give the servers the learner's weights, and compare their scores of a short text with its."""
-    tokens = probe_tokens(spec.source)
-    probe = TrainSequence(tokens, [0] + [1] * (len(tokens) - 1), torch.tensor(tokens[1:])[:, None])
+    """Give the servers the learner's weights, and compare their scores of a short text with its.
+
+    If the rows have images, the text follows one of them.
+    """
+    text, flags = probe_tokens(spec.source), ""
+    probe = TrainSequence(text, [0] + [1] * (len(text) - 1), torch.tensor(text[1:])[:, None])
+    if spec.first_image:
+        tokens, span = probe_prompt(spec.first_image, text, spec.source)
+        mask = [*[0] * (len(tokens) - len(text)), *probe.mask]
+        probe = replace(probe, tokens=tokens, mask=mask, images=(span,))
+        flags = processor_flag(spec.source)
     [expected] = learner.logprobs([probe])
     sampler.load(learner.weights(0))
-    for server, found in sampler.score_on_each_server(probe.tokens, probe.mask).items():
+    for server, found in sampler.score_on_each_server(probe).items():
         if (gap := (found - expected.untruncated).abs().mean()) > _MAX_LOGPROB_GAP:
             raise InputError(
                 f"sampler: {server} does not compute the model that is being trained: with the "
                 f"same weights, its log-probabilities are off by {gap:.2f} on average. Start it "
-                f"with {spec.source.name}."
+                f"with {spec.source.name} {flags}".rstrip()
+                + "."
             )

@@ -19,6 +19,9 @@ from covey.runtime.credentials import redact
 NAME_PREFIX = "covey-"
 """The start of every adapter name and weight version that covey gives a server."""
 
+SCALE_OUT = "--enable-scale-out"
+"""The flag that opens the route for token ids with images."""
+
 _GET_TIMEOUT = 60.0
 """The most seconds to wait for a GET request, which computes nothing."""
 
@@ -43,6 +46,10 @@ class ServerTimeout(ServerError):
 
 class BadRequest(RunError):
     """A server rejected a request with status 400 or 422, so a retry would fail too."""
+
+
+class NoImages(RunError):
+    """A server was started without the route that takes images."""
 
 
 def parse_url(url: str) -> httpx.URL:
@@ -130,14 +137,14 @@ class VllmClient:
         """Post a JSON body. Return the reply's JSON, or None if it has none."""
         return _json(await self._timed("POST", path, body, self.timeout))
 
-    async def complete(self, body: Body) -> bytearray:
-        """Post to `/v1/completions`, and return the reply's text.
+    async def complete(self, body: Body, path: str = "/v1/completions") -> bytearray:
+        """Post a request for a completion, and return the reply's text.
 
         A completion may be long, or wait in a queue. So it times out only when the server has
         computed no token, for any request, for `timeout` seconds.
         """
         start = monotonic()
-        reply = asyncio.create_task(self._request("POST", "/v1/completions", body))
+        reply = asyncio.create_task(self._request("POST", path, body))
         try:
             while not (await asyncio.wait([reply], timeout=self.timeout / _CHECKS_PER_TIMEOUT))[0]:
                 await self._check_progress()
@@ -183,9 +190,11 @@ class VllmClient:
             raise ServerError(f"{type(error).__name__}: {error}".rstrip(": .")) from None
         if httpx.codes.is_success(status):
             return content
+        message = _error_message(_json(content)) or httpx.codes.get_reason_phrase(status)
+        if status == httpx.codes.FORBIDDEN and SCALE_OUT in message:
+            raise NoImages(f"{self.name} takes no images. Restart it with {SCALE_OUT}, and resume.")
         if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             raise InputError(f"{self.name} wants an API key. Put the right one in VLLM_API_KEY.")
-        message = _error_message(_json(content)) or httpx.codes.get_reason_phrase(status)
         if status in (httpx.codes.BAD_REQUEST, httpx.codes.UNPROCESSABLE_ENTITY):
             raise BadRequest(f"{self.name} refuses a request to {path}: {message}")
         raise ServerError(f"{path} gave {status}, {message}", status)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from covey.backends.vllm.client import BadRequest, VllmClient
+from covey.backends.vllm import images
+from covey.backends.vllm.client import SCALE_OUT, BadRequest, NoImages, VllmClient
 from covey.backends.vllm.completions import MASKED, parsing_reply, sampling_parameters
 from covey.backends.vllm.launch import DEV_MODE, LORA_UPDATING, with_revision
 from covey.errors import InputError
+from covey.images import Image
 from covey.models.source import ModelSource
 from covey.types import Sampling
 
@@ -43,6 +45,13 @@ class ServerRequirements:
     lora_rank: int
     routes: bool = False
     sleeps: bool = False
+    image: Image | None = None
+    """An image of the run's rows, if they have any."""
+
+    @property
+    def max_logprobs(self) -> int:
+        """A request with images needs one more than its head has."""
+        return self.top_k + 1 if self.image else self.top_k
 
     @property
     def rank_flag(self) -> str:
@@ -62,7 +71,7 @@ class ServerRequirements:
         variables = self.variables(adapter=adapter, full_model=full_model)
         words = [f"{name}={value}" for name, value in variables.items()]
         words += ["vllm serve", self.source.name, _LOGPROBS_MODE, _GENERATION_CONFIG]
-        words.append(f"--max-logprobs {max(self.top_k, 20)}")
+        words.append(f"--max-logprobs {max(self.max_logprobs, 20)}")
         if adapter:
             words += ["--enable-lora", self.rank_flag]
         wanted = {
@@ -71,6 +80,8 @@ class ServerRequirements:
             _SLEEP_MODE: self.sleeps,
         }
         words += [flag for flag, needed in wanted.items() if needed]
+        if self.image:
+            words += filter(None, [SCALE_OUT, images.processor_flag(self.source)])
         listed = "".join(f"  {line}\n" for line in missing)
         return InputError(
             f"sampler: {server.name} was started without:\n{listed}"
@@ -102,11 +113,12 @@ class ServerRequirements:
                 ".max_episode_tokens"
             )
         try:
-            await top_logprobs(min(self.top_k, self.source.vocabulary))
+            await top_logprobs(min(self.max_logprobs, self.source.vocabulary))
         except BadRequest as error:
             if "logprobs" not in str(error):
                 raise
-            found.append(f"--max-logprobs {self.top_k}: the algorithm records that many tokens")
+            reason = f"the algorithm records {self.top_k} tokens at each position"
+            found.append(f"--max-logprobs {self.max_logprobs}: {reason}")
         for name, count in self._stop_variable().items():
             try:
                 await top_logprobs(1, stop=self.stop)
@@ -114,6 +126,8 @@ class ServerRequirements:
                 found.append(f"{name}={count}: rollout.stop has that many")
         if self.routes and not (await self._probe(server)).get("routed_experts"):
             found.append(f"{_ROUTES}: algorithm.router_replay is set")
+        if self.image and server.context >= self.max_model_len:
+            found += await self._missing_for_images(server, self.image)
 
         greedy = await top_logprobs(_PROBE_TOP_K, **sampling_parameters(Sampling(top_k=1)))
         if greedy[-1] > MASKED or abs(sum(math.exp(min(value, 1)) for value in greedy) - 1) > 0.01:
@@ -124,6 +138,20 @@ class ServerRequirements:
         if any(abs(a - b) > _PROBE_TOLERANCE for a, b in zip(neutral, default, strict=False)):
             found.append(f"{_GENERATION_CONFIG}: it applies the model's own sampling defaults")
         return found
+
+    async def _missing_for_images(self, server: VllmClient, image: Image) -> list[str]:
+        """Have a server turn an image into tokens, and return the flag that it lacks for that."""
+        prompt, span = images.probe_prompt(image, (), self.source)
+        body = {"model": server.model, "prompt": prompt, "max_tokens": 1}
+        try:
+            await images.complete(server, body, [span], self.source)
+        except NoImages:
+            return [f"{SCALE_OUT}: the prompts have images"]
+        except (images.OtherTokens, BadRequest) as error:
+            if not (flag := images.processor_flag(self.source)):
+                raise InputError(f"sampler: {error}") from None
+            return [f"{flag}: it does not turn images into the run's tokens"]
+        return []
 
     async def _probe(self, server: VllmClient, **given: Any) -> dict[str, Any]:
         """Sample one token after a short text, and return the reply's choice."""

@@ -17,6 +17,7 @@ from covey.backends.spec import BackendSpec
 from covey.backends.vllm import completions, launch, weight_sync
 from covey.backends.vllm.client import Body, ServerError, VllmClient
 from covey.backends.vllm.completions import RoutedLayers
+from covey.backends.vllm.images import complete, without_stray_markers
 from covey.backends.vllm.pool import ServerPool, ServerReplica
 from covey.backends.vllm.publisher import FullModel, PublishedWeights, WeightPublisher, skeleton
 from covey.backends.vllm.requirements import ServerRequirements
@@ -26,7 +27,7 @@ from covey.errors import InputError, RunError
 from covey.kernels import hardware
 from covey.models.experts import find_experts
 from covey.models.source import ModelSource, PlainModel
-from covey.types import Completion, Metrics, Request, Weights
+from covey.types import Completion, ImageSpan, Metrics, Request, TrainSequence, Weights
 
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2
 _UNLOAD_TIMEOUT = 5
@@ -62,6 +63,7 @@ class VllmSampler:
             settings.lora.rank,
             routes=spec.routes,
             sleeps=sleeps,
+            image=spec.first_image,
         )
         self._routed = _routed_layers(source) if spec.routes else None
         self.publisher = WeightPublisher(
@@ -115,27 +117,35 @@ class VllmSampler:
 
         async def call(server: VllmClient) -> Completion:
             body = completions.sampling_body(request, self._source)
-            reply, body = await self._complete(server, body)
+            if request.images:
+                body["prompt"] = without_stray_markers(request.prompt, request.images, self._source)
+            reply, body = await self._complete(server, body, request.images)
             return completions.parse_completion(reply, body, request, self._source, self._routed)
 
         self._wake()
         return await self._pool.run(call, prefix_key(request))
 
-    async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
+    async def score(
+        self,
+        tokens: Sequence[int],
+        mask: Sequence[int],
+        temperature: float,
+        images: Sequence[ImageSpan] = (),
+    ) -> Tensor:
         if temperature != 1:
             raise InputError("A vLLM server scores only at rollout.temperature = 1.")
         if not any(mask):
             return torch.empty(0)
         self._wake()
-        return await self._pool.run(partial(self._score, tokens, mask))
+        return await self._pool.run(partial(self._score, tokens, mask, images))
 
-    def score_on_each_server(self, tokens: Sequence[int], mask: Sequence[int]) -> dict[str, Tensor]:
+    def score_on_each_server(self, sequence: TrainSequence) -> dict[str, Tensor]:
         """The masked tokens' log-probabilities from every ready server, by server name."""
         one_at_a_time = asyncio.Lock()  # Two addresses can lead to one server.
 
         async def score(server: VllmClient) -> Tensor:
             async with one_at_a_time:
-                return await self._score(tokens, mask, server)
+                return await self._score(sequence.tokens, sequence.mask, sequence.images, server)
 
         self._wake()
         return self._pool.broadcast(score)
@@ -198,19 +208,26 @@ class VllmSampler:
         return replicas
 
     async def _score(
-        self, tokens: Sequence[int], mask: Sequence[int], server: VllmClient
+        self,
+        tokens: Sequence[int],
+        mask: Sequence[int],
+        images: Sequence[ImageSpan],
+        server: VllmClient,
     ) -> Tensor:
+        body = completions.scoring_body(tokens, mask)
         async with server.scoring_lock:
-            reply, body = await self._complete(server, completions.scoring_body(tokens, mask))
+            reply, body = await self._complete(server, body, images)
         return completions.parse_scores(reply, body, mask)
 
-    async def _complete(self, server: VllmClient, body: Body) -> tuple[Any, Body]:
+    async def _complete(
+        self, server: VllmClient, body: Body, images: Sequence[ImageSpan]
+    ) -> tuple[Any, Body]:
         """Post a completion request for the loaded weights. Return the reply and the sent body."""
         weights, version, reloads = self._weights, server.weight_version, server.reloads
         assert weights is not None
         model = weights.name if weights.adapter else server.model
         body = body | {"model": model, "cache_salt": weights.name, "return_weight_versions": True}
-        reply = completions.decode(await server.complete(body), body)
+        reply = await complete(server, body, images, self._source)
         if server.weight_version is None:
             return reply, body  # Without development mode, its full weights cannot change.
         # A restarted server rejects an adapter's name, but silently serves its original full model.

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from covey.backends.vllm import completions
 from covey.backends.vllm.client import NAME_PREFIX, BadRequest, ServerError, VllmClient
+from covey.backends.vllm.images import complete
 from covey.backends.vllm.pool import ServerPool, ServerReplica
 from covey.errors import InputError
+from covey.images import ImageSpan, keyed
 from covey.models.source import ModelSource
 
 _DETOKENIZE_CHUNK = 8192
@@ -33,12 +35,18 @@ class VllmTeacher:
         # vLLM wants room to sample a token. A server that is down has no context yet.
         self.context = min(server.context for server in servers if server.context) - 1
 
-    async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
+    async def score(
+        self,
+        tokens: Sequence[int],
+        mask: Sequence[int],
+        temperature: float,
+        images: Sequence[ImageSpan] = (),
+    ) -> Tensor:
         """Score at temperature 1 whatever is asked, since vLLM applies no other to a prompt."""
         if not any(mask):
             return torch.empty(0)
         return await self._pool.run(
-            lambda server: _teacher_score(server, tokens, mask), hash(tuple(tokens))
+            lambda server: self._score(server, tokens, mask, images), hash(keyed(tokens, images))
         )
 
     async def _check_server(self, server: VllmClient) -> None:
@@ -87,19 +95,24 @@ class VllmTeacher:
         token = refused - 1
         while taken < token:
             try:
-                await _teacher_score(server, [0, token], [0, 1])
+                await self._score(server, [0, token], [0, 1], ())
                 taken = token
             except BadRequest:
                 refused = token
             token = (taken + refused) // 2
         return taken + 1
 
-
-async def _teacher_score(server: VllmClient, tokens: Sequence[int], mask: Sequence[int]) -> Tensor:
-    body = completions.scoring_body(tokens, mask) | {"model": server.model}
-    async with server.scoring_lock:
-        reply = completions.decode(await server.complete(body), body)
-    return completions.parse_scores(reply, body, mask)
+    async def _score(
+        self,
+        server: VllmClient,
+        tokens: Sequence[int],
+        mask: Sequence[int],
+        images: Sequence[ImageSpan],
+    ) -> Tensor:
+        body = completions.scoring_body(tokens, mask) | {"model": server.model}
+        async with server.scoring_lock:
+            reply = await complete(server, body, images, self._student)
+        return completions.parse_scores(reply, body, mask)
 
 
 async def _has_lora_enabled(server: VllmClient) -> bool:
