@@ -14,13 +14,14 @@ from covey.backends.distributed.planning import USABLE, Planner
 from covey.backends.spec import BackendSpec
 from covey.config import load
 from covey.errors import InputError
+from covey.images import as_image
 from covey.kernels import hardware
 from covey.models.fast import probe
 from covey.models.loading import CPU, load_model
 from covey.models.sharding.layout import Layout
 from covey.models.source import ModelSource, inspect_model
 from covey.models.start import hollow_model
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.models.starts import EXPERTS, STARTS
 
 BF16 = torch.bfloat16
@@ -46,6 +47,15 @@ def spec_of(model=DENSE, rank=0, longest=8, sampler="vllm", **given):
 
 def need(spec, layout, samples=False):
     return Planner(spec, BF16).estimator.estimate(layout, samples=samples)
+
+
+def test_rows_with_images_add_the_whole_tower_to_every_rank():
+    model = tiny_vision.model("qwen3_vl")
+    text = spec_of(ModelSource("tiny", (), model.config, None, frozenset()), rank=3)
+    images = replace(text, first_image=as_image(tiny_vision.picture(0)))
+    tower = 2 * sum(weight.numel() for weight in model.model.visual.parameters())
+    for layout in (Layout(2), Layout(4, "fsdp")):
+        assert need(images, layout).weights - need(text, layout).weights == tower
 
 
 def just_enough(spec, layout, samples=False):

@@ -16,6 +16,7 @@ from covey.engine.optimizer import Optimizer
 from covey.errors import InputError
 from covey.kernels import hardware
 from covey.models.dtensors import gathered
+from covey.models.multimodal import trained_towers
 from covey.models.sharding.layout import Mesh
 from covey.models.streaming import NamedTensors
 from covey.types import Logprobs, TrainSequence, Weights
@@ -77,6 +78,11 @@ class Rank:
         With `merged`, the tensors are the whole policy. Otherwise they are the trained ones.
         """
         trained, dtype = self._engine.trained, self._engine.dtype
+        if merged and (towers := trained_towers(self._engine.model)):
+            raise InputError(
+                f"sampler.sync: replicas cannot take a merged {towers[0]}, which lora.targets "
+                'names. Use "adapter".'
+            )
         if merged:
             self.learner.send_weights(lambda policy: send(policy, iter(())), dtype, as_saved=False)
             return

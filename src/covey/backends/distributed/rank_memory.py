@@ -21,10 +21,13 @@ from covey.config.settings import resolve_stages
 from covey.engine.memory import Footprint, MemoryBudget
 from covey.models.experts import expert_weights, find_experts
 from covey.models.lora import base_weight, lora_layers, unwrap, with_new_adapter
+from covey.models.multimodal import removed_towers
 from covey.models.quantization import comes_in_4_bits
 from covey.models.sharding import expert_parallel, fsdp, tensor_parallel
 from covey.models.sharding.layout import Layout
 from covey.models.sharding.loading import meta_model
+from covey.models.source import ModelSource
+from covey.models.start import hollow_model
 
 _NF4_BYTES = 0.5 + 4 / 64
 """Four bits for a weight, and a float32 scale for each block of 64."""
@@ -39,7 +42,8 @@ class RankMemory:
     weights: int
     """Its share of the frozen weights in `dtype`, and of the trained ones in float32.
 
-    Under `lora.merge`, a split model also keeps its share of the merged weights in float32.
+    Under `lora.merge`, a split model also keeps its share of the merged weights in float32. If the
+    rows have images, every rank keeps the whole vision tower.
     """
     gradients: int
     optimizer: int
@@ -102,6 +106,7 @@ class MemoryEstimator:
         self._units = cache(partial(fsdp.find_units, self.model))
         self._experts = list(find_experts(self.model).values())
         self._packed = self._in_4_bits()
+        self._towers = self._frozen_towers() if spec.images else 0
 
     def estimate(self, layout: Layout, *, samples: bool) -> RankMemory:
         """The memory of rank 0. With `samples`, the ranks are the sampler too."""
@@ -122,8 +127,9 @@ class MemoryEstimator:
             tensor_parallel=layout.tensor_parallel,
         )
         activations = MemoryBudget.least_for(self.tokens, footprint)
+        weights = sum(part.stored_bytes(layout) for part in parts)
         return RankMemory(
-            weights=sum(part.stored_bytes(layout) for part in parts) + self._merged(layout),
+            weights=weights + self._merged(layout) + self._towers,
             gradients=trained,
             optimizer=optimizer,
             reference=trained if spec.reference else 0,
@@ -172,6 +178,14 @@ class MemoryEstimator:
             weights |= {weight for _, weight in expert_weights(model)}
         return {weight for weight in weights if not weight.requires_grad}
 
+    def _frozen_towers(self) -> int:
+        """The towers that are kept apart from the model, whole and in `dtype`."""
+        if not (names := removed_towers(self.model)):
+            return 0
+        whole = hollow_model(_by_config(self._spec.source), self._dtype)
+        towers = (whole.get_submodule(name) for name in names)
+        return self._dtype.itemsize * sum(p.numel() for each in towers for p in each.parameters())
+
     def _merged(self, layout: Layout) -> int:
         """The float32 weights that `lora.merge` sums into. A whole model has them on the CPU."""
         if not (self._spec.settings.lora.merge and layout.splits_model):
@@ -207,7 +221,7 @@ class MemoryEstimator:
             return snapshot * (1 + overlaps) + self._cast(parts)
         if not self._spec.settings.lora.rank:  # All weights are gathered in `dtype`.
             snapshot = self._dtype.itemsize * sum(part.values for part in parts)
-        base = sum(part.stored_bytes(whole) for part in parts if not part.trained)
+        base = self._towers + sum(part.stored_bytes(whole) for part in parts if not part.trained)
         # Weight sync holds the new snapshot beside the old policy and the one that replaces it.
         return base + snapshot * (3 + overlaps)
 
@@ -227,15 +241,19 @@ def _planned_tokens(spec: BackendSpec) -> int:
     return min(spec.longest, max(limits))
 
 
+def _by_config(source: ModelSource) -> ModelSource:
+    """A source without its saved adapters and its quantisation, which change no weight's shape."""
+    config = copy.deepcopy(source.config)
+    for holder in (config, config.get_text_config()):
+        vars(holder).pop("quantization_config", None)
+    return replace(source, config=config, adapters=())
+
+
 def _weightless_model(spec: BackendSpec, dtype: torch.dtype) -> Any:
     """The run's model on the meta device, even if it is of a kind that ranks cannot split."""
     source, lora = spec.source, spec.settings.lora
     if source.module is None:
-        # Saved adapters and a checkpoint's quantisation change no weight's shape.
-        config = copy.deepcopy(source.config)
-        for holder in (config, config.get_text_config()):
-            vars(holder).pop("quantization_config", None)
-        return meta_model(replace(source, config=config, adapters=()), lora, dtype)
+        return meta_model(_by_config(source), lora, dtype)
     stored = dtype if lora.rank else torch.float32
     empty = {
         id(weight): torch.nn.Parameter(weight.to("meta", stored), requires_grad=not lora.rank)

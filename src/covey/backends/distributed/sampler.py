@@ -20,6 +20,7 @@ from torch import Tensor
 from covey.backends.distributed.learner import RemoteTensors
 from covey.backends.replicas import BalancedPlacement, Replica, ReplicaRouter, prefix_key
 from covey.errors import RunError
+from covey.images import ImageSpan, keyed
 from covey.runtime import rpc
 from covey.runtime.rpc import Worker, WorkerLost
 from covey.types import Completion, Request, Weights
@@ -104,9 +105,15 @@ class RemoteSampler(ReplicaRouter[_WorkerReplica]):
             )
         return completion
 
-    async def score(self, tokens: Sequence[int], mask: Sequence[int], temperature: float) -> Tensor:
-        call = partial(self._submit, ("score", tokens, mask, temperature))
-        logprobs: Tensor = await self.route(call, (hash(tuple(tokens)), 0), len(tokens))
+    async def score(
+        self,
+        tokens: Sequence[int],
+        mask: Sequence[int],
+        temperature: float,
+        images: Sequence[ImageSpan] = (),
+    ) -> Tensor:
+        call = partial(self._submit, ("score", tokens, mask, temperature, images))
+        logprobs: Tensor = await self.route(call, (hash(keyed(tokens, images)), 0), len(tokens))
         return logprobs
 
     async def _healthy(self) -> Sequence[_WorkerReplica]:
