@@ -11,7 +11,7 @@ from covey.images import ImageSpan, as_image
 from covey.types import Request
 from tests import engines, tiny_vision
 
-FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
+FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"]
 """Those that covey gives images to."""
 ENDLESS = {"end_tokens": frozenset()}
 

@@ -83,7 +83,7 @@ def test_later_turns_bring_images_through_small_prefills_and_preemption(saved, f
 
     async def play(seed):
         prompt, turns = first, []
-        for turn, max_tokens in enumerate([2 + seed, 3, 30]):
+        for turn, max_tokens in enumerate([2 + seed, 3, 40]):
             shared = len(first.tokens) if turn else 0
             request = prompt.request(seed, max_tokens, shared_prefix_len=shared, **options)
             turns.append((prompt, completion := await built.sampler.sample(request)))

@@ -136,7 +136,8 @@ class FastPolicy:
     ) -> Tensor:
         """The last hidden states [T, hidden] of a prefix tree's nodes. Images need `inputs`."""
         decoder = self.decoder
-        tokens, positions, images = inputs or DecoderInputs(tree.tokens, tree.positions)
+        tokens, positions, images, two_way = inputs or DecoderInputs(tree.tokens, tree.positions)
+        tree = replace(tree, two_way=two_way)
 
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
             return decoder.kernels.attend(qkv, tree, decoder.attention[layer], sinks)

@@ -1,6 +1,7 @@
 """Prefill and decode on the fast path, over the paged KV cache."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -19,6 +20,7 @@ from covey.models.fast.images import (
     decoder_inputs,
     position_shift,
     tree_inputs,
+    two_way_ranges,
 )
 from covey.models.fast.routes import RouteCache, RouteShape, Routing
 from covey.models.network import CacheCapacity, DecodeSequence, Decoding
@@ -81,7 +83,7 @@ class FastDecoding(Decoding):
         if stepping and (self.graphs or not behind):
             parts.append(self._decode(stepping))
             owners, stepping = owners + stepping, []
-        for chunks in _prefill_chunks(behind, at_once):
+        for chunks in _prefill_chunks(behind, at_once, self._encoder):
             parts.append(self._extend(chunks, stepping))
             owners, stepping = [*owners, *stepping, *chunks], []
         last_row = {seq: row for row, seq in enumerate(owners)}
@@ -109,11 +111,12 @@ class FastDecoding(Decoding):
         """
         decoder, slots = self._decoder, list(prompts)
         tree = prefix_tree.pack(list(prompts.values()), self._device)
-        tokens, positions, images = DecoderInputs(tree.tokens, tree.positions)
+        tokens, positions, images, two_way = DecoderInputs(tree.tokens, tree.positions)
         if any(spans := [requests[slot].images for slot in slots]):
             assert self._encoder is not None
             sequences = [requests[slot].prompt for slot in slots]
-            tokens, positions, images = tree_inputs(self._encoder, tree, sequences, spans)
+            tokens, positions, images, two_way = tree_inputs(self._encoder, tree, sequences, spans)
+        tree = replace(tree, two_way=two_way)
         store = self._cache.store_prompts(slots, tree)
 
         def attend(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -172,8 +175,10 @@ class FastDecoding(Decoding):
         """
         runs = [_run(seq, seq.cached, seq.cached + 1) for seq in stepping]
         runs += [_run(seq, chunk.start, chunk.end) for seq, chunk in chunks.items()]
-        tokens, positions, images = decoder_inputs(self._encoder, runs, self._device)
-        count, extend = len(stepping), self._cache.extend(list(chunks.values()))
+        tokens, positions, images, two_way = decoder_inputs(self._encoder, runs, self._device)
+        count = len(stepping)
+        two_way = [range(each.start - count, each.stop - count) for each in two_way]
+        extend = self._cache.extend(list(chunks.values()), two_way)
         rows = upload(_rows(stepping), self._device) if stepping else None
         decode = None if rows is None else self._cache.decode(rows)
 
@@ -223,18 +228,25 @@ def _newest_token(seq: DecodeSequence) -> int:
 
 
 def _prefill_chunks(
-    seqs: Sequence[DecodeSequence], at_once: int
+    seqs: Sequence[DecodeSequence], at_once: int, encoder: ImageEncoder | None
 ) -> Iterator[dict[DecodeSequence, PrefillChunk]]:
-    """Cut the sequences' uncached tokens into passes of at most `at_once` tokens."""
+    """Cut the sequences' uncached tokens into passes of at most `at_once` tokens.
+
+    A pass that would end among tokens that attend to each other takes the rest of those too.
+    """
     chunks, room = {}, at_once
     for seq in seqs:
         start = seq.cached
         while count := min(room, seq.length - start):
+            if encoder and seq.request.images:
+                run = _run(seq, start, start + count)
+                stops = (each.stop for each in two_way_ranges(encoder, run))
+                count = max([run.end, *stops]) - run.start
             chunks[seq] = PrefillChunk(
                 seq.slot, start, count, seq.prompt_slot, len(seq.shared_prefix)
             )
             start, room = start + count, room - count
-            if not room:
+            if room <= 0:
                 yield chunks
                 chunks, room = {}, at_once
     if chunks:

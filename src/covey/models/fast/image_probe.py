@@ -4,14 +4,15 @@ In 16 bits, rounding would hide a wrong position or mask from a comparison of lo
 decoder's arguments are compared, which also needs none of its weights.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from covey.images import ImageSpan, as_image
-from covey.kernels.prefix_tree import Tokens
+from covey.kernels.attention import AttentionSpec, visible
+from covey.kernels.prefix_tree import Tokens, count_lookahead
 from covey.models.fast.decoder import Unsupported
 from covey.models.fast.images import ImageEncoder, TokenRun, decoder_inputs
 from covey.models.fast.tower import DecoderCall, Tower
@@ -48,7 +49,10 @@ def probe_prompt(tower: Tower) -> ProbePrompt:
 
 
 def check_decoder_inputs(tower: Tower, encoder: ImageEncoder) -> None:
-    """Raise `Unsupported` unless the model and `decoder_inputs` agree on a prompt with an image."""
+    """Raise `Unsupported` unless the model and `decoder_inputs` agree on a prompt with an image.
+
+    It also finds whether the model has two-way attention, and sets `tower.is_two_way`.
+    """
     tokens, span, inputs = probe_prompt(tower)
     try:
         ids = torch.tensor([tokens], device=tower.device)
@@ -57,11 +61,16 @@ def check_decoder_inputs(tower: Tower, encoder: ImageEncoder) -> None:
         theirs = call.arguments
     else:
         raise Unsupported("it does not call its text decoder")
+    masks = theirs.pop("attention_mask", None)
+    tower.is_two_way = any(
+        mask.ndim > 2 and _allowed(mask).triu(1).any() for mask in _tensors(masks)
+    )
     ours = decoder_inputs(encoder, [TokenRun(tokens, [span], 0, len(tokens))], tower.device)
     assert ours.images is not None
 
-    if any(_sees_later_tokens(mask) for mask in _tensors(theirs.pop("attention_mask", None))):
-        raise Unsupported("an image's tokens attend to later ones")
+    of_layer_types = masks.values() if isinstance(masks, Mapping) else [masks]
+    if tower.is_two_way and not all(_is_two_way(mask, ours.two_way) for mask in of_layer_types):
+        raise Unsupported("its tokens attend to later ones in a way that covey does not know")
     positions = theirs.pop("position_ids", None)
     if positions is None:
         positions = torch.arange(len(tokens), device=tower.device)[None]
@@ -87,9 +96,19 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(each)
 
 
-def _sees_later_tokens(mask: Tensor) -> bool:
-    allowed = mask == 0 if mask.is_floating_point() else mask.bool()
-    return mask.ndim > 2 and bool(allowed.triu(1).any())
+def _allowed(mask: Tensor) -> Tensor:
+    """A mask [1, 1, queries, keys] of booleans or of biases, as booleans on the CPU."""
+    return (mask == 0 if mask.is_floating_point() else mask.bool()).cpu()
+
+
+def _is_two_way(mask: Tensor | None, two_way: Sequence[range]) -> bool:
+    """Whether a mask is causal but within these ranges, under the window of its last query."""
+    if mask is None:  # It stands for causal attention.
+        return False
+    allowed, tokens = _allowed(mask), mask.shape[-1]
+    spec = AttentionSpec(1, 1, 1, 1.0, window=int(allowed[0, 0, -1].sum()))
+    positions, lookahead = torch.arange(tokens), count_lookahead(two_way, [tokens])
+    return bool((allowed == visible(positions, positions, spec, lookahead)).all())
 
 
 def _is_close(found: Tensor, expected: Tensor) -> bool:

@@ -3,10 +3,13 @@
 The decoder reads an image as a row of features in place of each placeholder token's embedding.
 With multimodal positions (M-RoPE), as in Qwen's models, a token has three positions: in an image
 they are its time, row and column, and the text after it goes on from the largest of them.
+With two-way attention, as in Gemma 3, consecutive placeholders attend to each other in both
+directions, so one pass must hold them all.
 """
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
 import torch
@@ -39,6 +42,10 @@ class ImageEncoder(Protocol):
     def has_grids(self) -> bool:
         """Whether the model has multimodal positions."""
 
+    @property
+    def is_two_way(self) -> bool:
+        """Whether the model has two-way attention within an image."""
+
     def grid(self, image: Image) -> ImageGrid: ...
 
     def features(self, image: Image) -> Tensor:
@@ -64,6 +71,8 @@ class DecoderInputs(NamedTuple):
     positions: Tensor
     """[T], or [3, T] if they are multimodal."""
     images: ImageRows | None = None
+    two_way: Sequence[range] = ()
+    """Rows of the pass, as in `Branches.two_way`."""
 
 
 def decoder_inputs(
@@ -78,7 +87,7 @@ def decoder_inputs(
     rows: list[int] = []
     features: list[Tensor] = []
     encoded: dict[Image, Tensor] = {}
-    positions = []
+    positions, two_way = [], []
     for run, first_row in zip(runs, offsets([run.end - run.start for run in runs]), strict=False):
         for span in run.spans:
             if span.end <= run.start or run.end <= span.start:
@@ -91,9 +100,16 @@ def decoder_inputs(
             rows += (first_row + place - run.start for place in places[inside])
             features.append(encoded[span.image][:, inside])
         positions.append(_positions(encoder, run))
+        for each in two_way_ranges(encoder, run):
+            if each.start < run.start or run.end < each.stop:
+                raise ValueError(f"A pass holds only part of the image at tokens {each}.")
+            two_way.append(
+                range(first_row + each.start - run.start, first_row + each.stop - run.start)
+            )
     ids[rows] = 0
     images = ImageRows(upload(torch.tensor(rows), device), torch.cat(features, 1)) if rows else None
-    return DecoderInputs(upload(ids, device), upload(torch.cat(positions, -1), device), images)
+    all_positions = upload(torch.cat(positions, -1), device)
+    return DecoderInputs(upload(ids, device), all_positions, images, two_way)
 
 
 def tree_inputs(
@@ -103,6 +119,22 @@ def tree_inputs(
     branches = zip(tree.owners, tree.branch_sizes, tree.path_sizes, strict=True)
     runs = [TokenRun(sequences[at], images[at], end - size, end) for at, size, end in branches]
     return decoder_inputs(encoder, runs, tree.tokens.device)
+
+
+def two_way_ranges(encoder: ImageEncoder, run: TokenRun) -> list[range]:
+    """The sequence's ranges of tokens that attend to each other, of those that overlap the run.
+
+    An image that the processor has cut into crops has a range for each, with text between them.
+    """
+    ranges = []
+    for span in run.spans:
+        if run.start < span.end and span.start < run.end and encoder.is_two_way:
+            stop = span.start
+            for token, repeats in groupby(run.tokens[span.start : span.end]):
+                start, stop = stop, stop + len(list(repeats))
+                if token == encoder.placeholder and run.start < stop and start < run.end:
+                    ranges.append(range(start, stop))
+    return ranges
 
 
 def position_shift(encoder: ImageEncoder, spans: Iterable[ImageSpan]) -> int:

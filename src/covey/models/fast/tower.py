@@ -69,6 +69,8 @@ class Tower:
             raise Unsupported("it has no vision tower with a `get_image_features`")
         self.placeholder: int = self.model.config.image_token_id
         self.has_grids = hasattr(self._owner, "get_rope_index")
+        self.is_two_way = False
+        """`check_decoder_inputs` sets it, from the model's attention masks."""
         linears = [[layer] for tower in self.frozen.values() for layer in _block_linears(tower)]
         self._overrides = linear_overrides(self._owner, Trace(projections=linears), packing)
 

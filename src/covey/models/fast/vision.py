@@ -127,6 +127,10 @@ class PolicyVision:
     def has_grids(self) -> bool:
         return self.shared.load().has_grids
 
+    @property
+    def is_two_way(self) -> bool:
+        return self.shared.load().is_two_way
+
     def grid(self, image: Image) -> ImageGrid:
         return self.shared.grid(image)
 
