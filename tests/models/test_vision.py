@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from transformers import (
+    AutoConfig,
     AutoModelForMultimodalLM,
     Idefics3Model,
     Qwen2_5_VLModel,
@@ -13,6 +14,7 @@ from transformers import (
 )
 
 import covey
+from covey.engine.assembly import Engine
 from covey.engine.memory import MemoryBudget
 from covey.engine.scheduler import Scheduler
 from covey.images import moved
@@ -20,8 +22,9 @@ from covey.kernels.native import FusedStep
 from covey.models.fast import vision
 from covey.models.fast.tower import BoundTower, Tower
 from covey.models.network import CacheCapacity
+from covey.models.source import inspect_model
 from covey.types import TrainSequence
-from tests import engines, seeing, tiny_vision
+from tests import engines, seeing, tiny, tiny_vision
 from tests.engines import sample, spy
 from tests.published import is_tower
 from tests.seeing import FAMILIES, Prompt, assert_sampled_as_plain, assert_step_is_plain
@@ -229,3 +232,40 @@ def test_the_general_path_and_a_text_model_refuse_images(saved, tiny_model):
         engines.build(tiny_model()).learner.logprobs([seq])
     with pytest.raises(covey.InputError, match="need the fast path"):
         engines.build(tiny_model("bloom")).learner.logprobs([seq])
+
+
+@SLOW
+def test_replayed_routes_keep_different_images_apart(tmp_path):
+    family, config = "qwen3_5", tiny_vision.model("qwen3_5").config
+    text = (
+        config.text_config.to_dict() | tiny.HYBRIDS["qwen3_5_moe_text"] | {"num_hidden_layers": 2}
+    )
+    ids = {name: value for name, value in config.to_dict().items() if name.endswith("_token_id")}
+    vision_config = config.vision_config.to_dict()
+    del text["model_type"], vision_config["model_type"]
+    config = AutoConfig.for_model(
+        "qwen3_5_moe", text_config=text, vision_config=vision_config, **ids
+    )
+    folder = tiny_vision.save(tmp_path, family)
+    AutoModelForMultimodalLM.from_config(config).save_pretrained(folder)
+    built = engines.build(folder, routes=True, images=True)
+    plain, _ = seeing.plain_twin(folder, built)
+    prompts = [Prompt(family).add("see", picture(seed), "?") for seed in (0, 0, 1)]
+    requests = [prompt.request(seed, 3, routes=True) for seed, prompt in enumerate(prompts)]
+    completions = sample(built.sampler, requests)
+    batch = [
+        replace(assert_sampled_as_plain(plain, prompt, completion), routes=completion.routes)
+        for prompt, completion in zip(prompts, completions, strict=True)
+    ]
+    for completion, scores in zip(completions, built.learner.logprobs(batch), strict=True):
+        torch.testing.assert_close(scores.logprobs[:, 0], completion.logprobs, atol=1e-4, rtol=0)
+
+
+@SLOW
+def test_a_model_that_was_loaded_in_python_takes_images_and_is_not_changed():
+    model = tiny_vision.model("smolvlm")
+    source = inspect_model(model, tiny_vision.processor("smolvlm"))
+    options = {"longest": 128, "device": "cpu", "dtype": "float32", "learns": False}
+    sampler = Engine(source, None, **options).exact_sampler()
+    prompt = Prompt("smolvlm").add(picture(0), "?")
+    assert_sampled_as_plain(model, prompt, *sample(sampler, [prompt.request(0, 3)]))
