@@ -37,6 +37,7 @@ THINKS = (
 def test_the_default_rate_and_schedule(overrides, lr, schedule):
     optimizer = load({"model": "m"}, overrides).optimizer
     assert (optimizer.lr, optimizer.schedule) == (lr, schedule)
+    assert optimizer.betas == ((0.7, 0.99) if schedule == "inverse_sqrt" else (0.9, 0.999))
 
 
 def test_the_default_rate_falls_alike_in_a_run_that_is_lengthened(tiny_model, tmp_path):

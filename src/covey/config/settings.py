@@ -108,7 +108,8 @@ class OptimizerSettings(Section):
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's decay rates for its two moving averages."""
+    """AdamW's decay rates for its two moving averages. Under `inverse_sqrt` with no `lr` set, the
+    default is [0.7, 0.99]."""
     eps: PositiveFloat = 1e-8
     """AdamW's epsilon, which is added to the denominator."""
     weight_decay: NonNegativeFloat = 0.0
@@ -286,22 +287,26 @@ class Settings(Section):
     @field_validator("optimizer")
     @classmethod
     def _default_lr(cls, optimizer: OptimizerSettings, info: ValidationInfo) -> OptimizerSettings:
-        """Choose the learning rate and its schedule, if no `lr` is set.
+        """Choose the learning rate, its schedule and AdamW's momentum, if no `lr` is set.
 
         A new adapter changes the model slowly at first, so it starts at a high rate that then
-        falls. A rate that the user chose, also for a stage, stays as it is. So does that under
-        `lora.merge`, where a schedule would start again at every step.
+        falls. The policy moves fast at that rate, so old gradients are forgotten sooner. A rate
+        that the user chose, also for a stage, is constant. So is that under `lora.merge`, where a
+        schedule would start again at every step.
         """
         lora, given = info.data.get("lora"), optimizer.model_fields_set
         if lora is None or "lr" in given:
             return optimizer
-        schedule = optimizer.schedule
+        chosen: dict[str, Any] = {"schedule": optimizer.schedule}
         in_stages = any(stage.optimizer.lr is not None for stage in info.data.get("stages", ()))
         if lora.rank and not (lora.merge or in_stages or "schedule" in given):
-            schedule = "inverse_sqrt"
-        for_lora, for_all_weights = (3e-4, 3e-5) if schedule == "inverse_sqrt" else (1e-4, 1e-5)
-        lr = for_lora if lora.rank else for_all_weights
-        return optimizer.model_copy(update={"lr": lr, "schedule": schedule})
+            chosen["schedule"] = "inverse_sqrt"
+        falls_at_once = chosen["schedule"] == "inverse_sqrt"
+        if falls_at_once and optimizer.name == "adamw" and "betas" not in given:
+            chosen["betas"] = (0.7, 0.99)
+        for_lora, for_all_weights = (3e-4, 3e-5) if falls_at_once else (1e-4, 1e-5)
+        chosen["lr"] = for_lora if lora.rank else for_all_weights
+        return optimizer.model_copy(update=chosen)
 
     @model_validator(mode="before")
     @classmethod
