@@ -30,6 +30,7 @@ from covey.data.rows import (
     role_columns,
     to_python,
 )
+from covey.data.saved_episodes import CONVERSATION
 from covey.errors import BadImage, InputError
 from covey.images import Image, as_image, images_in, is_pil_image, is_web_url, joined
 from covey.runtime.credentials import masked
@@ -157,7 +158,8 @@ class ImageReader:
             n for n in role_columns(self._chosen, "images") if lookup(columns, n) is not ABSENT
         ]
         # To an environment that writes the prompt, `image` may well be a container's name.
-        if named or not (self._writes_prompt or any(_asks(columns[name]) for name in prompts)):
+        asks = any(_asks(columns[name]) for name in prompts if name != CONVERSATION)
+        if named or not (self._writes_prompt or asks):
             return named
         usual = [
             name for name in _usual_columns(columns, self._chosen) if image_cells(columns[name])
@@ -248,7 +250,7 @@ def _usual_columns(columns: Iterable[str], chosen: Chosen) -> list[str]:
 def _columns_to_search(
     names: tuple[Any, ...], chosen: tuple[tuple[str, str], ...]
 ) -> tuple[list[str], list[str]]:
-    """The columns that may hold the prompt, and those that may hold its images."""
+    """The columns that may hold the prompt or a saved conversation, and those for its images."""
     columns, roles = dict.fromkeys(name for name in names if isinstance(name, str)), dict(chosen)
 
     def holding(*wanted: str) -> list[str]:
@@ -259,7 +261,8 @@ def _columns_to_search(
     taken = holding(*(name for _, name in chosen))
     usual = [name for name in holding(*_USUAL_NAMES) if name not in taken]
     images = holding(*role_columns(roles, "images")) or usual
-    return prompts or candidate_names(columns, "prompt", roles), images
+    prompts = prompts or candidate_names(columns, "prompt", roles)
+    return [*prompts, *holding(CONVERSATION)], images
 
 
 def _asks(prompt: Any) -> bool:

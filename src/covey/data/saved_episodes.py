@@ -15,7 +15,8 @@ from covey.data.rows import BadRow, Row
 from covey.errors import InputError
 from covey.types import Episode, Example, Message, Turn
 
-_CONVERSATION = "episode_messages"
+CONVERSATION = "episode_messages"
+"""The column that `set_conversation_aside` moves a line's `messages` to."""
 
 
 class _SavedFields(BaseModel):
@@ -29,18 +30,18 @@ def set_conversation_aside(row: Row) -> Row:
     if not (isinstance(row.columns, Mapping) and _is_saved_episode(row.columns)):
         return row
     columns = dict(row.columns)
-    columns[_CONVERSATION] = columns.pop("messages")
+    columns[CONVERSATION] = columns.pop("messages")
     return row._replace(columns=columns)
 
 
 def restore_turns(example: Example, episode: Episode) -> Episode:
     """The episode with any turns, conversation and `env_info` that its line has saved."""
     columns = {name: value for name, value in example.columns.items() if value is not None}
-    if _CONVERSATION not in columns or "turns" not in columns:
+    if CONVERSATION not in columns or "turns" not in columns:
         return episode
     try:
         saved = _SavedFields.model_validate(columns)
-        messages: list[Message] = as_messages(columns[_CONVERSATION])
+        messages: list[Message] = as_messages(columns[CONVERSATION])
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}."
