@@ -33,7 +33,7 @@ _BASE64_FILE = re.compile(r"/9j/|iVBORw0KGgo|R0lGOD[dl]|UklGR.{6}XRUJQ")
 """How a JPEG, PNG, GIF or WebP file starts in base64."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Image:
     """An image file, on disk or in memory. Two are equal if their bytes are. See `as_image`."""
 
@@ -164,6 +164,13 @@ def as_pil(image: Image) -> PIL.Image.Image:
     from covey.image_decoding import LazyImage
 
     return LazyImage(image)
+
+
+def is_encoded_image(value: Any) -> bool:
+    """Whether a value is an image's data URL, or an image file in base64."""
+    if not isinstance(value, str) or " " in value:
+        return False
+    return value[:11].lower() == "data:image/" or _BASE64_FILE.match(value) is not None
 
 
 def is_web_url(value: Any) -> bool:

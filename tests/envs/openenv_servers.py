@@ -7,6 +7,7 @@ import time
 import uvicorn
 from fastapi import FastAPI
 from fastmcp import FastMCP
+from mcp.types import ImageContent
 from openenv.core.env_server import (
     Action,
     CallToolAction,
@@ -84,6 +85,22 @@ class Till(MCPEnvironment):
         raise NotImplementedError
 
 
+class Viewer(Till):
+    def __init__(self):
+        tools, self.total = FastMCP("viewer"), 0
+
+        @tools.tool
+        def look():
+            """Look at the picture."""
+            return ["Here", ImageContent(type="image", data=self.picture, mimeType="image/png")]
+
+        MCPEnvironment.__init__(self, tools)
+
+    def reset(self, image, **kwargs):
+        self.picture = image.partition(",")[2]
+        return Seen(text=self.picture, solution=1)
+
+
 def guarded(app):
     """The app behind a check of credentials, as a hosted server is."""
 
@@ -122,6 +139,7 @@ def main():
     app.mount("/one", served(Echo, Say, sessions=1))
     app.mount("/private", guarded(served(Echo, Say)))
     app.mount("/till", served(Till, CallToolAction, observation=CallToolObservation))
+    app.mount("/viewer", served(Viewer, CallToolAction, observation=CallToolObservation))
     listener = socket.create_server(("127.0.0.1", 0))
     os.write(1, f"{listener.getsockname()[1]}\n".encode())
     uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([listener])

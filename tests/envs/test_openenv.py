@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 import covey
+from covey.images import text_of
+from covey.types import Example
 from tests import runs
+from tests.envs import test_images
 from tests.envs.playing import AGENT, Script, play, player
 from tests.envs.test_trl import call, said
 
@@ -154,3 +157,11 @@ def test_a_run_follows_a_server_that_has_moved_only_if_told_to(url, tiny_model, 
         runs.train(tiny_model(), tmp_path, env=f"{url}/two")
     run = runs.train(tiny_model(), tmp_path, env=f"{url}/two", accept_changes=True)
     assert [line["failed"] for line in run.metrics] == [0, 0]
+
+
+def test_images_go_to_the_server_and_come_back_in_observations_and_results(url):
+    row = Example("1", [], columns={"image": test_images.A})
+    [episode], _, _ = test_images.play(call("look"), "done", rows=[row], env=f"{url}/viewer")
+    opening, _, result, _ = (text_of(each["content"], "@") for each in episode.messages)
+    assert (opening, result) == ('{"text": \n@\n, "solution": 1}', "Here\n\n@")
+    assert test_images.seen(episode) == [test_images.A] * 2

@@ -13,7 +13,9 @@ from tests import tiny_vision
 
 @cache
 def _config(family):
-    return tiny_vision.model(family).config
+    config = tiny_vision.model(family).config
+    config.text_config.max_position_embeddings = 4096
+    return config
 
 
 def source_for(family, options=None, added=()):

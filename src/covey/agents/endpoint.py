@@ -17,7 +17,7 @@ from covey.runtime.credentials import MARK
 from covey.runtime.event_loop import EventLoopThread
 
 HOST = "127.0.0.1"
-MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 64 * 2**20
 
 _Event = dict[str, Any]
 

@@ -19,13 +19,15 @@ from covey.agents.watchdog import Ending, watch
 from covey.config.sections import AgentSettings
 from covey.data.messages import has_prompt
 from covey.envs.calls import TIMED_OUT, EnvError, ThreadedCall, as_env_error, new_call_loop, then
+from covey.envs.content import data_url
 from covey.errors import InputError, suggest
+from covey.images import as_pil
 from covey.rewards.arguments import example_values, question
 from covey.rewards.failures import HELD_UP
 from covey.rewards.function import copied, scalar
 from covey.runtime import plugins
 from covey.runtime.machine import raise_open_file_limit
-from covey.types import Example
+from covey.types import Example, Message
 
 _CONNECTION = ("base_url", "api_key", "model")
 _SOCKETS_PER_EPISODE = 16
@@ -112,13 +114,16 @@ class Agent:
         # The function may change what it gets, but this group and later epochs still need the row.
         example = replace(
             example,
-            messages=copied(example.messages),
-            columns=copied(dict(example.columns)),
+            messages=copied(example.messages, as_pil),
+            columns=copied(dict(example.columns), as_pil),
             tools=copied(example.tools),
         )
         connection = {"base_url": base_url, "api_key": key, "model": self._model}
         offered = _row_arguments(example) | connection
-        return self._parameters.select(offered) | copied(self._settings.options)
+        selected = self._parameters.select(offered)
+        if example.messages and "messages" in selected:
+            selected["messages"] = list(map(_sendable, example.messages))
+        return selected | copied(self._settings.options)
 
     def _call(self, arguments: Mapping[str, Any]) -> Any:
         returned = self._function(**arguments)
@@ -177,6 +182,19 @@ def _row_arguments(example: Example) -> dict[str, Any]:
     if has_prompt(example.messages):
         values["prompt"] = question(example.messages)
     return values
+
+
+def _sendable(message: Message) -> Message:
+    """A message with each image as OpenAI's clients send one."""
+    if isinstance(message["content"], str):
+        return message
+    parts = [
+        {"type": "image_url", "image_url": {"url": data_url(part["image"])}}
+        if part["type"] == "image"
+        else part
+        for part in message["content"]
+    ]
+    return message | {"content": parts}
 
 
 def _reward(returned: Any) -> float | None:

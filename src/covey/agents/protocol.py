@@ -14,8 +14,8 @@ class ChatRequest:
     messages: list[Message]
     """The conversation in transformers' chat form.
 
-    Each `content` is one string, a `developer` message is a `system` one, reasoning is under
-    `reasoning_content`, and a tool call's `function.arguments` is a dict.
+    Each `content` is one string unless it has an image, a `developer` message is a `system` one,
+    reasoning is under `reasoning_content`, and a tool call's `function.arguments` is a dict.
     """
     tools: list[dict[str, Any]] = field(default_factory=list)
     """The schemas of the tools on offer."""

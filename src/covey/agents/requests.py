@@ -1,17 +1,30 @@
 """Read the body of an OpenAI chat completion request, and refuse one that cannot be answered."""
 
+from hashlib import sha256
 from reprlib import repr as brief
 from typing import Annotated, Any, Literal
+from weakref import WeakValueDictionary
 
-from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_core import from_json
 
 from covey.agents.protocol import ChatRequest, RequestError
+from covey.data.content import image_part, read_content
+from covey.images import Image, as_image
 from covey.replies import REASONING_KEYS
 from covey.runtime.notices import warn
 from covey.types import Message
 
 MAX_MESSAGES = 10_000
+MAX_IMAGES = 1024
 MAX_TOOLS = 1024
 MAX_CHOICES = 16
 MAX_STOPS = 16
@@ -39,15 +52,51 @@ _IGNORED: dict[str, tuple[Any, str]] = {
 """The fields that have no effect: for each, a value that asks for nothing, and the reason."""
 
 
-def _text(content: Any) -> Any:
-    """Join a message's content, if it is a list of parts. Only text parts are accepted."""
-    if not isinstance(content, list):
-        return "" if content is None else content
-    for part in content:
-        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
-            kind = part.get("type") if isinstance(part, dict) else part
-            raise ValueError(f"a part must hold text, and this one is {brief(kind)}")
-    return "\n".join(part["text"] for part in content)
+_images: WeakValueDictionary[bytes, Image] = WeakValueDictionary()
+"""The images in use, by their URL's hash. Each request repeats those of its whole history."""
+
+
+def _content(content: Any) -> Any:
+    """Read a message's content: text, or a list of text and `image_url` parts."""
+    if content is None:
+        return ""
+    if not isinstance(content, str | list):
+        raise ValueError(f"it must be text or a list of parts, not {brief(content)}")
+    return content if isinstance(content, str) else read_content(list(map(_part, content)), 0)
+
+
+def _part(part: Any) -> dict[str, Any]:
+    if _is_image_part(part):
+        return image_part(_image(part.get("image_url")))
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    kind = part.get("type") if isinstance(part, dict) else part
+    raise ValueError(f"a part must be text or an image_url, and this one is {brief(kind)}")
+
+
+def _is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image_url"
+
+
+def _image(given: Any) -> Image:
+    url = given.get("url") if isinstance(given, dict) else given
+    if not (isinstance(url, str) and url.startswith("data:")):
+        raise ValueError(
+            "an image's url must be a data URL, such as data:image/png;base64,..., since this "
+            "endpoint reads no file and fetches no URL"
+        )
+    key = sha256(url.encode()).digest()
+    return _images.get(key) or _images.setdefault(key, as_image(url))
+
+
+def _with_few_images(messages: Any) -> Any:
+    """Refuse too many images before any is decoded."""
+    listed = messages if isinstance(messages, list) else []
+    contents = (message.get("content") for message in listed if isinstance(message, dict))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    if sum(map(_is_image_part, parts)) > MAX_IMAGES:
+        raise ValueError(f"a request may have {MAX_IMAGES} images")
+    return messages
 
 
 def _arguments(arguments: Any) -> Any:
@@ -71,13 +120,20 @@ class _ToolCall(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text)] = ""
+    content: Annotated[Any, BeforeValidator(_content)] = ""
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[_ToolCall] | None = Field(None, fail_fast=True)
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
+
+    @field_validator("content")
+    @classmethod
+    def _only_text_in_replies(cls, content: Any, info: ValidationInfo) -> Any:
+        if info.data.get("role") == "assistant" and not isinstance(content, str):
+            raise ValueError("the assistant's message cannot have an image")
+        return content
 
 
 class _OfferedFunction(BaseModel):
@@ -101,7 +157,9 @@ _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 class ChatBody(BaseModel):
     """The fields of a request that have an effect. A field that is null counts as absent."""
 
-    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: Annotated[list[_Message], BeforeValidator(_with_few_images)] = Field(
+        min_length=1, max_length=MAX_MESSAGES, fail_fast=True
+    )
     tools: list[_Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
@@ -121,7 +179,7 @@ def read_request(content: bytes) -> tuple[ChatRequest, ChatBody]:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         param, problem = ".".join(map(str, first["loc"])), first["msg"]
-        message = f"{param}: {problem.removeprefix('Value error, ')}."
+        message = f"{param}: {problem.removeprefix('Value error, ').removesuffix('.')}."
         raise RequestError(400, "invalid_value", message, param) from None
     if "functions" in fields:
         message = "functions: this older form is not served. Send `tools`."

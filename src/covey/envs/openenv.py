@@ -21,10 +21,13 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
+from covey.data.content import Content
 from covey.envs.calls import TIMED_OUT, EnvError
+from covey.envs.content import data_url, is_image, with_images_shown
 from covey.envs.tools import DescribedTool
 from covey.envs.wrappers import checked_reward, opening, row_seed
-from covey.errors import InputError, suggest
+from covey.errors import BadImage, InputError, suggest
+from covey.images import as_image, is_encoded_image, joined
 from covey.runtime.hosts import is_loopback
 from covey.types import Example, Message, Step
 
@@ -230,7 +233,7 @@ class OpenEnvWrapper:
             return _as_step(result, f"Error: {error['message']}")
         if "result" not in observation:
             return _as_step(result, self._shown(observation))
-        return _as_step(result, _tool_text(observation["result"]))
+        return _as_step(result, _tool_content(observation["result"]))
 
     async def _request(self, kind: str, data: Json) -> Json:
         """Send a `reset` or a `step`, and return its observation, reward and `done`."""
@@ -240,7 +243,7 @@ class OpenEnvWrapper:
         from websockets.exceptions import ConnectionClosed
 
         assert self._socket is not None
-        message = json.dumps({"type": kind, "data": data}, default=str)
+        message = json.dumps({"type": kind, "data": data}, default=_as_text)
         self._awaits_answer = True
         try:
             with suppress(ConnectionClosed):  # A full server says so, and hangs up at once.
@@ -251,8 +254,8 @@ class OpenEnvWrapper:
         self._awaits_answer = False
         return dict(answer)
 
-    def _shown(self, observation: Json) -> str:
-        """An observation as the policy sees it: a lone text as it is, and anything else as JSON."""
+    def _shown(self, observation: Json) -> Content:
+        """An observation as the policy sees it: a lone text or image as it is, the rest as JSON."""
         if (names := self.server.shown_fields) is None:
             names = list(_without_metadata(observation))
         elif observation.keys() > {"metadata"} and observation.keys().isdisjoint(names):
@@ -261,8 +264,8 @@ class OpenEnvWrapper:
         fields = {name: observation.get(name) for name in names}
         fields = {name: value for name, value in fields.items() if value not in (None, "", [], {})}
         if len(fields) == 1 and isinstance(text := next(iter(fields.values())), str):
-            return text
-        return json.dumps(fields, ensure_ascii=False) if fields else ""
+            return _content(text)
+        return _content(fields or "")
 
 
 def _checked_url(text: str) -> httpx.URL:
@@ -280,6 +283,11 @@ def _checked_url(text: str) -> httpx.URL:
     if url.username and not url.password:  # websockets insists on the colon.
         url = url.copy_with(userinfo=url.userinfo.removesuffix(b":") + b":")
     return url.copy_with(scheme=scheme)
+
+
+def _as_text(value: Any) -> str:
+    """The text that a server gets for a value which JSON cannot hold."""
+    return data_url(value) if is_image(value) else str(value)
 
 
 def _without_metadata(fields: Json) -> Json:
@@ -326,16 +334,44 @@ def _validation_errors(data: Json) -> str:
     return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in errors)
 
 
-def _as_step(result: Json, text: str) -> Step:
+def _as_step(result: Json, content: Content) -> Step:
     observation = result["observation"]
     info = _without_metadata(observation) | observation.get("metadata", {})
     reward = checked_reward(result.get("reward") or 0.0, "step")
-    return Step([{"role": "user", "content": text}], reward, bool(result.get("done")), info)
+    return Step([{"role": "user", "content": content}], reward, bool(result.get("done")), info)
 
 
-def _tool_text(result: Any) -> str:
-    """A tool's result as text: MCP's text parts, or else whatever the server sent."""
+def _tool_content(result: Any) -> Content:
+    """A tool's result: MCP's text and image parts, or else whatever the server sent."""
     parts = result.get("content") if isinstance(result, dict) else None
     if isinstance(parts, list) and all(isinstance(part, dict) for part in parts):
-        return "\n".join(part.get("text", f"[{part.get('type')}]") for part in parts)
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        content: Content = joined(map(_part_content, parts), "\n")
+        return content
+    return _content(result)
+
+
+def _part_content(part: Json) -> Content:
+    if part.get("type") == "image":
+        return _content(f"data:image/*;base64,{part.get('data')}")
+    return str(part.get("text", f"[{part.get('type')}]"))
+
+
+def _content(value: Any) -> Content:
+    """A server's text as it is, and any other value as JSON, with each image in its place."""
+
+    def write(plain: Any) -> str:
+        return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+    return with_images_shown(_with_images(value), write)
+
+
+def _with_images(value: Any) -> Any:
+    """Decode the images that a server sends in base64. Its text never names a file or a URL."""
+    if isinstance(value, dict):
+        return {key: _with_images(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_images, value))
+    try:
+        return as_image(value) if is_encoded_image(value) else value
+    except BadImage as cause:
+        raise EnvError("the server returned a bad image", str(cause)) from None

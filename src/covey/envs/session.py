@@ -21,6 +21,7 @@ from covey.envs.wrappers import (
     is_gymnasium,
 )
 from covey.errors import InputError, suggest
+from covey.images import as_pil
 from covey.rewards.arguments import row_values
 from covey.rewards.function import copied
 from covey.runtime.notices import CallMonitor, warn
@@ -98,7 +99,9 @@ class Session:
         self._environment = environment
         # `reset` may change its example, but this group and later epochs still need the row.
         self._example = replace(
-            example, messages=copied(example.messages), columns=copied(dict(example.columns))
+            example,
+            messages=copied(example.messages, as_pil),
+            columns=copied(dict(example.columns), as_pil),
         )
         self._system = example.messages[0] if has_system(example.messages) else None
         self._call = call

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from covey.envs.calls import then
+from covey.envs.content import content_of
 from covey.errors import InputError
 from covey.replies import call_arguments
 
@@ -38,9 +39,9 @@ class Tool:
         self.name: str = self.schema["function"]["name"]
 
     def run(self, arguments: Any) -> Any:
-        """Validate the arguments and call the function. Return its result or the error as text.
+        """Validate the arguments and call the function. Return its result or error as content.
 
-        An async function gives an awaitable of that text.
+        That is text, unless the result holds an image. An async function gives an awaitable of it.
         """
         try:
             valid = self._arguments.model_validate(arguments)
@@ -49,7 +50,8 @@ class Tool:
             return f"Error: bad arguments for {self.name}. {'; '.join(problems)}."
         fields = type(valid).model_fields
         keywords = {str(fields[key].alias): getattr(valid, key) for key in valid.model_fields_set}
-        return then(self.function(**keywords), _as_text)
+        as_content = partial(content_of, write=_as_text, method=f"the tool {self.name}")
+        return then(self.function(**keywords), as_content)
 
 
 class DescribedTool(NamedTuple):
@@ -57,7 +59,7 @@ class DescribedTool(NamedTuple):
 
     schema: dict[str, Any]
     function: Callable[[Any], Any]
-    """Takes the arguments as a dict. It gives text, or a `Step` with that text as its message."""
+    """Takes the arguments as a dict. It gives a message's content, or a `Step` with it."""
 
     @property
     def name(self) -> str:

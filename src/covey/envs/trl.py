@@ -11,11 +11,14 @@ from functools import lru_cache, partial
 from reprlib import repr as brief
 from typing import Any
 
+from covey.data.content import Content
 from covey.data.messages import has_prompt
 from covey.envs.calls import EnvError, then
+from covey.envs.content import content_of, is_image
 from covey.envs.tools import DescribedTool
 from covey.envs.wrappers import checked_messages, checked_reward
 from covey.errors import suggest
+from covey.images import joined
 from covey.replies import tool_calls_of
 from covey.rewards.function import scalar
 from covey.runtime.credentials import masked
@@ -120,10 +123,13 @@ def _first_messages(example: Example, observation: Any) -> list[Message]:
     messages = list(example.messages)
     if observation is None:
         return messages if has_prompt(messages) else []
-    if not isinstance(observation, str | list):
+    if not (isinstance(observation, str | list) or is_image(observation)):
         raise EnvError("reset returned no text or None", f"it returned {brief(observation)}")
     last = messages.pop() if has_prompt(messages) else {"role": "user", "content": ""}
-    return [*messages, last | {"content": last["content"] + _text(observation, "reset")}]
+    return [
+        *messages,
+        last | {"content": joined([last["content"], _content(observation, "reset")])},
+    ]
 
 
 def _optional_reward(reward: Any) -> float | None:
@@ -137,28 +143,29 @@ def _run(method: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         result = method(**arguments)
     except Exception as error:
         return _error_text(error)
-    return _awaited(result) if inspect.isawaitable(result) else _text(result, "a tool")
+    return _awaited(result) if inspect.isawaitable(result) else _content(result, "a tool")
 
 
-async def _awaited(awaitable: Awaitable[Any]) -> str:
+async def _awaited(awaitable: Awaitable[Any]) -> Content:
     try:
         result = await awaitable
     except Exception as error:
         return _error_text(error)
-    return _text(result, "a tool")
+    return _content(result, "a tool")
 
 
 def _error_text(error: Exception) -> str:
     return str({"error": masked(str(error))})
 
 
-def _text(result: Any, method: str) -> str:
-    """A result as text. It may be a list of content parts, which must all be text."""
+def _content(result: Any, method: str) -> Content:
+    """A result as a message's content. It may be a list of text and image parts."""
     is_list = isinstance(result, list) and bool(result)
     if not (is_list and all(isinstance(part, dict) and "type" in part for part in result)):
-        return str(result)
+        return content_of(result, str, method)
     [message] = checked_messages({"role": "user", "content": result}, method)
-    return str(message["content"])
+    content: Content = message["content"]
+    return content
 
 
 @lru_cache(maxsize=256)

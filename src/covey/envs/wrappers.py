@@ -12,9 +12,12 @@ from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
+from covey.data.content import Content
 from covey.data.messages import as_messages, has_prompt
 from covey.data.rows import BadRow
 from covey.envs.calls import EnvError, then
+from covey.envs.content import as_parts, content_of, is_image, observed_image
+from covey.images import as_pil, joined
 from covey.replies import with_reply
 from covey.rewards.arguments import example_values, question
 from covey.rewards.function import copied, scalar
@@ -55,13 +58,23 @@ def checked_reward(value: Any, method: str) -> float:
 
 
 def checked_messages(value: Any, method: str) -> list[Message]:
-    """Turn the text or messages that `method` returned into a new list of messages."""
+    """Turn the text, images or messages that `method` returned into a new list of messages."""
     if value is None or (isinstance(value, list | tuple) and not value):
         return []
+    if parts := as_parts(value):
+        value = {"role": "user", "content": parts}
+    if isinstance(value, Mapping | list | tuple):
+        value = list(map(_with_parts, [value] if isinstance(value, Mapping) else value))
     try:
-        return list(copied(as_messages([value] if isinstance(value, Mapping) else value)))
+        return list(copied(as_messages(value, observed_image)))
     except BadRow as cause:
         raise EnvError(f"{method} returned bad messages", str(cause)) from None
+
+
+def _with_parts(message: Any) -> Any:
+    """Give parts to a message whose content is an image, or a list of texts and images."""
+    parts = as_parts(message.get("content")) if isinstance(message, Mapping) else None
+    return {**message, "content": parts} if parts else message
 
 
 def close_env(env: Any) -> Any:
@@ -106,7 +119,7 @@ def _first_messages(example: Example, result: Any) -> list[Message]:
             "reset returned no (observation, info)",
             f"it returned {brief(result)}. Unless it is Gymnasium's, write reset(self, example)",
         )
-    return opening(example, result[0])
+    return opening(example, content_of(result[0], str, "reset"))
 
 
 def row_seed(example: Example) -> int:
@@ -115,13 +128,13 @@ def row_seed(example: Example) -> int:
     return seed if type(seed) is int else derive(example.id) % 2**31
 
 
-def opening(example: Example, observation: Any) -> list[Message]:
+def opening(example: Example, observation: Content) -> list[Message]:
     """The row's prompt, which gives the rules, followed by the first observation."""
-    messages, seen = list(example.messages), _observed(observation)
+    messages, seen = list(example.messages), {"role": "user", "content": observation}
     if not seen["content"] and has_prompt(messages):
         return messages
     if messages and messages[-1]["role"] == seen["role"]:
-        seen["content"] = f"{messages.pop()['content']}\n\n{seen['content']}"
+        seen["content"] = joined([messages.pop()["content"], observation], "\n\n")
     return [*messages, seen]
 
 
@@ -130,11 +143,8 @@ def _gymnasium_step(result: Any) -> Step:
         expected = "(observation, reward, terminated, truncated, info)"
         raise EnvError(f"step returned no {expected}", f"it returned {brief(result)}")
     observation, reward, terminated, truncated, info = result
-    return Step([_observed(observation)], reward, bool(terminated or truncated), info)
-
-
-def _observed(observation: Any) -> Message:
-    return {"role": "user", "content": str(observation)}
+    seen = {"role": "user", "content": content_of(observation, str, "step")}
+    return Step([seen], reward, bool(terminated or truncated), info)
 
 
 def is_scheduler(target: Callable[..., Any]) -> bool:
@@ -175,7 +185,7 @@ class SchedulerWrapper:
             "reply": reply,
             "completion_content": completion_content,
             "completion_reasoning": completion_reasoning,
-            "messages": copied(self._messages),
+            "messages": copied(self._messages, as_pil),
             "example": example,
             "prompt": question(example.messages),
             "turn": self._turn,
@@ -186,8 +196,8 @@ class SchedulerWrapper:
     def _as_step(self, result: Any) -> Step:
         if result is None:
             return Step(done=True)
-        if not isinstance(result, Step | str | Mapping | list | tuple):
-            cause = f"return text, messages, a covey.Step or None, not {brief(result)}"
+        if not (isinstance(result, Step | str | Mapping | list | tuple) or is_image(result)):
+            cause = f"return text, messages, an image, a covey.Step or None, not {brief(result)}"
             raise EnvError("the scheduler returned a bad turn", cause)
         given: Any = result
         step = checked_step(result if isinstance(result, Step) else Step(given))

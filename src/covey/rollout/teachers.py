@@ -18,7 +18,7 @@ from torch import Tensor
 from covey.contracts import Learner, Scorer
 from covey.data.rows import is_blank, lookup, normalize_name
 from covey.errors import InputError
-from covey.images import ImageSpan, keyed, moved
+from covey.images import Image, ImageSpan, keyed, moved
 from covey.maths.importance import k3
 from covey.rollout.tokenization import Prompt
 from covey.runtime.notices import WarnOnce
@@ -45,8 +45,6 @@ class TeacherModel(NamedTuple):
     """"policy" and "base" stand for the learner's model, with its LoRA adapter on and off."""
     vocabulary: int
     context: int | None
-    no_images: str = ""
-    """Why the teacher cannot be shown the student's images, if it cannot."""
 
 
 @dataclass(eq=False)
@@ -62,6 +60,8 @@ class Teacher:
     needs_prompt: bool = False
     """True if the teacher is the policy, which adds nothing to a row with no `teacher_prompt`."""
     model: TeacherModel | None = None
+    check_images: Callable[[Sequence[Image]], None] = lambda images: None
+    """Raises `InputError` unless the teacher can read these images in the student's tokens."""
 
     def takes(self, example: Example) -> bool:
         return not self.tags or str(lookup(example.columns, self.tag_column)) in self.tags
@@ -148,8 +148,7 @@ class Teachers:
         """Score each branch alone, as far as the teacher can read it. The rest is NaN."""
         model = teacher.model
         assert model is not None, "open() must be called first"
-        if model.no_images and any(each.images for each in branches):
-            raise InputError(f"An episode has an image, but {model.no_images}")
+        teacher.check_images([span.image for each in branches for span in each.images])
         ends = [_readable_length(keyed(each.tokens, each.images), model) for each in branches]
         sequences = list(map(self._sequence, branches, ends))
         asked = [sequence for sequence in sequences if len(sequence.targets)]
@@ -249,7 +248,7 @@ async def _teacher_logprobs(
     scorer = policy if isinstance(model.scorer, str) else model.scorer
     assert scorer is not None
     return await asyncio.gather(
-        *(scorer.score(s.tokens, s.mask, s.sampling.temperature) for s in sequences)
+        *(scorer.score(s.tokens, s.mask, s.sampling.temperature, s.images) for s in sequences)
     )
 
 

@@ -1,19 +1,22 @@
 """Build a run's teachers from `[[teachers]]` and the `teacher_prompt` column, and check them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from covey.config.sections import TeacherSettings
 from covey.config.settings import Settings
 from covey.engine.assembly import Engine
 from covey.errors import InputError
+from covey.images import Image, images_in
 from covey.models.source import ModelSource, inspect_model
 from covey.rollout.evaluate import HeldOutSets
 from covey.rollout.generate import EpisodeGenerator
+from covey.rollout.image_tokens import ImageTokens
 from covey.rollout.teachers import Teacher, TeacherModel, Teachers, teacher_prompts
+from covey.rollout.template import ChatTemplate
 from covey.runtime.credentials import redact
 from covey.training import components
 from covey.types import Example
@@ -31,6 +34,8 @@ class TeacherPool:
         self._student = student
         self._has_learner = has_learner
         self._longest = 0
+        self._first_image: dict[str, Image] = {}
+        """By a teacher's key, an image that it will be shown, to try when it opens."""
         self._named = [self._teacher(index, entry) for index, entry in enumerate(settings.teachers)]
         self._policy = Teacher(
             "the policy, shown teacher_prompt",
@@ -58,7 +63,9 @@ class TeacherPool:
         teachers = Teachers(members, generator.reworded, settings.rollout.temperature)
         if members:
             for row in rows:
-                teachers.teacher_of(row)  # Refuses a row with no teacher, or with two.
+                # This refuses a row with no teacher, or with two.
+                if teacher := teachers.teacher_of(row):
+                    teacher.check_images(images_in(row.messages))
         for name, each in held_out.items():
             if not any(map(teachers.teacher_of, each)):
                 key = settings.data.held_out_key(name)
@@ -94,6 +101,7 @@ class TeacherPool:
                 f"{key}.base: lora.merge makes the policy its own base after every step. Name the "
                 "starting model as the teacher's `model` instead."
             )
+        source = self._student  # A server is taken to have its processor, until it is asked.
         if entry.url:
             name, start = ", ".join(redact(entry.urls)), partial(self._connect, key, entry.urls)
         elif entry.model:
@@ -103,7 +111,31 @@ class TeacherPool:
             name, start = entry.model, partial(self._load, key, source)
         else:
             name, start = "the starting model", partial(self._base, key)
-        return Teacher(name, start, frozenset(entry.tags), entry.tag_column)
+        check = self._image_check(key, source)
+        return Teacher(name, start, frozenset(entry.tags), entry.tag_column, check_images=check)
+
+    def _image_check(self, key: str, teacher: ModelSource) -> Callable[[Sequence[Image]], None]:
+        """A check that the teacher's processor writes the student's placeholders for an image."""
+
+        @cache
+        def both() -> list[ImageTokens]:
+            data, sources = self._settings.data, (self._student, teacher)
+            return [ImageTokens(each, ChatTemplate(each.tokenizer, data)) for each in sources]
+
+        def check(images: Sequence[Image]) -> None:
+            for image in images:
+                self._first_image.setdefault(key, image)
+                width, height = image.size
+                with components.prefixed_errors(key):
+                    texts = {each.text(image.size) for each in both()}
+                if len(texts) > 1:
+                    raise InputError(
+                        f"{key}.model: {teacher.name} gives an image of {width}x{height} pixels "
+                        "other tokens than the student does, so it cannot read the student's "
+                        "episodes. Make their processors agree in [processor], which both get."
+                    )
+
+        return check
 
     def _base(self, key: str, resources: ExitStack) -> TeacherModel:
         """The starting model as a teacher: the learner with its adapter off, if there is one."""
@@ -122,6 +154,7 @@ class TeacherPool:
                 dtype=settings.dtype,
                 quantize=settings.quantize if source is self._student else None,
                 learns=False,
+                images=key in self._first_image,
             )
         return TeacherModel(engine.exact_sampler(), source.vocabulary, source.context)
 
@@ -135,7 +168,8 @@ class TeacherPool:
 
 def teacher_source(settings: Settings, teacher: TeacherSettings) -> ModelSource:
     """Inspect a teacher's model, without loading its weights."""
-    return inspect_model(teacher.model, None, (), settings.trust_remote_code, teacher.revision)
+    source = inspect_model(teacher.model, None, (), settings.trust_remote_code, teacher.revision)
+    return replace(source, processor_options=settings.processor)
 
 
 def _require_same_ids(key: str, student: ModelSource, teacher: ModelSource) -> None:
