@@ -408,6 +408,7 @@ def test_bad_arguments_are_refused(tmp_path):
         (rows(tmp_path, pert_type="drug"), "pert_type must be"),
         (synthetic(size=0), "size must be"),
         (synthetic(edges=8), "edges must be"),
+        (synthetic(edges=1), "edges must be"),
         (synthetic(folder="clean"), "folder must be"),
     ]:
         with pytest.raises(InputError, match=cause):
@@ -423,7 +424,7 @@ def test_prompts_that_chain_cannot_read_are_counted(tmp_path, caplog):
 # Synthetic networks
 
 
-@pytest.mark.parametrize(("task", "edges"), [*product(LABELS, [2, 4]), ("3way", 7)])
+@pytest.mark.parametrize(("task", "edges"), [*product(LABELS, [2, 4]), ("3way", 7), ("dir", 1)])
 def test_every_reference_scores_one_on_every_term(task, edges):
     made = list(synthetic(120, task, edges=edges))
     for row in made:

@@ -488,9 +488,10 @@ def synthetic(
         _check_choice("folder", folder, _FOLDERS)
     if type(size) is not int or size < 1:
         raise InputError(f"size must be a whole number above 0, not {brief(size)}.")
-    if type(edges) is not int or not 2 <= edges <= _MAX_EDGES:
+    fewest = 1 if task == "dir" else 2  # "unchanged" needs an edge that is off the path.
+    if type(edges) is not int or not fewest <= edges <= _MAX_EDGES:
         raise InputError(
-            f"edges must be a whole number from 2 to {_MAX_EDGES}, not {brief(edges)}."
+            f"edges must be a whole number from {fewest} to {_MAX_EDGES}, not {brief(edges)}."
         )
     turns = list(product([folder] if folder else _FOLDERS, _START_SIGNS, _LABELS[task]))
     for number in range(size):
