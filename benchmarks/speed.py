@@ -8,7 +8,6 @@ import argparse
 import shutil
 import statistics
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,18 +17,17 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks import floor, random_models, results, stand_ins, workloads
 from benchmarks.results import Record
 from benchmarks.sides import launch
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, RecipeWorkload, Workload
 from covey.config import load
 from covey.config.settings import Settings
 from covey.errors import InputError
 from covey.kernels import hardware
-from covey.types import Example
 
 _PHASES = ("sample", "reward", "learn", "sync")
 
 
 def prepare(
-    workload: Workload, examples: Sequence[Example], args: argparse.Namespace, folder: Path
+    workload: Workload | RecipeWorkload, args: argparse.Namespace, folder: Path
 ) -> Settings:
     """covey's settings, with the model fetched and the prompts written into `folder`."""
     settings = load(workload.config(), args.overrides)
@@ -38,6 +36,9 @@ def prepare(
         model = launch.fetch(name)
     except Exception as error:  # The hub's client fails in many ways.
         raise InputError(f"Cannot fetch {name}: {error}") from error
+    if isinstance(workload, RecipeWorkload):
+        return load(workload.config(), args.overrides, {"model": model, "steps": args.steps})
+    examples = workloads.gsm8k(args.data)
     tokenizer = AutoTokenizer.from_pretrained(model)
     if workload.shape:
         shape = random_models.SHAPES[workload.shape]
@@ -73,9 +74,15 @@ def summarise(run: Record) -> Record:
 
 
 def breakdown(run: Record, settings: Settings) -> Record:
-    """covey's mean step after the first: its phases, and its floor at the best rate measured."""
+    """covey's mean step after the first: its phases, and its floor at the best rate measured.
+
+    A model with a vision tower has no floor here, which counts only a text decoder's products.
+    """
     later = timed_steps(run)
+    phases = {p: statistics.fmean(e["metrics"][f"time/{p}"] for e in later) for p in _PHASES}
     config = AutoConfig.from_pretrained(settings.model)
+    if hasattr(config, "vision_config"):
+        return {"phases": phases}
     device = hardware.choose_device(settings.device)
     dtype = hardware.choose_dtype(settings.dtype, device)
     rates = floor.matrix_rates(config, device, dtype)
@@ -87,7 +94,7 @@ def breakdown(run: Record, settings: Settings) -> Record:
         "distinct": distinct / len(later),
         "operations": operations,
         "floor": operations / max(rates.values()),
-        "phases": {p: statistics.fmean(e["metrics"][f"time/{p}"] for e in later) for p in _PHASES},
+        "phases": phases,
     }
 
 
@@ -113,9 +120,12 @@ def comparison(sides: dict[str, Record]) -> str:
 
 def explanation(covey: Record) -> str:
     phases = covey["phases"] | {"other": covey["step"] - sum(covey["phases"].values())}
+    step = f"covey's step: {', '.join(f'{name} {s:.2f} s' for name, s in phases.items())}."
+    if "floor" not in covey:
+        return step
     library, rate = max(covey["matrix_rates"].items(), key=lambda item: item[1])
     return (
-        f"covey's step: {', '.join(f'{name} {s:.2f} s' for name, s in phases.items())}.\n"
+        f"{step}\n"
         f"Floor: {covey['floor']:.1f} s, for {covey['distinct']:,.0f} distinct tokens: "
         f"{covey['operations'] / 1e12:.2f} TFLOP at {rate / 1e9:,.0f} GFLOP/s "
         f"({covey['dtype']}, {library}). covey takes {covey['step'] / covey['floor']:.2f}× that."
@@ -132,13 +142,13 @@ def require_same_adapter(covey: Record, trl: Record) -> None:
 
 
 def measure(
-    name: str, workload: Workload, examples: Sequence[Example], args: argparse.Namespace
+    name: str, workload: Workload | RecipeWorkload, args: argparse.Namespace
 ) -> dict[str, Record]:
     with TemporaryDirectory() as folder:
-        settings = prepare(workload, examples, args, Path(folder))
+        settings = prepare(workload, args, Path(folder))
         about = {
             "workload": name,
-            "model": workload.shape or workload.model,
+            "model": getattr(workload, "shape", None) or workload.config()["model"],
             "overrides": args.overrides,
         }
         about |= {"unfused": args.unfused, "hardware": _hardware(settings)}
@@ -192,17 +202,16 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = _arguments()
-    examples = workloads.gsm8k(args.data)
     if args.scale:
-        small = measure("W1", WORKLOADS["W1"], examples, args)
+        small = measure("W1", WORKLOADS["W1"], args)
         prompts = load(WORKLOADS["W1"].config(), args.overrides).rollout.prompts * args.scale
         args.overrides = [*args.overrides, f"rollout.prompts={prompts}"]
-        large = measure(name := f"{args.scale} × W1", WORKLOADS["W1"], examples, args)
+        large = measure(name := f"{args.scale} × W1", WORKLOADS["W1"], args)
         print(f"\n{comparison({name: large['covey'], 'W1': small['covey']})}")
     else:
         for name, workload in WORKLOADS.items():
             if name.startswith(tuple(args.workloads)):
-                measure(name, workload, examples, args)
+                measure(name, workload, args)
     print(f"\nResults: {args.file}")
 
 

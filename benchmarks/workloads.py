@@ -8,7 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from covey import data
+from covey.config import load
 from covey.types import Example
+
+# In the training process, as TRL runs it and as covey runs its own cheap rewards.
+_REWARD = {"name": "benchmarks.sides.common:crc", "in_process": True}
 
 
 @dataclass(frozen=True)
@@ -26,17 +30,31 @@ class Workload:
     def config(self) -> dict[str, Any]:
         return {
             "model": self.model,
-            # In the training process, as TRL runs it and as covey runs its own cheap rewards.
-            "rewards": [{"name": "benchmarks.sides.common:crc", "in_process": True}],
+            "rewards": [_REWARD],
             "data": {"shuffle": False},
             "rollout": {"prompts": self.prompts, "group_size": 8, "max_tokens": self.max_tokens},
             "lora": {"rank": 32, "targets": list(self.targets) or "all-linear"},
         }
 
 
+@dataclass(frozen=True)
+class RecipeWorkload:
+    """A recipe's model, rows and sizes, under the workloads' reward and with no evaluation."""
+
+    recipe: str
+
+    def config(self) -> dict[str, Any]:
+        given = load(self.recipe).model_dump(mode="json", exclude_unset=True, exclude={"out"})
+        return given | {
+            "rollout": given["rollout"] | {"stop": []},  # TRL has no stop strings.
+            "rewards": [_REWARD],
+            "data": given["data"] | {"eval": None, "shuffle": False, "selection": "uniform"},
+        }
+
+
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 
-WORKLOADS = {
+WORKLOADS: dict[str, Workload | RecipeWorkload] = {
     "W1": Workload(prompts=8, max_tokens=128),
     "W2": Workload(prompts=2, max_tokens=32, prompt_tokens=1000),
     "W3": Workload(prompts=2, max_tokens=512),
@@ -44,6 +62,7 @@ WORKLOADS = {
     # PEFT adds an adapter to every expert's weights at each token, which would swamp TRL's time.
     "W5-qwen3_moe": Workload(prompts=2, max_tokens=128, shape="qwen3_moe", targets=_ATTENTION),
     "W5-qwen3_5": Workload(prompts=2, max_tokens=128, shape="qwen3_5"),
+    "W6": RecipeWorkload("counting"),
 }
 W4 = Workload(prompts=32, max_tokens=2048, prompt_tokens=100)
 """The workload of `benchmarks.gpu`, which makes its own models and prompts."""

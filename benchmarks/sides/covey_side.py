@@ -10,6 +10,7 @@ from benchmarks.sides import profiling
 from benchmarks.sides.common import Recorder
 from covey.config import load
 from covey.contracts import Progress
+from covey.images import keyed
 from covey.training.build import training
 from covey.types import Evaluation, Group, Metrics
 
@@ -17,7 +18,7 @@ from covey.types import Evaluation, Group, Metrics
 def distinct_tokens(groups: Sequence[Group]) -> int:
     """Tokens that go through the layers: each prompt once, and each reply but for its last."""
     episodes = [episode for group in groups for episode in group.episodes]
-    prompts = {tuple(episode.tokens[: episode.mask.index(1)]) for episode in episodes}
+    prompts = {keyed(each.tokens[: each.mask.index(1)], each.images) for each in episodes}
     return sum(map(len, prompts)) + sum(sum(episode.mask) - 1 for episode in episodes)
 
 

@@ -1,5 +1,6 @@
 """Start a side, and watch it from outside."""
 
+import base64
 import json
 import math
 import os
@@ -19,9 +20,10 @@ from huggingface_hub import snapshot_download
 from benchmarks.results import Record
 from covey import data
 from covey.config.settings import Settings
+from covey.images import images_in
 from covey.kernels import hardware
 from covey.learning.update import INVERSE_SQRT_TIMESCALE
-from covey.types import Example
+from covey.types import Example, Message
 
 MICRO_BATCH = 8
 """Episodes in one of TRL's forward passes. It was fastest with this many."""
@@ -30,6 +32,8 @@ COVEY = [sys.executable, "-m", "benchmarks.sides.covey_side"]
 
 _ROOT = Path(__file__).resolve().parents[2]
 _POLL_SECONDS = 0.25
+_TOWERS = r".*\b(vision_model|vision_tower|visual|connector|multi_modal_projector)\b.*"
+"""PEFT's `all-linear` would adapt these, and covey's leaves them frozen."""
 
 
 def fetch(model: str) -> str:
@@ -88,10 +92,12 @@ def trl_job(settings: Settings, micro_batch: int) -> Record:
         "rows": [row for _ in range(settings.steps) for row in _rows(feed.take(prompts))],
         "held_out": _rows(held_out[: settings.eval.limit]),
         "reward": str(reward.name).rpartition(":")[2],
+        "processor": settings.processor,
         "lora": {
             "r": lora.rank,
             "lora_alpha": lora.alpha or lora.rank,
             "target_modules": lora.targets,
+            "exclude_modules": _TOWERS if lora.targets == "all-linear" else None,
         },
         "options": {
             "seed": settings.seed,
@@ -112,7 +118,21 @@ def trl_job(settings: Settings, micro_batch: int) -> Record:
 
 
 def _rows(examples: Sequence[Example]) -> list[Record]:
-    return [{"prompt": example.messages, "answer": example.answer} for example in examples]
+    """The rows in TRL's form: any images are in a column, here as their files in base64."""
+    rows = []
+    for example in examples:
+        row = {"prompt": example.messages, "answer": example.answer}
+        if images := images_in(example.messages):
+            row["prompt"] = list(map(_with_placeholders, example.messages))
+            row["images"] = [base64.b64encode(image.read()).decode() for image in images]
+        rows.append(row)
+    return rows
+
+
+def _with_placeholders(message: Message) -> Message:
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [part if "text" in part else {"type": "image"} for part in parts]}
 
 
 def watch(

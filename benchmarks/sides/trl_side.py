@@ -1,5 +1,7 @@
 """Train with TRL, in its own environment: python -m benchmarks.sides.trl_side JOB.json"""
 
+import base64
+import io
 import json
 import runpy
 import sys
@@ -8,11 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback, set_seed
-from trl import GRPOConfig, GRPOTrainer  # type: ignore[import-not-found]
+from transformers import AutoProcessor, TrainerCallback, set_seed
+from trl import GRPOConfig, GRPOTrainer, prepare_multimodal_messages  # type: ignore[import-not-found]
 
 from benchmarks.sides.common import Recorder, crc
 
@@ -101,6 +104,31 @@ def config(job: dict[str, Any]) -> GRPOConfig:
     )
 
 
+def decoded(row: dict[str, Any]) -> dict[str, Any]:
+    """A row of the job, with any images as PIL objects."""
+    files = (io.BytesIO(base64.b64decode(text)) for text in row.get("images", ()))
+    images = [PIL.Image.open(file).convert("RGB") for file in files]
+    return row | {"images": images} if images else row
+
+
+def dataset(rows: list[dict[str, Any]]) -> Dataset:
+    """The rows, whose images are decoded at each reading, as those of an image feature are."""
+    if "images" not in rows[0]:
+        return Dataset.from_list(rows)
+
+    def read(batch: dict[str, list]) -> dict[str, list]:
+        return batch | {"images": [decoded({"images": each})["images"] for each in batch["images"]]}
+
+    return Dataset.from_list(rows).with_transform(read)
+
+
+def processor(job: dict[str, Any]) -> Any:
+    """The model's processor under the run's options, or None for the one that TRL would load."""
+    sides = {"padding_side": "left", "truncation_side": "left"}
+    options = job["processor"]
+    return AutoProcessor.from_pretrained(job["model"], **sides, **options) if options else None
+
+
 @torch.no_grad()
 def accuracy(trainer: GRPOTrainer, rows: list[dict], grade: Grade) -> float:
     """Greedy, with the training's token limit, as covey evaluates."""
@@ -108,11 +136,16 @@ def accuracy(trainer: GRPOTrainer, rows: list[dict], grade: Grade) -> float:
     scores: list[float] = []
     for start in range(0, len(rows), _EVALUATION_BATCH):
         batch = rows[start : start + _EVALUATION_BATCH]
-        inputs = tokenizer.apply_chat_template(
-            [row["prompt"] for row in batch],
+        prompts = [row["prompt"] for row in batch]
+        if "images" in batch[0]:
+            images = (decoded(row)["images"] for row in batch)
+            prompts = list(map(prepare_multimodal_messages, prompts, images))
+        inputs = tokenizer.apply_chat_template(  # TRL has made it pad on the left.
+            prompts,
             add_generation_prompt=True,
+            tokenize=True,
             padding=True,
-            tokenizer_kwargs={"padding_side": "left"},
+            return_dict=True,
             return_tensors="pt",
         ).to(model.device)
         tokens = model.generate(
@@ -146,7 +179,8 @@ def main(job: dict[str, Any]) -> None:
         job["model"],
         reward_funcs=watcher.reward,
         args=config(job),
-        train_dataset=Dataset.from_list(job["rows"]),
+        train_dataset=dataset(job["rows"]),
+        processing_class=processor(job),
         peft_config=LoraConfig(task_type="CAUSAL_LM", **job["lora"]) if job["lora"]["r"] else None,
         callbacks=[watcher],
     )
