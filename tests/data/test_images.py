@@ -14,6 +14,7 @@ from covey.config.sections import DataSettings
 from covey.data import downloads, row_images
 from covey.errors import InputError
 from covey.images import images_in
+from tests import tiny_vision
 from tests.stand_in import serving
 
 COLOURS = {"red": (255, 0, 0), "blue": (0, 0, 255)}
@@ -263,3 +264,31 @@ def test_covey_data_names_the_images_and_its_json_reads_back(folder, tmp_path, c
     assert "blue.png,4x3][image,4x3]Q" in printed
     (tmp_path / "again.jsonl").write_text(covey_data("--json"))
     assert shown(*read(tmp_path / "again.jsonl")) == "[blue][red]Q"
+
+
+@pytest.mark.backends
+def test_covey_sample_shows_the_model_its_images(tmp_path, capsys):
+    tiny_vision.save(tmp_path / "model", "smolvlm")
+
+    def sample(*files):
+        options = [f"--image={tmp_path / file}" for file in files]
+        with pytest.raises(SystemExit) as ended:
+            main(
+                [
+                    "sample",
+                    str(tmp_path / "model"),
+                    "Q",
+                    "--temperature=0",
+                    "--max-tokens=12",
+                    *options,
+                ]
+            )
+        return ended.value.code, *capsys.readouterr()
+
+    for seed in range(2):
+        tiny_vision.picture(seed).save(tmp_path / f"{seed}.png")
+    replies = [sample(*files) for files in ([], ["0.png"], ["1.png"], ["0.png", "1.png"])]
+    assert [status for status, _, _ in replies] == [0] * 4
+    assert len({text for _, text, _ in replies}) == 4
+    status, _, error = sample("none.png")
+    assert status and "--image: there is no image file" in error

@@ -16,7 +16,7 @@ from covey.data import files, hub, python_sources
 from covey.data.rows import USUAL_NAMES, Row, normalize_name, within_limits
 from covey.errors import InputError, suggest
 
-_TASKS = ("arithmetic", "calculator", "guessing")
+_TASKS = ("arithmetic", "calculator", "counting", "guessing")
 """The modules of `covey.tasks` whose `rows` a source can name by one word."""
 _SPLITS = ("train", "test")
 _FORMS = (
