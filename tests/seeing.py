@@ -30,11 +30,11 @@ class Prompt:
 
     def add(self, *parts):
         """Each part is a string, a PIL image or a list of tokens."""
-        tokens, spans = self.tokens, self.spans
+        tokens, spans, placeholder = self.tokens, self.spans, self.placeholder
         for part in parts:
             if not isinstance(part, list):
                 ids = tiny_vision.plain_inputs(self.family, [part]).input_ids[0].tolist()
-                if places := [len(tokens) + i for i, t in enumerate(ids) if t == self.placeholder]:
+                if places := [len(tokens) + i for i, t in enumerate(ids) if t == placeholder]:
                     spans += (ImageSpan(as_image(part), places[0], places[-1] + 1),)
             tokens += tuple(part if isinstance(part, list) else ids)
         return Prompt(self.family, tokens, spans)

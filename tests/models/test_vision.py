@@ -33,6 +33,12 @@ from tests.tiny_vision import picture
 SLOW = pytest.mark.backends
 
 
+def families(*quick):
+    """Every family. `make test` has time only for the `quick` ones."""
+    each = [pytest.param(name, marks=() if name in quick else SLOW) for name in FAMILIES]
+    return pytest.mark.parametrize("family", each)
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("vision")
@@ -50,15 +56,14 @@ def limit_cache(monkeypatch, **limits):
 
 
 @pytest.mark.parametrize("rank", [4, pytest.param(0, marks=SLOW)])
-@pytest.mark.parametrize("family", FAMILIES)
+@families("smolvlm", "qwen3_vl", "gemma3")
 def test_a_step_equals_plain_autograd(saved, family, rank):
     built = engines.build(saved(family), rank=rank, images=True)
     assert not any(map(is_tower, built.parameters))
     assert_step_is_plain(saved(family), family, built)
 
 
-@SLOW
-@pytest.mark.parametrize("family", FAMILIES)
+@families()
 def test_a_step_in_bfloat16_with_recomputed_activations_is_close(saved, family, monkeypatch):
     monkeypatch.setattr(MemoryBudget, "token_limit", lambda _, recompute: 90 if recompute else 1)
     built = engines.build(saved(family), dtype="bfloat16", images=True)
@@ -75,7 +80,7 @@ def test_smolvlm_keeps_the_fused_step_and_int8(saved, monkeypatch):
     assert_sampled_as_plain(seeing.plain_twin(saved("smolvlm"), built)[0], prompt, completion, 0.1)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@families("qwen2_5_vl")
 def test_later_turns_bring_images_through_small_prefills_and_preemption(saved, family, monkeypatch):
     limit_cache(monkeypatch, pages=5, prefill_tokens=7)
     built = engines.build(saved(family))
@@ -134,6 +139,7 @@ def test_a_frozen_tower_runs_once_for_each_distinct_image(saved, monkeypatch):
     assert len(calls) == 3
 
 
+@SLOW
 def test_a_full_cache_forgets_images_and_changes_no_bit(saved, monkeypatch):
     batch = [Prompt("qwen3_vl").add(picture(seed), "?").trace([5, 6]) for seed in range(3)]
     expected = engines.build(saved("qwen3_vl")).learner.logprobs(batch)
@@ -157,14 +163,15 @@ def test_text_alone_never_loads_the_tower(saved, monkeypatch):
     assert not any(is_tower(name) for name, _ in built.engine.model.named_parameters())
 
 
+@SLOW
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
         ("smolvlm", ["all-linear", "vision_model", "connector"]),
-        pytest.param("smolvlm", ["connector"], marks=SLOW),
-        pytest.param("qwen2_5_vl", ["q_proj", "visual.merger"], marks=SLOW),
-        pytest.param("qwen3_vl", ["visual"], marks=SLOW),
-        pytest.param("qwen3_5", ["all-linear", "visual"], marks=SLOW),
+        ("smolvlm", ["connector"]),
+        ("qwen2_5_vl", ["q_proj", "visual.merger"]),
+        ("qwen3_vl", ["visual"]),
+        ("qwen3_5", ["all-linear", "visual"]),
     ],
 )
 def test_a_named_tower_trains_and_each_policy_has_its_own(saved, family, targets):
@@ -200,7 +207,7 @@ def _adds_an_input(original):
     return lambda self, **kwargs: original(self, **kwargs, depths=torch.ones(1))
 
 
-@pytest.mark.parametrize("at_start", [True, False])
+@pytest.mark.parametrize("at_start", [True, pytest.param(False, marks=SLOW)])
 @pytest.mark.parametrize(
     ("family", "owner", "method", "change", "reason"),
     [
