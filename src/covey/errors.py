@@ -1,6 +1,7 @@
 """The errors that covey reports as a message with no traceback, and helpers to word them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -33,6 +34,15 @@ def missing_extra(needed_by: str, extra: str) -> InputError:
     return InputError(
         f'{needed_by} needs the {extra} extra: run pip install ".[{extra}]" in covey\'s folder.'
     )
+
+
+@contextmanager
+def prefixed_errors(prefix: str) -> Iterator[None]:
+    """Put `prefix`, unless it is empty, before the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{prefix}: {error}" if prefix else str(error)) from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

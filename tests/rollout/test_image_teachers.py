@@ -19,6 +19,7 @@ from covey.training import components
 from covey.training.teachers import TeacherPool
 from covey.types import Example
 from tests import seeing, tiny, tiny_vision
+from tests.backends.vllm.stand_in import StandIn
 from tests.rollout.seeing import Says, user
 
 FAMILY = "qwen2_5_vl"
@@ -32,7 +33,8 @@ def folder(tmp_path_factory):
 
 def taught(folder, teacher, row, **more):
     """A row's teachers, and its group, in which the policy says `ab` at each turn."""
-    settings = load({"model": folder, "dtype": "float32", "teachers": [{"model": teacher}], **more})
+    entry = {"url" if "://" in teacher else "model": teacher}
+    settings = load({"model": folder, "dtype": "float32", "teachers": [entry], **more})
     source = components.model_source(settings)
     chat = ChatTokenizer(source, settings.data)
     generator = components.episode_generator(settings, chat, 1, 1.0)
@@ -103,3 +105,27 @@ def test_a_teacher_with_other_placeholders_is_refused_until_the_options_agree(fo
     with pytest.raises(InputError, match="gives an image of 24x16 pixels other tokens"):
         taught(folder, str(other), row)
     taught(folder, str(other), row, processor={"max_pixels": 150})
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({}, None),
+        ({"scale_out": False}, "takes no images"),
+        ({"mm_processor_kwargs": {"max_pixels": 100}}, "other tokens"),
+    ],
+)
+def test_a_server_scores_with_the_images_or_is_refused_when_it_is_opened(folder, flags, cause):
+    with StandIn(folder, **flags) as server, ExitStack() as resources:
+        teachers, groups = taught(folder, server.url, Example("1", [user(as_image(FIRST), "Q")]))
+        if cause:
+            with pytest.raises(InputError, match=cause):
+                teachers.open(resources)
+            return
+        teachers.open(resources)
+        asyncio.run(teachers.score(groups, None))
+    scores, expected = (
+        groups[0].episodes[0].teacher_logprobs,
+        plain(folder, ["<s>", FIRST, "Q<turn>"]),
+    )
+    torch.testing.assert_close(scores, expected, atol=1e-4, rtol=0)

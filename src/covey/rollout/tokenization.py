@@ -2,8 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from covey.config.sections import DataSettings
 from covey.envs import EnvError
-from covey.errors import InputError
+from covey.errors import InputError, prefixed_errors
 from covey.images import Image, ImageSpan, images_in, text_of
 from covey.models.source import ModelSource
 from covey.rollout.image_tokens import ImageTokens
@@ -84,7 +83,7 @@ class ChatTokenizer:
             return whole
         prompts = []
         for example, prompt in zip(examples, whole, strict=True):
-            with _in_row(example):
+            with prefixed_errors(example.source):
                 prompts.append(self._cut(prompt, images_in(example.messages)))
         return prompts
 
@@ -211,7 +210,7 @@ class ChatTokenizer:
         messages = self.template.with_thinking_setting(example.messages)
         template, tools = self.template, example.tools if tools is None else tools
         if images_in(messages):
-            with _in_row(example):
+            with prefixed_errors(example.source):
                 template = template if tools else self.image_tokens.template
                 messages = self.image_tokens.for_template(messages, template)
         if not self.templated:
@@ -230,11 +229,11 @@ class ChatTokenizer:
     ) -> tuple[int, ...]:
         """The tokens of what `render` gives. `abridge` drops the middle of a huge text."""
         if images := images_in(example.messages):
-            with _in_row(example):
+            with prefixed_errors(example.source):
                 escape = self.row_escaper.escape
             row = replace(example, messages=escape(example.messages), tools=escape(example.tools))
             text = self.render(row, whole=whole)
-            with _in_row(example):
+            with prefixed_errors(example.source):
                 return self.encode_escaped(text, images, abridge=abridge)
         if self._sanitizes:
             return tuple(self.render(example, whole=whole, tokenize=True))
@@ -331,15 +330,6 @@ class ChatTokenizer:
         """How many end tokens the template puts after a conversation's last reply."""
         [closing] = self.encode([self.template.closing if self.templated else ""])
         return sum(token in self.source.end_tokens for token in closing)
-
-
-@contextmanager
-def _in_row(example: Example) -> Iterator[None]:
-    """Put the row's place before the message of any `InputError`."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{example.source or example.id}: {error}") from None
 
 
 def _check_prompts(

@@ -17,6 +17,7 @@ from covey.data.fingerprints import without_trained
 from covey.data.messages import has_prompt
 from covey.envs import Environment, environment
 from covey.errors import InputError, RunError
+from covey.errors import prefixed_errors as prefixed_errors
 from covey.models.export import save_processor
 from covey.models.source import ModelSource, inspect_model
 from covey.rewards import Grader
@@ -91,15 +92,6 @@ def open_job() -> Iterator[Job]:
                 'Out of memory. Free the device, or try quantize = "nf4", a lower '
                 f"rollout.max_tokens or a smaller model.\n  {str(error).splitlines()[0]}"
             ) from error
-
-
-@contextmanager
-def prefixed_errors(prefix: str) -> Iterator[None]:
-    """Put `prefix`, unless it is empty, before the message of any `InputError`."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{prefix}: {error}" if prefix else str(error)) from None
 
 
 def model_source(settings: Settings) -> ModelSource:

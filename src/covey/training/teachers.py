@@ -161,8 +161,11 @@ class TeacherPool:
     def _connect(self, key: str, urls: list[str], resources: ExitStack) -> TeacherModel:
         from covey.backends.vllm.teacher import VllmTeacher
 
+        timeout = self._settings.sampler.timeout
         with components.prefixed_errors(f"{key}.url"):
-            teacher = VllmTeacher(urls, self._student, self._settings.sampler.timeout, resources)
+            teacher = VllmTeacher(
+                urls, self._student, timeout, resources, self._first_image.get(key)
+            )
         return TeacherModel(teacher, teacher.vocabulary, teacher.context)
 
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from covey.backends.vllm import completions
-from covey.backends.vllm.client import NAME_PREFIX, BadRequest, ServerError, VllmClient
-from covey.backends.vllm.images import complete
+from covey.backends.vllm.client import NAME_PREFIX, BadRequest, NoImages, ServerError, VllmClient
+from covey.backends.vllm.images import OtherTokens, complete, probe_prompt
 from covey.backends.vllm.pool import ServerPool, ServerReplica
 from covey.errors import InputError
-from covey.images import ImageSpan, keyed
+from covey.images import Image, ImageSpan, keyed
 from covey.models.source import ModelSource
 
 _DETOKENIZE_CHUNK = 8192
@@ -22,8 +22,15 @@ class VllmTeacher:
     """Scores tokens on the vLLM servers of one teacher. It needs no flag, and changes no server."""
 
     def __init__(
-        self, urls: Sequence[str], student: ModelSource, timeout: float, resources: ExitStack
+        self,
+        urls: Sequence[str],
+        student: ModelSource,
+        timeout: float,
+        resources: ExitStack,
+        image: Image | None = None,
     ) -> None:
+        """`image` is one that the teacher will be shown, which each server must then take."""
+        self._image = image
         self._student = student
         self._root: str | None = None
         self.vocabulary = 0
@@ -68,6 +75,15 @@ class VllmTeacher:
             )
         if not await _has_lora_enabled(server):
             server.scoring_lock = nullcontext()
+        if self._image:
+            await self._require_images(server, self._image)
+
+    async def _require_images(self, server: VllmClient, image: Image) -> None:
+        tokens, span = probe_prompt(image, [0], self._student)
+        try:
+            await self._score(server, tokens, [0] * (len(tokens) - 1) + [1], [span])
+        except (BadRequest, NoImages, OtherTokens) as error:
+            raise InputError(f"{server.root} cannot score the student's images: {error}") from None
 
     async def _require_same_ids(self, server: VllmClient) -> None:
         """Compare vocabularies by decoding all the student's ids, since a server lists none."""
