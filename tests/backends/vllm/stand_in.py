@@ -8,6 +8,7 @@ import re
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -227,14 +228,16 @@ class StandIn:
         received, self.received = self.received, None
         self.load_weights(received)
 
+    @cached_property
+    def _processor(self):
+        options = self.flags.mm_processor_kwargs
+        return replace(inspect_model(self.folder), processor_options=options).processor
+
     def _generate(self, body):
         """Tokens in and out. Each image takes the place of the next marker in the prompt."""
         if not self.flags.scale_out:
             raise Failure(403, "Restart vllm serve with --enable-scale-out to enable them.")
-        source = replace(
-            inspect_model(self.folder), processor_options=self.flags.mm_processor_kwargs
-        )
-        processor, rest, prompt, pictures = source.processor, body["token_ids"], [], []
+        processor, rest, prompt, pictures = self._processor, body["token_ids"], [], []
         marker = self.tokenizer.convert_tokens_to_ids(processor.image_token)
         for part in body["content_parts"]:
             content = base64.b64decode(part["url"].partition(";base64,")[2], validate=True)

@@ -39,7 +39,7 @@ WIDE, TALL = as_image(tiny_vision.picture(0, (32, 16))), as_image(tiny_vision.pi
 
 
 @contextmanager
-def serving(kind, folder, logs, options):
+def serving_vllm(kind, folder, logs, options):
     if kind == "stand-in":
         with StandIn(folder, mm_processor_kwargs=options) as server:
             yield server.url
@@ -58,7 +58,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[pytest.param("stand-in", marks=pytest.mark.backends), REAL])
 def served(request, folder, tmp_path_factory):
-    with serving(request.param, folder, tmp_path_factory.mktemp("logs"), WHOLE) as url:
+    with serving_vllm(request.param, folder, tmp_path_factory.mktemp("logs"), WHOLE) as url:
         source = replace(inspect_model(folder), processor_options=WHOLE)
         plain = AutoModelForMultimodalLM.from_pretrained(folder)
         yield SimpleNamespace(url=url, source=source, plain=plain)
