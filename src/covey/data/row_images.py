@@ -143,7 +143,8 @@ class ImageReader:
                 if cells := image_cells(lookup(columns, name)):
                     images = [*map(convert, cells)]
                     single = len(images) == 1 and not _is_list(lookup(columns, name))
-                    changed |= _with_cell(columns | changed, name, images[0] if single else images)
+                    cell = images[0] if single else images
+                    changed |= _with_cell({**columns, **changed}, name, cell)
                     listed += images
             for name in prompts:
                 where = f"in {name!r}, "
