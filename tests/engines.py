@@ -2,6 +2,7 @@
 
 import asyncio
 from copy import deepcopy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -24,8 +25,9 @@ def build(folder, *, rank=4, optimizer=None, stir=True, dtype="float32", device=
     """
     adapted = {name: options.pop(name) for name in ("experts", "targets") if name in options}
     lora = LoraSettings(rank=rank, alpha=2 * rank or None, **adapted)
+    source = replace(inspect_model(folder), processor_options=options.pop("processor", {}))
     options = {"longest": 128, "dtype": dtype, "device": device} | options
-    engine = Engine(inspect_model(folder), lora, **options)
+    engine = Engine(source, lora, **options)
     optimizer = optimizer or OptimizerSettings(name="sgd", max_grad_norm=0)
     sampler, learner = engine.sampler(), engine.learner(optimizer, reference=True)
     parameters = trained_parameters(engine.model)

@@ -83,8 +83,11 @@ def test_smolvlm_keeps_the_fused_step_and_int8(saved, monkeypatch):
 @families("qwen2_5_vl")
 def test_later_turns_bring_images_through_small_prefills_and_preemption(saved, family, monkeypatch):
     limit_cache(monkeypatch, pages=5, prefill_tokens=7)
-    built = engines.build(saved(family))
-    plain, _ = seeing.plain_twin(saved(family), built)
+    assert_later_turns_are_plain(saved(family), family, engines.build(saved(family)), monkeypatch)
+
+
+def assert_later_turns_are_plain(folder, family, built, monkeypatch, atol=1e-4):
+    plain, _ = seeing.plain_twin(folder, built)
     preemptions = spy(monkeypatch, Scheduler, "_preempt")
     first = Prompt(family).add("see", picture(0, (9, 30)), "?")
     options = {"max_episode_tokens": 200}
@@ -105,7 +108,7 @@ def test_later_turns_bring_images_through_small_prefills_and_preemption(saved, f
 
     for turns in asyncio.run(play_all()):
         for prompt, completion in turns:
-            assert_sampled_as_plain(plain, prompt, completion)
+            assert_sampled_as_plain(plain, prompt, completion, atol)
     assert preemptions
 
 
@@ -172,6 +175,7 @@ def test_text_alone_never_loads_the_tower(saved, monkeypatch):
         ("qwen2_5_vl", ["q_proj", "visual.merger"]),
         ("qwen3_vl", ["visual"]),
         ("qwen3_5", ["all-linear", "visual"]),
+        ("gemma3", ["vision_tower"]),
     ],
 )
 def test_a_named_tower_trains_and_each_policy_has_its_own(saved, family, targets):

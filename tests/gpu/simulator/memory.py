@@ -5,6 +5,7 @@ from enum import Enum
 
 import torch
 from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_batchedtensor
 
 
 class Place(Enum):
@@ -16,6 +17,8 @@ class Place(Enum):
 
 
 def place_of(tensor):
+    while is_batchedtensor(tensor):  # `transformers` builds some masks under `vmap`.
+        tensor = get_unwrapped(tensor)
     return getattr(tensor.untyped_storage(), "place", Place.HOST)
 
 
