@@ -51,7 +51,9 @@ class Image:
             return self.source()
         data = _read_file(self.source)
         if hashlib.sha256(data).hexdigest() != self.digest:
-            raise BadImage(f"the image {self.source} has changed since the data was read.")
+            raise BadImage(
+                f"the image {self.source} has changed since the data was read. Restore it."
+            )
         return data
 
     def open(self, within: int | None = None) -> PIL.Image.Image:
@@ -167,7 +169,9 @@ def as_pil(image: Image) -> PIL.Image.Image:
 
 
 def is_encoded_image(value: Any) -> bool:
-    """Whether a value is an image's data URL, or an image file in base64."""
+    """Whether a value is an image's data URL, or an image file as bytes or in base64."""
+    if isinstance(value, bytes):
+        value = base64.b64encode(value[:12]).decode()
     if not isinstance(value, str) or " " in value:
         return False
     return value[:11].lower() == "data:image/" or _BASE64_FILE.match(value) is not None

@@ -143,6 +143,12 @@ def test_images_keep_their_place_under_the_settings(row, settings, expected):
         ({"prompt": user(BARE), "images": [RED, BLUE]}, "the row has 2 images"),
         ({"prompt": user(BARE | {"image": BLUE}), "image": RED}, "no place for"),
         ({"prompt": "Q", "image": RED, "images": [BLUE]}, "could both"),
+        ({"prompt": "<image>Q", "image": None}, "1 of <image>, and the row has 0 images"),
+        ({"prompt": "Q", "board": tiny_vision.picture(0)}, "data.columns.images=board"),
+        ({"prompt": "Q", "scans": [RED]}, "data.columns.images=scans"),
+        ({"prompt": "Q", "plot": {"bytes": RED, "path": None}}, "data.columns.images=plot"),
+        ({"prompt": "Q", "file_name": "0001.JPG"}, "data.columns.images=file_name"),
+        ({"prompt": "Q", "photo": RED_URL}, "data.columns.images=photo"),
         ({"prompt": "Q", "image_1": RED, "image_2": None}, "data.columns.images=image_1,image_2"),
         ({"prompt": "Q", "image": RED, "image_2": BLUE}, "data.columns.images=image,image_2"),
         (
@@ -156,6 +162,26 @@ def test_a_bad_row_is_refused_with_its_place(row, cause):
     with pytest.raises(InputError, match=r"^data\.train: row 71: ") as caught:
         read([*[fine] * 70, row, *[fine] * 70])
     assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "prompt"),
+    [
+        ({"prompt": "Q", "board": RED}, {"images": ["board"]}, "[red]Q"),
+        ({"prompt": "Q", "board": RED}, {"ignore": ["board"]}, "Q"),
+        ({"prompt": "Q", "image": RED, "mask": BLUE}, {}, "[red]Q"),
+        ({"prompt": "Q", "answer": "a.png", "file_name": "a.py", "blob": b"abc"}, {}, "Q"),
+        ({"prompt": "Is <image> a tag of SVG?"}, {}, "Is <image> a tag of SVG?"),
+    ],
+)
+def test_a_row_that_loses_no_image_is_read(row, columns, prompt):
+    [example] = read([row], columns=columns)
+    assert shown(example) == prompt and example.columns.keys() == row.keys()
+
+
+def test_an_environment_may_show_any_columns_image():
+    [example] = data.load([{"prompt": "Q", "board": RED}], "data.train", needs_prompt=False)
+    assert example.columns["board"] == RED
 
 
 def test_an_environments_row_without_a_prompt_keeps_its_image_column():

@@ -16,7 +16,7 @@ from covey.config.sections import ColumnSettings, DataSettings
 from covey.data import choices
 from covey.data.content import MEDIA, Content, image_part, split_leading_images
 from covey.data.messages import as_messages, has_prompt, has_system, last_question
-from covey.data.row_images import MARKER, image_cells, images_override
+from covey.data.row_images import MARKER, image_cells, images_override, stray_image_columns
 from covey.data.rows import (
     ABSENT,
     BadRow,
@@ -202,11 +202,16 @@ def add_context_and_choices(examples: Sequence[Example], fields: Collection[str]
         message["content"] = joined([images, joined(filter(None, parts), "\n\n")])
 
 
-def refuse_media(examples: Sequence[Example]) -> None:
-    """Refuse a row whose question comes with a sound, a video, or an image that is not shown."""
+def refuse_media(examples: Sequence[Example], *, in_env: bool) -> None:
+    """Refuse a row whose question comes with a sound, a video, or an image that is not shown.
+
+    If the prompt has no image, and no environment could show one, any column's image counts.
+    """
     for example in examples:
         names = _media_columns(tuple(example.columns))
         unseen = [name for name in names if _is_unseen_media(example, name)]
+        if not (unseen or in_env) and (stray := stray_image_columns(example)):
+            names = unseen = [name for name in stray if name not in _chosen_columns(example)]
         if not (unseen and has_prompt(example.messages)):
             continue
         if any(kind in normalize_name(unseen[0]) for kind in ("audio", "video")):

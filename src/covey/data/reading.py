@@ -136,7 +136,7 @@ def _build_prompts(
         prompts.apply_templates(found, settings)
     with _errors_about(key):
         place_images(found)
-        prompts.refuse_media(found)
+        prompts.refuse_media(found, in_env=not needs_prompt)
         if needs_prompt:  # Otherwise an environment decides what the model sees.
             prompts.refuse_unseen(found, settings.columns, fields)
     return found

@@ -4,6 +4,7 @@
 example. `place_images` then puts those of the image columns into the finished prompt.
 """
 
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,7 +33,15 @@ from covey.data.rows import (
 )
 from covey.data.saved_episodes import CONVERSATION
 from covey.errors import BadImage, InputError
-from covey.images import Image, as_image, images_in, is_pil_image, is_web_url, joined
+from covey.images import (
+    Image,
+    as_image,
+    images_in,
+    is_encoded_image,
+    is_pil_image,
+    is_web_url,
+    joined,
+)
 from covey.runtime.credentials import masked
 from covey.runtime.machine import usable_cpus
 from covey.types import Example, Message
@@ -40,6 +49,12 @@ from covey.types import Example, Message
 MARKER = "<image>"
 """The place of an image in a prompt's text, as LLaVA, verl and ms-swift write it."""
 _USUAL_NAMES = ("images", "image")
+_OTHER_NAME = re.compile(
+    r"(pic(ture)?|photo|fig(ure)?|diagram|chart|screenshot|file_?name)s?(_(path|file|url)s?|_?\d+)?",
+    re.IGNORECASE,
+)
+"""The names of other columns in which a text may stand for an image."""
+_FILE_NAME = re.compile(r"\.(jpe?g|png|webp|avif|gif|bmp|tiff?|ppm)$", re.IGNORECASE)
 _ROWS_AHEAD = 64
 _BYTES_IN_MEMORY = 1 << 28
 
@@ -184,12 +199,35 @@ def column_images(example: Example) -> list[Image]:
     return [value for value in values if isinstance(value, Image)]
 
 
-def place_images(examples: Iterable[Example]) -> None:
-    """Put the images of each example's image columns into its prompt, in place."""
+def stray_image_columns(example: Example) -> list[str]:
+    """The columns that hold an image, under whatever name, if the example's prompt has none."""
+    names = [name for name, cell in example.columns.items() if _holds_image(str(name), cell)]
+    return [] if names and images_in(example.messages) else names
+
+
+def _holds_image(name: str, cell: Any) -> bool:
+    """Whether a cell that `ImageReader` has left alone is an image, or a list of them."""
+    if isinstance(cell, list) and cell:
+        cell = cell[0]
+    if isinstance(cell, str):
+        is_named = _OTHER_NAME.fullmatch(name) is not None
+        return is_named and (_FILE_NAME.search(cell) is not None or is_encoded_image(cell))
+    if isinstance(cell, dict) and "bytes" in cell:
+        return is_encoded_image(cell["bytes"]) or bool(_FILE_NAME.search(str(cell.get("path"))))
+    return is_pil_image(cell) or is_encoded_image(cell)
+
+
+def place_images(examples: Sequence[Example]) -> None:
+    """Put the images of each example's image columns into its prompt, in place.
+
+    If any row has such images, a `MARKER` in a row with none means that its image is missing.
+    """
+    if not any(map(column_images, examples)):
+        return
     for example in examples:
         try:
-            if (images := column_images(example)) and has_prompt(example.messages):
-                example.messages[:] = _with_images(example.messages, images)
+            if has_prompt(example.messages):
+                example.messages[:] = _with_images(example.messages, column_images(example))
         except BadRow as cause:
             raise InputError(f"{example.source}: {cause}") from None
 
@@ -208,6 +246,8 @@ def _with_images(messages: Sequence[Message], images: Sequence[Image]) -> list[M
         i for i, each in enumerate(messages) if each["role"] not in (*SYSTEM_ROLES, "assistant")
     ]
     markers = sum(messages[index]["content"].count(MARKER) for index in asked)
+    if not (images or markers):
+        return list(messages)
     if not asked or markers not in (0, len(images)):
         raise BadRow(_mismatch(markers, MARKER, len(images)))
     placed, remaining = list(messages), iter(images)
