@@ -18,3 +18,4 @@ def test_the_keys_that_stages_take_again_are_listed_once():
     page = render()
     assert page.count("| `group_size` |") == page.count("| `preset` |") == 1
     assert "## `stages`" in page and "## `stages.optimizer`" in page
+    assert all(f"## `{name}`" in page for name in ("data", "rollout", "algorithm"))

@@ -72,7 +72,8 @@ def _section_lines(table: SettingType, key: str, listed: set[type]) -> Iterator[
         if expected.types != [expected.section]:
             yield _row(name, field, expected)
     yield ""
-    for name in table.fields:
+    # Stages come last, so that the sections which they repeat are listed under their own names.
+    for name in sorted(table.fields, key=lambda name: name == "stages"):
         expected = table.field(name)
         inner = expected if expected.section else expected.item
         yield from _section_lines(inner, f"{key}.{name}".removeprefix("."), listed)
