@@ -99,6 +99,15 @@ def test_a_damaged_saved_episode_is_refused_by_its_line(damage, cause):
     assert result.exit_code == 2 and "line 2" in result.stderr and cause in result.stderr
 
 
+def test_a_saved_episode_that_failed_earns_nothing_by_its_reply():
+    row = {"prompt": "P", "answer": 4, "completion": "4", "failure": "crash: the tool is down"}
+    saved = row | {"finish": "stop", "rewards": {"number": 0}}
+    write([saved, saved | {"failure": None}, row])  # In the last, it is a column of the user's.
+    found = lines(score("--reward", "number", "--json").stdout)
+    assert [line["reward"] for line in found] == [0, 1, 1]
+    assert [line.get("failure") for line in found] == [row["failure"], None, None]
+
+
 def test_a_file_is_never_split_into_rows_for_a_batch_function():
     Path("batch.py").write_text(
         "def judge(completions):\n    [only] = completions\n    return [1]\n"

@@ -42,7 +42,8 @@ def score_file(
     if as_json:
         for episode in episodes:
             line = {"reward": episode.reward, "rewards": episode.rewards}
-            print(json.dumps(line | ({"errors": episode.errors} if episode.errors else {})))
+            faults = {"failure": episode.failure, "errors": episode.errors}
+            print(json.dumps(line | {key: fault for key, fault in faults.items() if fault}))
     else:
         _print_means(episodes, grader)
 
@@ -87,9 +88,10 @@ def _grade(grader: Grader, examples: Sequence[Example], episodes: Sequence[Episo
     """Grade the rows as one batch, and refuse a reward that raises for every one of them."""
     groups = [Group(e, [episode]) for e, episode in zip(examples, episodes, strict=True)]
     asyncio.run(grader.grade(groups))
+    graded = [episode for episode in episodes if not episode.failure]
     for name in grader.weights:
-        raised, _ = count_failures(episodes, name)
-        if raised == len(episodes) and not grader.has_error_score(name):
+        raised, _ = count_failures(graded, name)
+        if graded and raised == len(graded) and not grader.has_error_score(name):
             raise InputError(f"{grader.total_failure(name)}\n{advice(name)}")
 
 

@@ -17,6 +17,7 @@ from covey.types import Episode, Example, Message, Turn
 
 CONVERSATION = "episode_messages"
 """The column that `set_conversation_aside` moves a line's `messages` to."""
+_ALWAYS_SAVED = {"completion", "finish", "rewards"}
 
 
 class _SavedFields(BaseModel):
@@ -35,8 +36,10 @@ def set_conversation_aside(row: Row) -> Row:
 
 
 def restore_turns(example: Example, episode: Episode) -> Episode:
-    """The episode with any turns, conversation and `env_info` that its line has saved."""
+    """The episode with any turns, conversation, `env_info` and failure that its line has saved."""
     columns = {name: value for name, value in example.columns.items() if value is not None}
+    if columns.keys() >= _ALWAYS_SAVED and columns.get("failure"):
+        episode = replace(episode, failure=str(columns["failure"]))
     if CONVERSATION not in columns or "turns" not in columns:
         return episode
     try:
@@ -56,7 +59,7 @@ def restore_turns(example: Example, episode: Episode) -> Episode:
 
 
 def _is_saved_episode(columns: Mapping[str, Any]) -> bool:
-    if not {"messages", "completion", "finish", "rewards"} <= columns.keys():
+    if not {"messages", *_ALWAYS_SAVED} <= columns.keys():
         return False
     match columns.get("turns"):
         case [{"sampled": _}, *_]:
