@@ -148,9 +148,8 @@ class LRScheduler:
         if self._shape == "constant":
             return self._peak
         if self._shape == "inverse_sqrt":
-            return self._peak / math.sqrt(
-                1 + (self.applied - self._warmup) / INVERSE_SQRT_TIMESCALE
-            )
+            since_warmup = self.applied - self._warmup
+            return self._peak / math.sqrt(1 + since_warmup / INVERSE_SQRT_TIMESCALE)
         progress = min((self.applied - self._warmup) / max(self._total - self._warmup, 1), 1)
         if self._shape == "linear":
             return self._peak * (1 - progress)

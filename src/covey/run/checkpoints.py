@@ -45,6 +45,11 @@ class Checkpoint:
     within: bool = False
     """Whether it was saved between two updates of the next step, and so serves only to resume."""
 
+    @property
+    def run_path(self) -> Path:
+        """The folder of the run that saved it."""
+        return self.path.parent.parent
+
 
 class Position(NamedTuple):
     """The point in a run at which a checkpoint was saved. Positions sort from first to last."""

@@ -45,8 +45,7 @@ class StartFrom:
 
     def origin(self) -> dict[str, Any]:
         """The `origin` entry of the new run's record."""
-        run = self.checkpoint.path.parent.parent
-        return {"run": str(run.resolve()), "step": self.checkpoint.step}
+        return {"run": str(self.checkpoint.run_path.resolve()), "step": self.checkpoint.step}
 
     def copy_to(self, folder: Path) -> None:
         """Copy the checkpoint's files, without their modes: the old run may be read-only."""

@@ -68,7 +68,7 @@ def _warn_if_split_changed(
     settings: Settings, chat: ChatTokenizer, trained: list[Example], checkpoint: Checkpoint
 ) -> None:
     """Warn if `data.holdout` may now pick rows that the checkpoint's run trained on."""
-    record = stored.read_record(checkpoint.path.parent.parent) or {}
+    record = stored.read_record(checkpoint.run_path) or {}
     known = {stage["data_fingerprint"] for stage in (record, *record.get("later_stages", []))}
     examples, _ = components.fit_to_context(settings, chat, trained, "data.train")
     if data.fingerprint(examples) not in known:
@@ -110,7 +110,7 @@ def export(settings: Settings, checkpoint: Checkpoint, folder: Path, dtype: str 
     Returns the model's dtype, with the reason for it if it is not the obvious one.
     """
     require_empty(folder)
-    history = RunHistory.read(RunFolder(checkpoint.path.parent.parent))
+    history = RunHistory.read(RunFolder(checkpoint.run_path))
     written = "float32" if dtype == "auto" else dtype
     lora, sampled_in = settings.lora, None
     if lora.merge or not lora.rank:  # With no adapter beside them, the weights were rounded.
@@ -147,7 +147,7 @@ def require_empty(folder: Path) -> None:
 @contextmanager
 def _pinned_job(checkpoint: Checkpoint | None) -> Iterator[components.Job]:
     """A job that stays on the hub commits of the checkpoint's run."""
-    record = stored.read_record(checkpoint.path.parent.parent) if checkpoint else None
+    record = stored.read_record(checkpoint.run_path) if checkpoint else None
     with hub_commits.pinned((record or {}).get("commits", {})), components.open_job() as job:
         yield job
 
@@ -161,7 +161,7 @@ def _find_model(
     """
     if checkpoint is None:
         return components.model_source(settings), None
-    folder = RunFolder(checkpoint.path.parent.parent)
+    folder = RunFolder(checkpoint.run_path)
     if stored.is_placeholder(settings.tokenizer):
         settings = settings.model_copy(update={"tokenizer": str(folder.model_path)})
     if stored.is_placeholder(settings.model):
