@@ -40,6 +40,37 @@ def test_the_default_rate_and_schedule(overrides, lr, schedule):
     assert optimizer.betas == ((0.7, 0.99) if schedule == "inverse_sqrt" else (0.9, 0.999))
 
 
+def stored_run(folder, config, overrides):
+    """A run folder with a step done, and a record that does not say which settings were given."""
+    folder.mkdir()
+    settings = load(config, overrides).model_dump(mode="json")
+    (folder / "config.json").write_text(json.dumps(settings | {"format": 1}))
+    (folder / "metrics.jsonl").write_text('{"step": 1}\n')
+    return folder
+
+
+def test_a_recipe_that_now_leaves_the_rate_to_the_default_resumes_its_old_run(tmp_path):
+    run = stored_run(tmp_path / "run", "arithmetic", ["optimizer.lr=3e-4"])
+    optimizer = for_training("arithmetic", [f"out={run}"]).optimizer
+    assert (optimizer.lr, optimizer.schedule, optimizer.betas) == (3e-4, "constant", (0.9, 0.999))
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "betas"),
+    [
+        ([], ["optimizer.lr=1e-3"], (0.7, 0.99)),
+        (["optimizer.lr=1e-3"], [], (0.9, 0.999)),
+        ([], ["optimizer.betas=[0.5,0.9]"], (0.5, 0.9)),
+        ([], ["optimizer.name=sgd"], (0.9, 0.999)),
+        (["optimizer.name=sgd"], [], (0.7, 0.99)),
+    ],
+)
+def test_start_from_keeps_the_betas_that_its_optimizer_state_has(tmp_path, then, now, betas):
+    old = stored_run(tmp_path / "old", "arithmetic", then)
+    overrides = [f"start_from={old}@1", f"out={tmp_path / 'new'}", *now]
+    assert for_training("arithmetic", overrides).optimizer.betas == betas
+
+
 def test_the_default_rate_falls_alike_in_a_run_that_is_lengthened(tiny_model, tmp_path):
     given = runs.settings(tiny_model(), tmp_path / "run") | {"optimizer": {}}
     covey.train(**given)

@@ -139,12 +139,14 @@ def mask_credentials(settings: Settings) -> None:
 
 
 def stored_defaults(folder: Path, now: Provenance, values: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, the stored settings that a resume keeps. `values` are those set now."""
+    """By dotted key, the stored settings that a run keeps. `values` are those set now."""
     if (record := run_to_resume(folder)) is None:
-        return {}
+        return _inherited_betas(values)
     stored_values = leaves(read_run(folder).values)
     if (given_then := record.get("given")) is None:
         given_then = _not_first_defaults(stored_values)
+        if now.recipe:  # It may have set a rate then, and leave it to the default now.
+            given_then.discard("optimizer.lr")
     same_recipe = now.recipe is not None and now.recipe == record.get("recipe")
     given = {*(now.given if same_recipe else values), *given_then, "out"}
     if given & _LENGTH:
@@ -173,6 +175,20 @@ def with_stored_parts(algorithm: Algorithm, settings: Settings, stage: int) -> A
     # Unless it is given, `mismatch` follows the hardware's sampler.
     kept = {name: part for name, part in parts.items() if name != "mismatch"}
     return Algorithm.model_validate(dict(algorithm) | kept)
+
+
+def _inherited_betas(values: dict[str, Any]) -> dict[str, Any]:
+    """The betas of the run that `start_from` names, unless `values` sets its own.
+
+    AdamW corrects its moving averages by the betas and the count of updates. Under other betas,
+    the state of a short run would give steps several times too large or too small.
+    """
+    folder, _ = stored.find_run(_as_path_text(values.get("start_from"))) or (None, None)
+    if folder is None or values.keys() & {"optimizer", "optimizer.betas"}:
+        return {}
+    old = (stored.read_record(folder) or {})["optimizer"]
+    keeps_state = old["name"] == values.get("optimizer.name", "adamw") == "adamw"
+    return {"optimizer.betas": old["betas"]} if keeps_state else {}
 
 
 def _not_first_defaults(values: dict[str, Any]) -> set[str]:
