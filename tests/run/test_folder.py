@@ -186,7 +186,7 @@ def test_a_newer_format_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("override", "difference"),
     [
-        ("optimizer.lr=0.5", "optimizer.lr: was 0.0001, is 0.5"),
+        ("optimizer.lr=0.5", "optimizer.lr: was 0.0003, is 0.5"),
         ("rewards={name=number,weight=2}", "rewards[0].weight: was 1.0, is 2.0"),
         ("rewards=number,answer_format", 'rewards[1].name: was null, is "answer_format"'),
         ("algorithm.kl=0.1", "algorithm.kl: was 0.0, is 0.1"),
