@@ -296,8 +296,8 @@ def test_covey_data_names_the_images_and_its_json_reads_back(folder, tmp_path, c
 def test_covey_sample_shows_the_model_its_images(tmp_path, capsys):
     tiny_vision.save(tmp_path / "model", "smolvlm")
 
-    def sample(*files):
-        options = [f"--image={tmp_path / file}" for file in files]
+    def sample(*files, settings=()):
+        options = [*settings, *(f"--image={tmp_path / file}" for file in files)]
         with pytest.raises(SystemExit) as ended:
             main(
                 [
@@ -316,5 +316,6 @@ def test_covey_sample_shows_the_model_its_images(tmp_path, capsys):
     replies = [sample(*files) for files in ([], ["0.png"], ["1.png"], ["0.png", "1.png"])]
     assert [status for status, _, _ in replies] == [0] * 4
     assert len({text for _, text, _ in replies}) == 4
+    assert sample("0.png", settings=["data.template={image}{prompt}"])[:2] == replies[1][:2]
     status, _, error = sample("none.png")
     assert status and "--image: there is no image file" in error

@@ -13,7 +13,7 @@ from covey import data
 from covey.config import stored
 from covey.config.settings import Settings
 from covey.contracts import ADAPTER_FOLDER, Progress, Sampler
-from covey.data.prompts import apply_templates
+from covey.data.prompts import apply_templates, template_fields
 from covey.data.row_images import place_images
 from covey.engine.assembly import Engine
 from covey.errors import InputError
@@ -89,7 +89,8 @@ def sample(
     """Return `count` replies to one prompt, from the settings' model or a run's checkpoint."""
     # It asks only once.
     settings = settings.model_copy(update={"env": None, "tools": [], "agent": None})
-    columns = {"images": list(images)} if images else {}
+    column = "image" if "image" in template_fields(settings.data) else "images"
+    columns = {column: list(images)} if images else {}
     messages = [{"role": "user", "content": prompt}]
     examples = [Example("prompt", messages, columns=columns, source="PROMPT")]
     place_images(apply_templates(examples, settings.data))
