@@ -1,8 +1,9 @@
-"""Decode image files with Pillow, to the pixels that a viewer would show.
+"""Decode image files with Pillow, to the pixels that a viewer would show, and encode them.
 
 Import this module only where there is an image to decode, since text needs no Pillow.
 """
 
+import base64
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -60,7 +61,28 @@ def checked_size(data: bytes, name: str) -> tuple[int, int]:
 def format_of(data: bytes) -> str:
     """Pillow's name for a file's format."""
     with _opened(data, "the image") as picture:
-        return str(picture.format)
+        return "JPEG" if picture.format == "MPO" else str(picture.format)  # MPO is a camera's JPEG.
+
+
+def is_plain(data: bytes) -> bool:
+    """Whether every reader decodes a file alike: it is an upright, opaque RGB JPEG or PNG."""
+    with _opened(data, "the image") as picture:
+        return (
+            picture.format in ("JPEG", "PNG")
+            and picture.mode == "RGB"
+            and not {"transparency", "icc_profile"} & picture.info.keys()
+            and _orientation(picture) not in _UPRIGHT
+        )
+
+
+def data_url(data: bytes) -> str:
+    return f"data:image/{format_of(data).lower()};base64,{base64.b64encode(data).decode()}"
+
+
+def jpeg_url(picture: PIL.Image.Image, **options: Any) -> str:
+    """The data URL of a JPEG of an RGB image, under Pillow's options for that format."""
+    picture.save(file := io.BytesIO(), "JPEG", **options)
+    return data_url(file.getvalue())
 
 
 def decode(data: bytes, within: int | None) -> PIL.Image.Image:

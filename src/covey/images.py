@@ -66,6 +66,12 @@ class Image:
 
         return decode(self.read(), within)
 
+    def data_url(self) -> str:
+        """The file as a data URL, which `as_image` reads back as the same image."""
+        from covey.image_decoding import data_url
+
+        return data_url(self.read())
+
     def __repr__(self) -> str:
         return f"<image {self.size[0]}x{self.size[1]} {self.digest[:12]}>"
 

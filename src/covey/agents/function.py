@@ -19,9 +19,8 @@ from covey.agents.watchdog import Ending, watch
 from covey.config.sections import AgentSettings
 from covey.data.messages import has_prompt
 from covey.envs.calls import TIMED_OUT, EnvError, ThreadedCall, as_env_error, new_call_loop, then
-from covey.envs.content import data_url
 from covey.errors import InputError, suggest
-from covey.images import as_pil
+from covey.images import as_image, as_pil
 from covey.rewards.arguments import example_values, question
 from covey.rewards.failures import HELD_UP
 from covey.rewards.function import copied, scalar
@@ -189,7 +188,7 @@ def _sendable(message: Message) -> Message:
     if isinstance(message["content"], str):
         return message
     parts = [
-        {"type": "image_url", "image_url": {"url": data_url(part["image"])}}
+        {"type": "image_url", "image_url": {"url": as_image(part["image"]).data_url()}}
         if part["type"] == "image"
         else part
         for part in message["content"]

@@ -1,6 +1,5 @@
 """`covey data`: show the training examples as covey reads them, without loading any weights."""
 
-import base64
 import json
 import logging
 import math
@@ -161,4 +160,4 @@ def _json_value(value: object) -> str:
         return str(value)
     if isinstance(value.source, Path):
         return str(value.source)
-    return f"data:;base64,{base64.b64encode(value.read()).decode()}"
+    return value.data_url()

@@ -1,7 +1,5 @@
 """Find the images in what an environment or a tool returns, and make a message's content of it."""
 
-import base64
-import io
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -74,15 +72,6 @@ def with_images_shown(value: Any, write: Callable[[Any], str]) -> Content:
         pieces += [[image_part(image)], after]
     content: Content = joined(pieces)
     return content
-
-
-def data_url(image: Any) -> str:
-    """An image's file as a data URL, which reads back as the same image."""
-    import PIL.Image
-
-    data = as_image(image).read()
-    with PIL.Image.open(io.BytesIO(data)) as header:
-        return f"data:{header.get_format_mimetype()};base64,{base64.b64encode(data).decode()}"
 
 
 def _is_part(value: Any) -> bool:

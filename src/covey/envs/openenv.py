@@ -23,7 +23,7 @@ import httpx
 
 from covey.data.content import Content
 from covey.envs.calls import TIMED_OUT, EnvError
-from covey.envs.content import data_url, is_image, with_images_shown
+from covey.envs.content import is_image, with_images_shown
 from covey.envs.tools import DescribedTool
 from covey.envs.wrappers import checked_reward, opening, row_seed
 from covey.errors import BadImage, InputError, suggest
@@ -287,7 +287,7 @@ def _checked_url(text: str) -> httpx.URL:
 
 def _as_text(value: Any) -> str:
     """The text that a server gets for a value which JSON cannot hold."""
-    return data_url(value) if is_image(value) else str(value)
+    return as_image(value).data_url() if is_image(value) else str(value)
 
 
 def _without_metadata(fields: Json) -> Json:

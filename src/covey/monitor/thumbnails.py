@@ -1,7 +1,5 @@
 """Thumbnails of a run's images, as data URLs that the report embeds."""
 
-import base64
-import io
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -31,6 +29,7 @@ def thumbnails(links: Iterable[str], store: ImageStore) -> dict[str, str]:
 
 @lru_cache(maxsize=512)  # A run rewrites its report again and again.
 def _data_url(image: Image) -> str:
-    file = io.BytesIO()
-    image.open(within=_SIDE).save(file, "JPEG", quality=80)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    picture = image.open(within=_SIDE)  # First, since it reports that Pillow is missing.
+    from covey.image_decoding import jpeg_url
+
+    return jpeg_url(picture, quality=80)

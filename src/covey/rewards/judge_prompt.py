@@ -5,9 +5,7 @@ is escaped, so it cannot close a tag of the prompt or spell one of the judge's c
 verdict counts only after a marker that is a hash of that same text, which the text cannot contain.
 """
 
-import base64
 import html
-import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -131,10 +129,10 @@ def image_label(image: Image) -> str:
 
 def data_url(picture: Any) -> str:
     """A PIL image as a JPEG of a size that servers accept."""
+    from covey.image_decoding import jpeg_url
+
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    file = io.BytesIO()
-    picture.save(file, "JPEG", quality=95, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return jpeg_url(picture, quality=95, subsampling=0)
 
 
 def render_task(example: Example, tools: Sequence[dict[str, Any]]) -> str:

@@ -13,8 +13,6 @@ from covey.images import BadImage, Image
 from covey.runtime import files
 
 _NAME = re.compile(r"([0-9a-f]{64})\.[a-z]{3,4}\b")
-_SUFFIXES = {"JPEG": "jpg", "MPO": "jpg"}
-"""Where the usual suffix is not Pillow's name for the format. MPO is a camera's kind of JPEG."""
 
 
 class ImageStore:
@@ -73,5 +71,4 @@ def _suffix(content: bytes) -> str:
     """The suffix of a file's format, by which viewers know it."""
     from covey.image_decoding import format_of
 
-    name = format_of(content)
-    return _SUFFIXES.get(name, name.lower())
+    return format_of(content).lower().replace("jpeg", "jpg")

@@ -5,8 +5,6 @@ and writes the placeholders itself, so its prompt is checked to be the one that 
 Requests and replies are converted from and to `completions.py`'s form, which checks the rest.
 """
 
-import base64
-import io
 import json
 import shlex
 from collections.abc import Sequence
@@ -167,14 +165,7 @@ def _marker(source: ModelSource) -> int:
 @lru_cache(maxsize=16)  # A group's requests follow one another.
 def _data_url(image: Image) -> str:
     """The image's own file if every reader decodes that alike, and else a PNG of how it looks."""
-    import PIL.Image
-    from PIL.ExifTags import Base
+    from covey.image_decoding import data_url, encode, is_plain
 
     content = image.read()
-    with PIL.Image.open(io.BytesIO(content)) as file:
-        kind, is_upright = file.format, file.getexif().get(Base.Orientation, 1) == 1
-        is_plain = file.mode == "RGB" and not {"transparency", "icc_profile"} & file.info.keys()
-    if not (kind in ("JPEG", "PNG") and is_upright and is_plain):
-        image.open().save(encoded := io.BytesIO(), kind := "PNG", compress_level=1)
-        content = encoded.getvalue()
-    return f"data:image/{str(kind).lower()};base64,{base64.b64encode(content).decode()}"
+    return data_url(content if is_plain(content) else encode(image.open())[0])
