@@ -71,6 +71,16 @@ def test_the_reported_reward_is_that_of_all_the_rows():
         assert statistics.mean(each[key] for _, each in steps) == pytest.approx(true, abs=0.02)
 
 
+def test_each_steps_reward_is_close_to_that_of_the_rows_whose_turn_it_was():
+    feed, random, errors = selective(), Random(0), []
+    for chances in taken(selective(enabled=False), 150, "chance", prompts=8):
+        _, metrics = step(feed, random, prompts=8)
+        if metrics["prompts/substituted"]:
+            errors.append(abs(metrics["reward"] - statistics.mean(chances)))
+    assert len(errors) > 100
+    assert max(errors) < 0.2
+
+
 def test_each_step_keeps_the_shares_of_data_balance():
     rows = [row | {"chance": 1} if row["kind"] == "b" else row for row in ROWS]
     auto, uniform = ({"balance": {"kind": "equal"}, "enabled": each} for each in (True, False))

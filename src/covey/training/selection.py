@@ -6,10 +6,11 @@ So nothing changes until a row comes round again. The substitute is from the sam
 stratum, which keeps the shares exact.
 
 Selection favours prompts of middling reward, which would distort the reported reward. So that is
-taken over the rows that kept their turns, each weighted by 1 over its chance of keeping it.
+the mean over the rows whose turns these were, and a row that gave its turn away counts with the
+reward of its last group. Weighting the other rows up has no such lag, but is far noisier.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from random import Random
 from typing import Any, NamedTuple
@@ -24,11 +25,23 @@ _LONGEST_STREAK = 2
 """Each flat group in a row halves a row's chance, this many times at most: it stays at 1/4."""
 
 
+_Rewards = list[float | None]
+"""A group's mean reward, and then its mean score from each reward function."""
+
+
+class _Flat(NamedTuple):
+    """The history of a row whose last group was flat."""
+
+    streak: int
+    """How many of its groups in a row were flat."""
+    rewards: _Rewards
+
+
 class _Turn(NamedTuple):
     row: int
     """The row that was sampled."""
-    weight: float
-    """Its weight in the reported reward, which is 0 for a substitute."""
+    passed: _Rewards | None = None
+    """If that is a substitute, the last rewards of the row whose turn it took."""
 
 
 class SelectiveFeed:
@@ -42,8 +55,7 @@ class SelectiveFeed:
         self.base = feed
         self._seed = seed
         self._enabled = enabled
-        self._streaks: dict[int, int] = {}
-        """For each row whose last group was flat, how many in a row were."""
+        self._flat: dict[int, _Flat] = {}
         self._mixed: dict[int, dict[int, None]] = {}
         """For each stratum, the rows whose last group was mixed, the longest ago first."""
         self._turns: list[_Turn] = []
@@ -64,7 +76,7 @@ class SelectiveFeed:
     def record(
         self,
         groups: Sequence[Group],
-        reward_names: Iterable[str],
+        reward_names: Collection[str],
         indices: Sequence[int] | None = None,
     ) -> Metrics:
         """Add a step's graded groups to the history, and return the metrics that selection changes.
@@ -75,29 +87,29 @@ class SelectiveFeed:
         self._turns, self._in_step = [], set()
         if not self._enabled:
             return {}
+        reported = []
         for turn, group in zip(turns, groups, strict=True):
-            self._remember(turn.row, group)
-        weights = [turn.weight for turn in turns]
-        metrics: Metrics = {"prompts/substituted": mean(weight == 0 for weight in weights)}
-        if any(weight != 1 for weight in weights):
-            metrics["reward"] = _weighted_reward(groups, weights, None)
-            for name in reward_names:
-                metrics[f"rewards/{name}/mean"] = _weighted_reward(groups, weights, name)
+            rewards = _mean_rewards(group, reward_names)
+            self._remember(turn.row, group, rewards)
+            reported.append(turn.passed or rewards)
+        metrics: Metrics = {"prompts/substituted": mean(bool(turn.passed) for turn in turns)}
+        if metrics["prompts/substituted"]:
+            keys = ["reward", *(f"rewards/{name}/mean" for name in reward_names)]
+            metrics |= zip(keys, map(mean, zip(*reported, strict=True)), strict=True)
         return metrics
 
     def state(self) -> dict[str, Any]:
         """The feed's position and the history, as they are between steps."""
         state: dict[str, Any] = self.base.state()
-        if self._streaks or self._mixed:
-            state["flat_rows"] = list(self._streaks)
-            state["flat_streaks"] = list(self._streaks.values())
+        if self._flat or self._mixed:
+            state["flat_rows"] = [(row, *flat) for row, flat in self._flat.items()]
             state["mixed_rows"] = [row for rows in self._mixed.values() for row in rows]
         return state
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.base.restore(state)
-        flat = state.get("flat_rows", ()), state.get("flat_streaks", ())
-        self._streaks, self._mixed = dict(zip(*flat, strict=True)), {}
+        self._flat = {row: _Flat(*flat) for row, *flat in state.get("flat_rows", ())}
+        self._mixed = {}
         self._turns, self._in_step = [], set()
         for row in state.get("mixed_rows", ()):
             self._substitutes(row)[row] = None
@@ -109,39 +121,30 @@ class SelectiveFeed:
         return fork
 
     def _choose(self, position: int, row: int) -> _Turn:
-        """Decide who gets a row's turn. The step's first is kept, so that it has a reward."""
-        if not (self._turns and (streak := self._streaks.get(row))):
-            return _Turn(row, 1.0)
+        """Decide who gets a row's turn. A step's first is kept, so its reward is never all old."""
+        if not (self._turns and (flat := self._flat.get(row))):
+            return _Turn(row)
+        if Random(derive(self._seed, "selection", position)).random() < 0.5**flat.streak:
+            return _Turn(row)
         free = (each for each in self._substitutes(row) if each not in self._in_step)
-        if (substitute := next(free, None)) is None:
-            return _Turn(row, 1.0)
-        chance = 0.5**streak
-        if Random(derive(self._seed, "selection", position)).random() < chance:
-            return _Turn(row, 1 / chance)
-        return _Turn(substitute, 0.0)
+        substitute = next(free, None)
+        return _Turn(row) if substitute is None else _Turn(substitute, flat.rewards)
 
-    def _remember(self, row: int, group: Group) -> None:
-        streak = self._streaks.pop(row, 0)
+    def _remember(self, row: int, group: Group, rewards: _Rewards) -> None:
+        before = self._flat.pop(row, None)
         self._substitutes(row).pop(row, None)
         kind = sampled_kind(group)
         if kind == "mixed":
             self._substitutes(row)[row] = None
         elif kind and not any(episode.failed for episode in group.episodes):
             # An outage makes a group flat too, and says nothing about its prompt.
-            self._streaks[row] = min(streak + 1, _LONGEST_STREAK)
+            streak = min(before.streak + 1, _LONGEST_STREAK) if before else 1
+            self._flat[row] = _Flat(streak, rewards)
 
     def _substitutes(self, row: int) -> dict[int, None]:
         return self._mixed.setdefault(self.base.stratum(row), {})
 
 
-def _weighted_reward(
-    groups: Sequence[Group], weights: Sequence[float], name: str | None
-) -> float | None:
-    """The weighted mean of the episodes' scores from one reward, or for None of their rewards."""
-    total = count = 0.0
-    for group, weight in zip(groups, weights, strict=True):
-        for episode in group.episodes:
-            score = episode.reward if name is None else episode.rewards.get(name)
-            if score is not None:
-                total, count = total + weight * score, count + weight
-    return total / count if count else None
+def _mean_rewards(group: Group, names: Collection[str]) -> _Rewards:
+    by_name = (mean(episode.rewards.get(name) for episode in group.episodes) for name in names)
+    return [mean(episode.reward for episode in group.episodes), *by_name]
