@@ -117,30 +117,37 @@ def lenient(completion: str, answer: str) -> float:
     return float(final_number(answer) in [final_number(completion), *map(int, stated)])
 
 
-def untrained(task: str) -> Record:
+def untrained(task: str, overrides: list[str]) -> Record:
     """The starting model with room to finish, read leniently, so that form costs it nothing."""
     config = merge(TASKS[task].config, {"model": MODEL, "rollout": {"max_tokens": 128}})
-    if "rewards" in config:
+    if "rewards" in config:  # An environment reads its replies itself.
         config["rewards"] = [{"name": lenient, "in_process": True}]
-    return {"accuracy": training.evaluate(load(config), None, Progress()).reward}
+    return {"accuracy": training.evaluate(load(config, overrides), None, Progress()).reward}
 
 
 def measure(task: str, method: str, seed: int, args: argparse.Namespace) -> Record:
     print(f"{task}, {method}, seed {seed}", flush=True)
     about = {"task": task, "method": method, "seed": seed, "hardware": results.hardware()}
+    about["options"] = _options(args)
     if method == "lenient":
-        return about | untrained(task)
-    given = {"model": MODEL, "steps": _MOST_STEPS, "seed": seed}
+        return about | untrained(task, args.overrides)
+    config = TASKS[task].config | {"model": MODEL, "steps": _MOST_STEPS}
+    given: dict[str, Any] = {"seed": seed}
     if method == "constant":
         given |= {"optimizer.lr": TASKS[task].constant_lr, "data.selection": "uniform"}
-    settings = load(TASKS[task].config, args.overrides, given)
+    settings = load(config, args.overrides, given)
     seconds = args.trl_seconds if method == "TRL" else args.seconds
     goal = {"seconds": seconds, "every": seconds / args.evaluations}
     if method == "TRL":
         run = launch.run_trl(args.trl_python, settings, goal)
     else:
         run = launch.run_covey(settings, goal)
-    return about | {"overrides": args.overrides, "goal": goal, "run": run}
+    return about | {"goal": goal, "run": run}
+
+
+def _options(args: argparse.Namespace) -> Record:
+    """What must be the same for all the runs in one results file."""
+    return {key: getattr(args, key) for key in ("overrides", "seconds", "evaluations")}
 
 
 def main() -> None:
@@ -152,9 +159,9 @@ def main() -> None:
     add("--methods", nargs="*", choices=methods, default=methods)
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="the defaults were tuned on 0")
     add("--seconds", type=float, default=60, help="of training, for each run")
-    add("--evaluations", type=int, default=4, help="in each run, after that at its start")
+    add("--evaluations", type=int, default=3, help="in each run, after that at its start")
     add("--trl-python", help="an interpreter that has TRL, to run it on the first task and seed")
-    add("--trl-seconds", type=float, default=300)
+    add("--trl-seconds", type=float, default=240)
     add("--jobs", type=int, default=1, help="runs at a time; set OMP_NUM_THREADS to match")
     add("--out", type=Path, default=results.FOLDER / "learning.jsonl")
     args = parser.parse_args()
@@ -163,7 +170,7 @@ def main() -> None:
     if min(args.seconds, args.trl_seconds, args.evaluations, args.jobs) <= 0:
         parser.error("times and counts must be above 0")
     earlier = results.read(args.out)
-    if any(record.get("overrides", args.overrides) != args.overrides for record in earlier):
+    if any(record["options"] != _options(args) for record in earlier):
         parser.error(f"{args.out} has runs with other settings. Name a new file with --out.")
 
     wanted = [(args.tasks[0], "TRL", args.seeds[0])] if args.trl_python else []

@@ -23,7 +23,7 @@ _MOST_POINTS = 50
 _METHODS = {
     "default": ("covey's defaults", "#0072B2"),
     "constant": ("covey, constant rate", "#E69F00"),
-    "TRL": ("TRL, with the defaults' settings", "#D55E00"),
+    "TRL": ("TRL, with the same rate and batch", "#D55E00"),
 }
 
 
@@ -41,7 +41,7 @@ def draw_learning(arranged: dict[str, dict[str, list[Curve]]], path: Path) -> No
             panel.set(title=task, xlabel="seconds of training")
             panel.grid(axis="y", color="0.9")
         panels[0].set(ylabel="held-out accuracy", ylim=(0, 1))
-        legend = panels[0].get_legend_handles_labels()
+        legend = max(panels, key=lambda each: len(each.lines)).get_legend_handles_labels()
         figure.legend(*legend, loc="outside upper center", ncols=3, frameon=False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 

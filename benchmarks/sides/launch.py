@@ -53,7 +53,8 @@ class SideFailed(SystemExit):
 
 def run_covey(settings: Settings, goal: Record | None = None) -> Record:
     """With a `goal`, train for its `seconds`, and evaluate `every` so many of them."""
-    return watch(COVEY, covey_job(settings) | {"goal": goal})
+    caches: Record | None = {} if goal else None  # With a goal, start-up is not measured.
+    return watch(COVEY, covey_job(settings) | {"goal": goal}, environment=caches)
 
 
 def run_trl(

@@ -512,7 +512,7 @@ def test_the_demonstration_holds_its_networks_out():
         {frozenset(listed_edges(example.columns)) for example in examples}
         for examples in (training_rows(data, 0), held_out_rows(data))
     )
-    assert len(held_out) > 100
+    assert len(held_out) > 40  # There are only 306 networks of one edge.
     assert not training & held_out
 
 
