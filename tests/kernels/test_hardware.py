@@ -54,18 +54,17 @@ def test_auto_is_bfloat16_only_where_the_cpu_has_it(monkeypatch, features, dtype
 
 
 @pytest.mark.parametrize(
-    ("features", "dtype", "pays"),
+    ("features", "pays"),
     [
-        ({"avx512_vnni": True}, torch.float32, True),
-        ({"avx2": True}, torch.float32, False),
-        ({"avx512_vnni": True, "avx512_bf16": True}, torch.bfloat16, True),
-        ({"avx512_vnni": True, "amx_bf16": True}, torch.bfloat16, False),
+        ({"avx512_vnni": True}, True),
+        ({"avx2": True}, False),
+        ({"avx512_vnni": True, "amx_bf16": True}, True),
     ],
 )
-def test_int8_pays_with_vnni_unless_amx_multiplies(monkeypatch, features, dtype, pays):
+def test_int8_pays_with_vnni(monkeypatch, features, pays):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
-    assert hardware.int8_pays(torch.device("cpu"), dtype) == pays
-    assert not hardware.int8_pays(torch.device("cuda"), dtype)
+    assert hardware.int8_pays(torch.device("cpu")) == pays
+    assert not hardware.int8_pays(torch.device("cuda"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")

@@ -244,14 +244,18 @@ def test_an_injected_reference_trains_but_is_not_reported(tiny_model, tmp_path, 
 
 @pytest.mark.parametrize(
     ("dtype", "pays_at_start", "expected"),
-    [("auto", True, "int8"), ("float32", True, "same"), ("auto", False, "same")],
+    [
+        ("auto", True, "int8"),
+        ("float32", True, "same"),
+        ("auto", False, "same"),
+        ("bfloat16", False, "same"),
+    ],
 )
-def test_without_bfloat16_auto_begins_in_int8_but_never_switches_to_it(
+def test_auto_begins_in_int8_but_never_switches_to_it(
     tiny_model, tmp_path, monkeypatch, dtype, pays_at_start, expected
 ):
     if not kernels.choose(torch.device("cpu"), torch.float32).fast_int8:
         pytest.skip("needs a CPU with AVX2 or VNNI, and a compiler")
-    monkeypatch.setattr(hardware, "choose_dtype", lambda *_: torch.float32)
     for steps, pays in [(1, pays_at_start), (2, True)]:
         monkeypatch.setattr(hardware, "int8_pays", lambda *_, pays=pays: pays)
         run = runs.train(tiny_model(), tmp_path, steps=steps, dtype=dtype)

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import torch
-
 from covey import data
 from covey.backends.spec import capabilities
 from covey.config.algorithm import Algorithm, resolve
@@ -141,22 +139,15 @@ def sampler_precision(settings: Settings) -> str:
     # int8 does not pay on a GPU, and this process may have none to ask: a Ray driver, say.
     if settings.device == "cuda":
         return "same"
-    device = hardware.choose_device(settings.device)
-    dtype = hardware.choose_dtype(settings.dtype, device)
-    if dtype == torch.float32 and _wants_exact_float32(settings):
+    if settings.dtype == "float32" or _resumes_without_int8(settings):
         return "same"
-    pays = hardware.int8_pays(device, dtype)
+    pays = hardware.int8_pays(hardware.choose_device(settings.device))
     return "auto" if pays and settings.lora.rank and not settings.quantize else "same"
 
 
-def _wants_exact_float32(settings: Settings) -> bool:
-    """Whether float32 was asked for by name, or a resumed run did not pair it with int8 so far."""
-    if settings.dtype == "float32":
-        return True
+def _resumes_without_int8(settings: Settings) -> bool:
     engine = (run_to_resume(str(settings.out)) or {}).get("engine")
-    if not engine:
-        return False
-    return (engine.get("dtype"), engine.get("sampler_precision")) != ("float32", "int8")
+    return engine.get("sampler_precision") != "int8" if engine else False
 
 
 def _plan_stage(

@@ -37,7 +37,7 @@ class NativeKernels(Kernels):
         # The products are tuned for x86 vectors. PyTorch's can use AMX and Arm's matrix units.
         has_amx = library.dtype == torch.bfloat16 and "__AMX_BF16__" in library.macros
         self._packs = "__x86_64__" in library.macros and not has_amx
-        self.name = "native" if self._packs else "native, with PyTorch's products"
+        self.name = "native" if self._packs else "native and PyTorch"
 
     def keep_freed_memory(self) -> None:
         heap.tune(self._library, trim=True)
