@@ -32,7 +32,7 @@ _MOST_STEPS = 2000
 class Task(NamedTuple):
     config: dict[str, Any]
     constant_lr: float
-    """The better of 1e-4 and 3e-4 as a constant learning rate, on seed 0."""
+    """The better of 1e-4 and 3e-4 as a constant learning rate."""
 
 
 def _sums(train: Any, held_out: Any) -> dict[str, Any]:
@@ -54,7 +54,7 @@ _GUESSING = {
 TASKS = {
     "arithmetic": Task(_sums("arithmetic", "arithmetic:test"), 1e-4),
     "chain_sum": Task(_reasoning_gym("chain_sum", max_terms=2, max_digits=1), 3e-4),
-    "products": Task(_reasoning_gym("products", max_digits=1), 1e-4),
+    "products": Task(_reasoning_gym("products", max_digits=1), 3e-4),
     "guessing": Task(_GUESSING, 3e-4),
 }
 
@@ -158,10 +158,10 @@ def main() -> None:
     add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     add("--methods", nargs="*", choices=methods, default=methods)
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="the defaults were tuned on 0")
-    add("--seconds", type=float, default=60, help="of training, for each run")
+    add("--seconds", type=float, default=90, help="of training, for each run")
     add("--evaluations", type=int, default=3, help="in each run, after that at its start")
     add("--trl-python", help="an interpreter that has TRL, to run it on the first task and seed")
-    add("--trl-seconds", type=float, default=240)
+    add("--trl-seconds", type=float, default=360)
     add("--jobs", type=int, default=1, help="runs at a time; set OMP_NUM_THREADS to match")
     add("--out", type=Path, default=results.FOLDER / "learning.jsonl")
     args = parser.parse_args()
