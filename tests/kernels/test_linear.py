@@ -19,6 +19,11 @@ SIZES = [
 ]
 
 
+def packed(native, weight):
+    """covey's own product, even on a CPU where `native.linear` would choose PyTorch's."""
+    return PackedLinear(native._library, weight, None, int8=False)
+
+
 def adapter_matrices(inputs, spans):
     shapes = [shape for _, outputs, rank in spans for shape in [(rank, inputs), (outputs, rank)]]
     return [(torch.randn(shape) / shape[1] ** 0.5).bfloat16().float() for shape in shapes]
@@ -75,7 +80,7 @@ def test_the_reference_equals_merged_weight():
 
 def test_a_row_does_not_depend_on_the_others(native, dtype):
     spans = [(3, 90, 8)]
-    layer = native.linear(torch.randn(100, 99).to(dtype), None)
+    layer = packed(native, torch.randn(100, 99).to(dtype))
     layer = layer.with_lora(adapters(adapter_matrices(99, spans), spans))
     x = torch.randn(200, 99).to(dtype)
     x[4], x[6] = torch.nan, torch.inf
@@ -114,14 +119,14 @@ def test_a_trained_weight_gets_its_gradient(native, dtype):
 
 def test_the_unpacked_weight_is_let_go(native, dtype):
     weight = torch.randn(8, 6).to(dtype)
-    layer, reference = native.linear(weight, None), weakref.ref(weight)
+    layer, reference = packed(native, weight), weakref.ref(weight)
     del weight
     assert reference() is None
     assert layer.outputs == 8
 
 
 def test_wrong_tensors_are_refused(native, dtype):
-    layer = native.linear(torch.randn(8, 6).to(dtype), None)
+    layer = packed(native, torch.randn(8, 6).to(dtype))
     with pytest.raises(ValueError, match="shape"):
         layer(torch.zeros(2, 5, dtype=dtype))
     with pytest.raises(TypeError, match="contiguous"):
