@@ -25,7 +25,7 @@ test: $(READY) ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
 
 test-backends: $(BACKENDS_READY) .venv-openenv/.ready ## Test the other back ends, the trackers, and the report in Chromium
-	$(BIN)/python -m pytest -m backends $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m backends $(ARGS)
 
 test-vllm: $(READY) ## Test against a real vLLM: VLLM_URL=... or VLLM_PYTHON=...
 	@test -n "$(VLLM_URL)$(VLLM_PYTHON)" || { echo "Set VLLM_URL or VLLM_PYTHON." >&2; exit 2; }

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from functools import cache
@@ -16,6 +17,11 @@ os.environ.update(
     TINKER_BASE_URL="http://127.0.0.1:9",
     RAY_USAGE_STATS_ENABLED="0",
 )
+
+
+def pytest_collection_finish():
+    """Spare every later garbage collection a walk over all the imported libraries."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

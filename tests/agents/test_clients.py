@@ -62,7 +62,7 @@ def test_a_refusal_is_the_clients_usual_exception_and_is_not_sent_again():
             client.chat.completions.create(model=model, messages=messages)
         assert (refused.value.code, refused.value.param) == ("context_length_exceeded", "messages")
         with pytest.raises(openai.APIStatusError, match="413"):
-            huge = [{"role": "user", "content": "x" * 2**25}]
+            huge = [{"role": "user", "content": "x" * 2**26}]
             client.chat.completions.create(model=model, messages=huge)
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="sk-other").models.list()

@@ -322,6 +322,7 @@ def test_a_shard_needs_no_lock_but_its_own(phase, step):
 def test_a_killed_shard_resumes_batch_by_batch(phase, step, one_process, monkeypatch):
     one_process()
     step(upto="prepare")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))  # own.py imports `tests`.
     slurm = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}
     command = ["phase", "generate", "c.json", "--batch", "1"]
     killed = subprocess.run(

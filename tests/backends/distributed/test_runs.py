@@ -54,6 +54,7 @@ def test_two_ranks_and_one_group_with_a_gradient(tiny_model, tmp_path):
     """Its two episodes make an update each, so every time one rank has nothing to do."""
     case = {
         "rewards": [{"name": first_row_only, "in_process": True}],
+        "data": {"selection": "uniform"},
         "rollout": {"prompts": 7, "group_size": 2},
         "algorithm": {"preset": "reinforce", "drop_flat": True, "minibatch_size": 1},
     }

@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub
 import psutil
 import pytest
 
@@ -37,6 +38,7 @@ def test_two_learners_and_two_samplers_match_one_process_even_if_one_dies(
     tiny_model, tmp_path, caplog
 ):
     """Two steps are undisturbed. A replica is killed in the third, as its first group is graded."""
+    huggingface_hub.close_session()  # An earlier test's download may have left it connected.
     doomed = []
 
     def checksum(completion):
