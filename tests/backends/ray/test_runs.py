@@ -35,10 +35,9 @@ def assert_private():
 
 
 def test_two_learners_and_two_samplers_match_one_process_even_if_one_dies(
-    tiny_model, tmp_path, caplog
+    tiny_model, tmp_path, caplog, monkeypatch
 ):
     """Two steps are undisturbed. A replica is killed in the third, as its first group is graded."""
-    huggingface_hub.close_session()  # An earlier test's download may have left it connected.
     doomed = []
 
     def checksum(completion):
@@ -56,6 +55,9 @@ def test_two_learners_and_two_samplers_match_one_process_even_if_one_dies(
     start = support.starting_weights(model, tmp_path / "start")
     expected, handler = train(model, alone, steps=4), signal.getsignal(signal.SIGTERM)
     case = {"steps": 4, "rewards": [{"name": checksum, "in_process": True}]}
+    # On some CPUs, importing bitsandbytes asks the hub for a kernel. That is not Ray's doing.
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    huggingface_hub.close_session()
     with support.leaving_nothing():
         found = train(model, out, case, sampler=TWO, learner=TWO, callbacks=[after_step])
     for step in (2, 4):
