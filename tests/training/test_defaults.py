@@ -40,11 +40,11 @@ def test_the_default_rate_and_schedule(overrides, lr, schedule):
     assert optimizer.betas == ((0.7, 0.99) if schedule == "inverse_sqrt" else (0.9, 0.999))
 
 
-def stored_run(folder, config, overrides):
-    """A run folder with a step done, and a record that does not say which settings were given."""
+def stored_run(folder, config, overrides, **record):
+    """A run folder with a step done. By default its record does not say what was given."""
     folder.mkdir()
     settings = load(config, overrides).model_dump(mode="json")
-    (folder / "config.json").write_text(json.dumps(settings | {"format": 1}))
+    (folder / "config.json").write_text(json.dumps(settings | {"format": 1} | record))
     (folder / "metrics.jsonl").write_text('{"step": 1}\n')
     return folder
 
@@ -69,6 +69,24 @@ def test_start_from_keeps_the_betas_that_its_optimizer_state_has(tmp_path, then,
     old = stored_run(tmp_path / "old", "arithmetic", then)
     overrides = [f"start_from={old}@1", f"out={tmp_path / 'new'}", *now]
     assert for_training("arithmetic", overrides).optimizer.betas == betas
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "lr", "schedule"),
+    [
+        ([], "lora.rank=0", 1e-5, "constant"),
+        (["lora.rank=0"], "lora.rank=8", 3e-4, "inverse_sqrt"),
+        (["optimizer.schedule=cosine"], "lora.rank=0", 1e-5, "cosine"),
+        (["optimizer.lr=2e-4"], "lora.rank=0", 2e-4, "constant"),
+    ],
+)
+def test_a_copy_of_a_run_gets_the_default_rate_of_the_weights_that_it_trains(
+    tmp_path, then, now, lr, schedule
+):
+    given = [each.partition("=")[0] for each in then]
+    old = stored_run(tmp_path / "old", "arithmetic", then, given=given)
+    optimizer = for_training(old, [now, f"out={tmp_path / 'new'}"]).optimizer
+    assert (optimizer.lr, optimizer.schedule) == (lr, schedule)
 
 
 def test_the_default_rate_falls_alike_in_a_run_that_is_lengthened(tiny_model, tmp_path):

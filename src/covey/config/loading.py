@@ -46,6 +46,7 @@ def load(
     recipe = name if base.source == _recipe_source(name) else None
     if recipe:
         _drop_held_out_of_replaced_data(base, later)
+    _drop_rate_of_other_weights(config, base, later)
     given = {key for layer in (later if recipe else layers) for key in leaves(layer.values)}
     provenance = Provenance(given, recipe)
     values: dict[str, Any] = reduce(merge_layers, (layer.values for layer in layers), {})
@@ -203,3 +204,19 @@ def _drop_held_out_of_replaced_data(recipe: Layer, later: Sequence[Layer]) -> No
             "Set data.eval or data.holdout to evaluate.",
             dropped,
         )
+
+
+def _drop_rate_of_other_weights(config: Any, base: Layer, later: Sequence[Layer]) -> None:
+    """Forget the learning rate that covey chose for a run, if its copy trains other weights.
+
+    An adapter's rate is many times too high for all the weights, and theirs too low for it.
+    """
+    run = stored.find_run(os.fspath(config)) if isinstance(config, str | os.PathLike) else None
+    given = (stored.read_record(run[0]) or {}).get("given") if run else None
+    key = ("lora", "rank")
+    ranks = [lookup(layer.values, key) for layer in (base, *later) if layer.has(key)]
+    if given is None or "optimizer.lr" in given or bool(ranks[0]) == bool(ranks[-1]):
+        return
+    for name in ("lr", "schedule", "betas"):
+        if f"optimizer.{name}" not in given:
+            del base.values["optimizer"][name]
