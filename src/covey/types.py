@@ -279,6 +279,8 @@ class Episode:
     """
     branch_messages: list[list[Message]] = field(default_factory=list)
     """Each branch's whole conversation, if there are several. `messages` is the last reply's."""
+    first_request: list[Message] = field(default_factory=list)
+    """The messages that an agent first sent, which it may have dropped from `messages` since."""
     last_turn: int = -1
     """The index in `turns` of the last reply, which may be in any branch."""
     trl: TrlRollout | None = None
@@ -291,6 +293,15 @@ class Episode:
         """The sum of the environment's rewards, or the agent's reward. None if there is none."""
         given = [turn.reward for turn in self.turns if turn.reward is not None]
         return sum(given) if given else None
+
+    @property
+    def opening(self) -> list[Message]:
+        """The messages before the policy's first reply, if there is an environment or an agent."""
+        if self.first_request or not self.turns:
+            return self.first_request or self.messages
+        # The prompt may hold worked examples with assistant messages, so this counts from the end.
+        said = [index for index, each in enumerate(self.messages) if each["role"] == "assistant"]
+        return self.messages[: said[-len(self.turns) :][0]]
 
     @property
     def unfinished(self) -> bool:

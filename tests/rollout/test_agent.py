@@ -8,7 +8,7 @@ import pytest
 
 from covey.agents import AgentResult, ChatRequest, RequestError
 from covey.envs import EnvError
-from covey.rewards.arguments import _reply_ids
+from covey.rewards.arguments import _prompt, _reply_ids
 from covey.rollout.transcript import Transcript
 from covey.runtime.notices import warning_once
 from tests.envs.playing import (
@@ -154,6 +154,17 @@ def test_rewards_see_the_reply_that_came_last_whichever_branch_it_is_in():
         replies[-1].message["content"],
         replies[-1].token_ids,
     )
+
+
+def test_a_row_without_a_prompt_gives_rewards_the_question_of_the_first_request():
+    shot = [user("1 + 1?"), {"role": "assistant", "content": "2"}]
+
+    async def summarising(ask):
+        await ask(*shot, user("2 + 2?"))
+        await ask(*shot, user("Go"))
+
+    episode, _ = act(BySeed(), summarising)
+    assert _prompt(replace(examples()[0], messages=[]), episode) == [*shot, user("2 + 2?")]
 
 
 def test_an_episode_does_not_depend_on_the_order_in_which_requests_arrive_and_end():

@@ -50,6 +50,7 @@ def full_episode(**changes):
         "skipped": True,
         "parts": ReplyParts("4", "2 + 2", reasoned_first=True),
         "branch_starts": [3],
+        "first_request": [{"role": "user", "content": "a"}],
         "last_turn": 0,
         "images": (ImageSpan(picture(1), 0, 2),),
         "branch_messages": [[{"role": "user", "content": "a"}], [{"role": "user", "content": "b"}]],

@@ -1,7 +1,6 @@
 """What `covey train`, `eval`, `sample` and `report` print on standard output."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
 from typing import Any
 
 from rich.text import Text
@@ -140,10 +139,8 @@ def _sample_replies(evaluations: dict[str, Evaluation]) -> Iterator[Text]:
     for groups in zip(*columns, strict=False):
         example = groups[0].example
         # An environment or an agent may write the whole prompt itself.
-        episode = groups[0].episodes[0]
-        messages = episode.branch_messages[0] if episode.branch_messages else episode.messages
-        asked = takewhile(lambda message: message.get("role") != "assistant", messages)
-        question = [{"content": f"Example {example.id}"}, *(example.messages or asked)][-1]
+        asked = example.messages or groups[0].episodes[0].opening
+        question = asked[-1] if asked else {"content": f"Example {example.id}"}
         notes = "".join(f"{image!r} " for image in images_in([question])[:_SHOWN])
         text = one_line(text_of(question.get("content") or ""), _LONGEST)
         yield Text.assemble((notes, "dim"), (text, "bold"))

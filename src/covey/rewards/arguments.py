@@ -282,7 +282,7 @@ def _trl_rollout(episode: Episode) -> dict[str, Any]:
         return {}
     return {
         "environments": episode.trl.environment,
-        "prompts": episode.messages[: first_reply(episode)],
+        "prompts": episode.opening,
         "completions": episode.trl.completion,
         "completion_ids": episode.tokens[episode.mask.index(1) :],
     }
@@ -358,20 +358,10 @@ def _from_environment(episode: Episode) -> dict[str, Any]:
 
 
 def _prompt(example: Example, episode: Episode) -> list[Message]:
-    """The row's prompt, or if it has none, the messages from the environment's `reset`."""
-    if has_prompt(example.messages) or not episode.turns:
-        return example.messages
-    return episode.messages[: first_reply(episode)]
-
-
-def first_reply(episode: Episode) -> int:
-    """The index of the policy's first reply in `episode.messages`.
-
-    The prompt may hold worked examples with assistant messages, so this counts from the end. An
-    agent's last conversation may hold fewer replies than its episode has.
-    """
-    said = [index for index, each in enumerate(episode.messages) if each["role"] == "assistant"]
-    return said[-len(episode.turns) :][0]
+    """The row's prompt, or if it has none, the environment's or the agent's first messages."""
+    return (
+        example.messages if has_prompt(example.messages) or not episode.turns else episode.opening
+    )
 
 
 def _conversation(example: Example, episode: Episode) -> list[Message]:

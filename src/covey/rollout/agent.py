@@ -141,11 +141,13 @@ class AgentEpisode:
         if not exchanges:
             return self._empty.conversation((), failure)
         # Of replies that were pending together, none is later than another.
-        last = max(exchanges, key=lambda each: (each.arrivals, each.order))
+        in_time = sorted(exchanges, key=lambda each: each.arrivals)
+        first, last = in_time[0], in_time[-1]
         episode = branched_episode((each.transcript() for each in exchanges), last.transcript())
         turns = [replace(turn, reward=None) for turn in episode.turns]
         turns[-1] = replace(turns[-1], reward=result.reward, done=result.error is None)
-        return replace(episode, turns=turns, tools=list(last.tools), failure=failure)
+        asked, tools = first.tail.messages[:-1], list(last.tools)
+        return replace(episode, turns=turns, first_request=asked, tools=tools, failure=failure)
 
     def _prompt(self, request: ChatRequest) -> tuple[Transcript, _Exchange | None]:
         """A transcript of the request's prompt, and any exchange whose tokens it goes on from."""

@@ -13,7 +13,6 @@ from covey.data.messages import has_prompt, last_question
 from covey.envs import EnvError, Environment
 from covey.errors import InputError
 from covey.images import images_in, joined
-from covey.rewards.arguments import first_reply
 from covey.rollout import references
 from covey.rollout.agent import AgentEpisode
 from covey.rollout.template import Schemas, prefill
@@ -123,7 +122,7 @@ class EpisodeGenerator:
         """
         messages = list(example.messages)
         if episode and episode.turns:
-            messages = episode.messages[: first_reply(episode)]
+            messages = list(episode.opening)
             if prefill(example.messages):
                 messages.append(example.messages[-1])
         if not has_prompt(messages):

@@ -59,6 +59,7 @@ EPISODE = Schema(
         "parts": "parts",
         "branch_starts": "branch_starts",
         "branch_messages": "branch_messages",
+        "first_request": "first_request",
         "last_turn": "last_turn",
         "images": "images",
     },
