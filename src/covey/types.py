@@ -297,11 +297,11 @@ class Episode:
     @property
     def opening(self) -> list[Message]:
         """The messages before the policy's first reply, if there is an environment or an agent."""
-        if self.first_request or not self.turns:
-            return self.first_request or self.messages
+        if self.first_request:
+            return self.first_request
         # The prompt may hold worked examples with assistant messages, so this counts from the end.
         said = [index for index, each in enumerate(self.messages) if each["role"] == "assistant"]
-        return self.messages[: said[-len(self.turns) :][0]]
+        return self.messages[: said[-len(self.turns) :][0]] if said else self.messages
 
     @property
     def unfinished(self) -> bool:
