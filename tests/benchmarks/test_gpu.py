@@ -19,6 +19,7 @@ from tests import tiny
 CPU = torch.device("cpu")
 
 
+@pytest.mark.backends
 def test_a_rehearsal_writes_figures_and_a_profile_though_trl_is_missing(tmp_path):
     sizes = "rollout.prompts=2 rollout.max_tokens=16 device=cpu --shapes tiny --mean-tokens 8"
     sizes = f"sampler.precision=same {sizes}"  # As on a GPU, where "auto" is never int8.

@@ -19,6 +19,8 @@ from tests import runs, tiny
 from tests.backends.vllm.stand_in import Failure, StandIn, Timeout
 from tests.backends.vllm.test_launch import until
 
+pytestmark = pytest.mark.backends
+
 SMALL = {"prompts": 2, "group_size": 2, "max_tokens": 4}
 
 NOWHERE = {"backend": "vllm", "urls": ["http://127.0.0.1:9"]}
