@@ -23,6 +23,7 @@ CPU = torch.device("cpu")
 def test_a_rehearsal_writes_figures_and_a_profile_though_trl_is_missing(tmp_path):
     sizes = "rollout.prompts=2 rollout.max_tokens=16 device=cpu --shapes tiny --mean-tokens 8"
     sizes = f"sampler.precision=same {sizes}"  # As on a GPU, where "auto" is never int8.
+    sizes += " --deadline 86400"  # It counts from the start of the process, here pytest's.
     with pytest.raises(SystemExit, match=r"unfinished: TRL on tiny\.$"):
         gpu.main([*sizes.split(), "--trl-python", "false", "--out", str(tmp_path)])
     [record] = results.read(tmp_path / "gpu.jsonl")

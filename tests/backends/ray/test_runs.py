@@ -6,7 +6,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import huggingface_hub
 import psutil
 import pytest
 
@@ -21,8 +20,9 @@ pytestmark = pytest.mark.backends
 TWO = {"backend": "ray", "workers": 2}
 
 
-def assert_private():
-    """What the real processes were started with, and where they are connected."""
+def assert_private(earlier):
+    """What the real processes were started with, and where they have connected since `earlier`."""
+    inherited = {(connection.laddr, connection.raddr) for connection in earlier}
     [raylet] = support.started("raylet/raylet")
     seen = raylet.environ()
     assert Path(seen["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
@@ -30,8 +30,9 @@ def assert_private():
     for process in (psutil.Process(), *support.started("")):
         with suppress(psutil.NoSuchProcess):
             for connection in process.net_connections("tcp"):
-                ip = connection.laddr.ip.removeprefix("::ffff:")
-                assert ip in ("127.0.0.1", "::1"), (process.cmdline(), connection)
+                if (connection.laddr, connection.raddr) not in inherited:
+                    ip = connection.laddr.ip.removeprefix("::ffff:")
+                    assert ip in ("127.0.0.1", "::1"), (connection, process.cmdline())
 
 
 def test_two_learners_and_two_samplers_match_one_process_even_if_one_dies(
@@ -47,7 +48,7 @@ def test_two_learners_and_two_samplers_match_one_process_even_if_one_dies(
 
     def after_step(metrics, _):
         if metrics["step"] == 2:
-            assert_private()
+            assert_private(earlier)
             assert len(support.started("ray::LearnerRank")) == 2
             doomed.append(support.started("ray::SamplerReplica")[0])
 
@@ -57,7 +58,7 @@ def test_two_learners_and_two_samplers_match_one_process_even_if_one_dies(
     case = {"steps": 4, "rewards": [{"name": checksum, "in_process": True}]}
     # On some CPUs, importing bitsandbytes asks the hub for a kernel. That is not Ray's doing.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    huggingface_hub.close_session()
+    earlier = psutil.Process().net_connections("tcp")  # Other tests' downloads leave some open.
     with support.leaving_nothing():
         found = train(model, out, case, sampler=TWO, learner=TWO, callbacks=[after_step])
     for step in (2, 4):

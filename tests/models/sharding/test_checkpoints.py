@@ -133,7 +133,8 @@ def contents(folder):
     """An export's tensors and configs by file. Sets, which PEFT writes in any order, are sorted."""
     configs = {file.name: json.loads(file.read_text()) for file in folder.glob("*.json")}
     if adapter := configs.get("adapter_config.json"):
-        adapter["target_modules"].sort()
+        for names in ("target_modules", "target_parameters"):
+            adapter[names] = sorted(adapter[names] or [])
     tensors = {file.name: load_file(file) for file in folder.glob("*.safetensors")}
     return sorted(file.name for file in folder.iterdir()), configs, tensors
 
