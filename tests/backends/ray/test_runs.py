@@ -20,19 +20,26 @@ pytestmark = pytest.mark.backends
 TWO = {"backend": "ray", "workers": 2}
 
 
+def connections():
+    """The command of each TCP connection of this process and its children, by its addresses."""
+    found = {}
+    for process in (psutil.Process(), *support.started("")):
+        with suppress(psutil.NoSuchProcess):
+            for each in process.net_connections("tcp"):
+                found[each.laddr, each.raddr] = process.cmdline()
+    return found
+
+
 def assert_private(earlier):
     """What the real processes were started with, and where they have connected since `earlier`."""
-    inherited = {(connection.laddr, connection.raddr) for connection in earlier}
     [raylet] = support.started("raylet/raylet")
     seen = raylet.environ()
     assert Path(seen["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
     assert seen["RAY_USAGE_STATS_ENABLED"] == seen["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-    for process in (psutil.Process(), *support.started("")):
-        with suppress(psutil.NoSuchProcess):
-            for connection in process.net_connections("tcp"):
-                if (connection.laddr, connection.raddr) not in inherited:
-                    ip = connection.laddr.ip.removeprefix("::ffff:")
-                    assert ip in ("127.0.0.1", "::1"), (connection, process.cmdline())
+    new = {ends: command for ends, command in connections().items() if ends not in earlier}
+    assert new
+    for (local, remote), command in new.items():
+        assert local.ip.removeprefix("::ffff:") in ("127.0.0.1", "::1"), (remote, command)
 
 
 def test_two_learners_and_two_samplers_match_one_process_even_if_one_dies(
@@ -58,7 +65,7 @@ def test_two_learners_and_two_samplers_match_one_process_even_if_one_dies(
     case = {"steps": 4, "rewards": [{"name": checksum, "in_process": True}]}
     # On some CPUs, importing bitsandbytes asks the hub for a kernel. That is not Ray's doing.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    earlier = psutil.Process().net_connections("tcp")  # Other tests' downloads leave some open.
+    earlier = connections()  # Other tests, and the ranks that they share, leave some open.
     with support.leaving_nothing():
         found = train(model, out, case, sampler=TWO, learner=TWO, callbacks=[after_step])
     for step in (2, 4):
