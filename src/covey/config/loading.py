@@ -211,11 +211,13 @@ def _drop_rate_of_other_weights(config: Any, base: Layer, later: Sequence[Layer]
 
     An adapter's rate is many times too high for all the weights, and theirs too low for it.
     """
-    run = stored.find_run(os.fspath(config)) if isinstance(config, str | os.PathLike) else None
-    given = (stored.read_record(run[0]) or {}).get("given") if run else None
     key = ("lora", "rank")
     ranks = [lookup(layer.values, key) for layer in (base, *later) if layer.has(key)]
-    if given is None or "optimizer.lr" in given or bool(ranks[0]) == bool(ranks[-1]):
+    if not ranks or bool(ranks[0]) == bool(ranks[-1]):
+        return
+    run = stored.find_run(os.fspath(config)) if isinstance(config, str | os.PathLike) else None
+    given = (stored.read_record(run[0]) or {}).get("given") if run else None
+    if given is None or "optimizer.lr" in given:
         return
     for name in ("lr", "schedule", "betas"):
         if f"optimizer.{name}" not in given:

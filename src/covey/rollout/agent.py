@@ -141,7 +141,7 @@ class AgentEpisode:
         if not exchanges:
             return self._empty.conversation((), failure)
         # Of replies that were pending together, none is later than another.
-        in_time = sorted(exchanges, key=lambda each: each.arrivals)
+        in_time = sorted(exchanges, key=lambda each: (each.arrivals, each.order))
         first, last = in_time[0], in_time[-1]
         episode = branched_episode((each.transcript() for each in exchanges), last.transcript())
         turns = [replace(turn, reward=None) for turn in episode.turns]
