@@ -110,14 +110,18 @@ def ranks(by=None):
     return sorted(found, key=lambda process: process.environ()["LOCAL_RANK"])
 
 
-def listening(by):
-    """The IP addresses on which process `by` and its descendants accept connections."""
-    found = set()
+def sockets(by=None):
+    """Each TCP socket of this process, or of `by`, and its descendants, with its owner."""
+    found = []
     for process in (psutil.Process(by), *started("", by)):
         with suppress(psutil.NoSuchProcess):
-            sockets = process.net_connections("tcp")
-            found |= {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+            found += [(each, process) for each in process.net_connections("tcp")]
     return found
+
+
+def listening(by):
+    """The IP addresses on which process `by` and its descendants accept connections."""
+    return {each.laddr.ip for each, _ in sockets(by) if each.status == psutil.CONN_LISTEN}
 
 
 def wait_until(condition):

@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -21,13 +20,8 @@ TWO = {"backend": "ray", "workers": 2}
 
 
 def connections():
-    """The command of each TCP connection of this process and its children, by its addresses."""
-    found = {}
-    for process in (psutil.Process(), *support.started("")):
-        with suppress(psutil.NoSuchProcess):
-            for each in process.net_connections("tcp"):
-                found[each.laddr, each.raddr] = process.cmdline()
-    return found
+    """The owner of each TCP connection of this process and its children, by its addresses."""
+    return {(each.laddr, each.raddr): process for each, process in support.sockets()}
 
 
 def assert_private(earlier):
@@ -36,10 +30,10 @@ def assert_private(earlier):
     seen = raylet.environ()
     assert Path(seen["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
     assert seen["RAY_USAGE_STATS_ENABLED"] == seen["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-    new = {ends: command for ends, command in connections().items() if ends not in earlier}
+    new = {ends: process for ends, process in connections().items() if ends not in earlier}
     assert new
-    for (local, remote), command in new.items():
-        assert local.ip.removeprefix("::ffff:") in ("127.0.0.1", "::1"), (remote, command)
+    for (local, remote), process in new.items():
+        assert local.ip.removeprefix("::ffff:") in ("127.0.0.1", "::1"), (remote, process.cmdline())
 
 
 def test_two_learners_and_two_samplers_match_one_process_even_if_one_dies(

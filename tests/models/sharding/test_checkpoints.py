@@ -133,8 +133,9 @@ def contents(folder):
     """An export's tensors and configs by file. Sets, which PEFT writes in any order, are sorted."""
     configs = {file.name: json.loads(file.read_text()) for file in folder.glob("*.json")}
     if adapter := configs.get("adapter_config.json"):
-        for names in ("target_modules", "target_parameters"):
-            adapter[names] = sorted(adapter[names] or [])
+        adapter["target_modules"].sort()
+        if adapter["target_parameters"]:
+            adapter["target_parameters"].sort()
     tensors = {file.name: load_file(file) for file in folder.glob("*.safetensors")}
     return sorted(file.name for file in folder.iterdir()), configs, tensors
 
