@@ -5,6 +5,9 @@ JOBS ?= 2
 # An interpreter that has TRL. The default is built when a target needs it.
 TRL_PYTHON ?= .venv-trl/bin/python
 
+# Tests start many interpreters, each of which would otherwise compile covey again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 READY := .venv/.ready
 BACKENDS_READY := .venv/.backends
