@@ -7,6 +7,7 @@ as plain dicts, before pydantic validates the result.
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -57,37 +58,37 @@ class SettingType:
     def __contains__(self, kind: Any) -> bool:
         return any((get_origin(option) or option) is kind for option in self.types)
 
-    @property
+    @cached_property
     def nullable(self) -> bool:
         return NoneType in self or Any in self
 
-    @property
+    @cached_property
     def choices(self) -> list[Any]:
         """The values of the setting's `Literal` members."""
         literals = [option for option in self.types if get_origin(option) is Literal]
         return [choice for literal in literals for choice in get_args(literal)]
 
-    @property
+    @cached_property
     def section(self) -> type[BaseModel] | None:
         """The pydantic model, if the setting is a table of settings."""
         classes = (option for option in self.types if isinstance(option, type))
         return next((option for option in classes if issubclass(option, BaseModel)), None)
 
-    @property
+    @cached_property
     def fields(self) -> dict[str, FieldInfo]:
         return self.section.model_fields if self.section else {}
 
-    @property
+    @cached_property
     def sequence(self) -> bool:
         """Whether the setting takes a list."""
         return list in self or tuple in self
 
-    @property
+    @cached_property
     def named_sources(self) -> bool:
         """Whether the setting is a table of data sources by name, as `data.eval_sets` is."""
         return dict[str, Source] in self.types
 
-    @property
+    @cached_property
     def item(self) -> "SettingType":
         """The type of each item, if the setting takes a list."""
         for option in self.types:
@@ -97,10 +98,11 @@ class SettingType:
 
     def field(self, name: str) -> "SettingType":
         """The type of one key, if the setting is a table of settings."""
-        if self.named_sources:
-            return SettingType(Any)
-        field = self.fields.get(name)
-        return SettingType(field.annotation if field else object)
+        return self._field_types.get(name) or SettingType(Any if self.named_sources else object)
+
+    @cached_property
+    def _field_types(self) -> dict[str, "SettingType"]:
+        return {name: SettingType(field.annotation) for name, field in self.fields.items()}
 
 
 def _union_members(annotation: Any) -> Iterator[Any]:

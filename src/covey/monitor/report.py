@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from datetime import datetime
+from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 from importlib.util import find_spec
@@ -246,6 +247,7 @@ def _asset(name: str) -> str:
     return (files("covey.monitor") / "page" / name).read_text(encoding="utf-8")
 
 
+@cache
 def _plotly() -> str:
     """Plotly's JavaScript, found without the slow import of its package."""
     if (spec := find_spec("plotly")) is None or spec.origin is None:
@@ -253,6 +255,7 @@ def _plotly() -> str:
     return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
 
 
+@cache
 def _csp_hash(script: str) -> str:
     """The entry that allows this script in a Content-Security-Policy."""
     return f"'sha256-{base64.b64encode(sha256(script.encode()).digest()).decode()}'"
