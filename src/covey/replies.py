@@ -77,6 +77,21 @@ def with_reply(messages: Sequence[Message], text: str) -> list[Message]:
     return [*messages, {"role": "assistant", "content": text}]
 
 
+def reply_message(text: str, parts: ReplyParts, *, read_calls: bool = True) -> Message:
+    """A reply as an assistant's message, with its reasoning and tool calls in fields of their own.
+
+    If one call is malformed, all stay in the content as the model wrote them, as they do in TRL.
+    """
+    message: Message = {"role": "assistant", "content": parts.content}
+    if parts.reasoning:
+        message["reasoning_content"] = parts.reasoning
+    if not (functions := tool_calls_of(parts)):
+        return message
+    if not read_calls or None in functions:
+        return message | {"content": _after_reasoning(text, parts.reasoning)}
+    return message | {"tool_calls": [{"type": "function", "function": each} for each in functions]}
+
+
 def split_reply(
     text: str,
     formats: Sequence[ReasoningFormat] = KNOWN_FORMATS,
@@ -110,18 +125,21 @@ def split_reasoning(text: str, formats: Sequence[ReasoningFormat] = KNOWN_FORMAT
     return ReplyParts(content, reasoning, [], reasoned_first)
 
 
-def without_reasoning(text: str) -> str:
-    """What follows a reply's reasoning, with any tool calls as they were written."""
-    markers = _first_format(text, KNOWN_FORMATS)
-    return _split_reasoning(text, markers)[1] if markers else text
-
-
 def leading_json(text: str) -> tuple[Any, int]:
     """The JSON value that the text begins with, and its length; or None and 0."""
     try:
         return json.JSONDecoder(strict=False).raw_decode(text)
     except (ValueError, RecursionError):
         return None, 0
+
+
+def _after_reasoning(text: str, reasoning: str) -> str:
+    """What follows a reply's reasoning, with any tool calls as they were written."""
+    markers = _first_format(text, KNOWN_FORMATS)
+    after = _split_reasoning(text, markers)[1] if markers else text
+    if reasoning and after in ("", text):  # A call ended it, or a marker of this model's own.
+        return text.partition(reasoning)[2].strip()
+    return after
 
 
 def _named_call(call: Any) -> dict[str, Any] | None:

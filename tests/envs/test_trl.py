@@ -128,6 +128,13 @@ def test_rewards_get_the_live_instances_and_the_whole_completion():
     )
 
 
+def test_a_malformed_call_stays_in_the_completions_content_as_in_trl():
+    broken = '<tool_call>{"name": "add"</tool_call>'
+    [episode] = play(Script(f"<think>hm</think>{broken}", "done"), ROW, env=Counter, template=AGENT)
+    expected = {"role": "assistant", "content": broken, "reasoning_content": "hm"}
+    assert episode.trl.completion[0] == expected
+
+
 def test_with_no_get_reward_a_limit_costs_nothing():
     episodes = play(call("add", by=1), ROW, env=Counter, rollout={"max_turns": 2})
     assert graded(episodes, "env") == [{"env": None}]

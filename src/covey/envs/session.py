@@ -12,7 +12,7 @@ from covey.data.messages import has_prompt, has_system
 from covey.envs.calls import Caller, EnvError, WaitBudget, then
 from covey.envs.openenv import OpenEnvServer, OpenEnvWrapper
 from covey.envs.tools import Toolbox, ToolCall, checked_call, toolbox
-from covey.envs.trl import TrlWrapper, is_trl, reply_message
+from covey.envs.trl import TrlWrapper, is_trl
 from covey.envs.wrappers import (
     GymnasiumWrapper,
     checked_messages,
@@ -22,6 +22,7 @@ from covey.envs.wrappers import (
 )
 from covey.errors import InputError, suggest
 from covey.images import as_pil
+from covey.replies import reply_message
 from covey.rewards.arguments import row_values
 from covey.rewards.function import copied
 from covey.runtime.notices import CallMonitor, warn
@@ -144,7 +145,7 @@ class Session:
         else:
             step = await self._call("step", partial(self._step, reply, parts))
         if isinstance(self._env, TrlWrapper):
-            self._completion += [reply_message(parts), *step.messages]
+            self._completion += [reply_message(reply, parts), *step.messages]
         return step
 
     async def finish(self, turns: list[Turn]) -> list[Turn]:

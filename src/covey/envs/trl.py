@@ -19,11 +19,10 @@ from covey.envs.tools import DescribedTool
 from covey.envs.wrappers import checked_messages, checked_reward
 from covey.errors import suggest
 from covey.images import joined
-from covey.replies import tool_calls_of
 from covey.rewards.function import scalar
 from covey.runtime.credentials import masked
 from covey.runtime.plugins import Parameters
-from covey.types import Example, Message, ReplyParts, Step
+from covey.types import Example, Message, Step
 
 ROUTE_COLUMN = "environment"
 """The column that chooses a row's environment from a dict of factories."""
@@ -106,16 +105,6 @@ class TrlWrapper:
         if name not in self._built:
             self._built[name] = factories[name]()
         return self._built[name]
-
-
-def reply_message(parts: ReplyParts) -> Message:
-    """A reply as TRL's reward functions get it, with its reasoning and tool calls apart."""
-    message: Message = {"role": "assistant", "content": parts.content}
-    if parts.reasoning:
-        message["reasoning_content"] = parts.reasoning
-    if calls := [call for call in tool_calls_of(parts) if call]:
-        message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-    return message
 
 
 def _first_messages(example: Example, observation: Any) -> list[Message]:

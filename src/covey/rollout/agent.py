@@ -17,7 +17,8 @@ from covey.envs import EnvError
 from covey.envs.session import report_failure
 from covey.images import keyed
 from covey.models.source import ModelSource
-from covey.rollout.chat_messages import begins_with, reply_message
+from covey.replies import reply_message
+from covey.rollout.chat_messages import begins_with, with_call_ids
 from covey.rollout.template import Schemas, prefill
 from covey.rollout.tokenization import PromptTooLong
 from covey.rollout.transcript import AddReply, ReplyOptions, Transcript, branched_episode
@@ -219,9 +220,9 @@ class AgentEpisode:
             transcript.text = _before(text, request.stop)
             content = _before(transcript.parts.content, request.stop)
             transcript.parts = replace(transcript.parts, content=content)
-        message = reply_message(
-            transcript.text, transcript.parts, has_tools=bool(request.tools), seed=seed
-        )
+        # An agent that offered no tools may have its own way to read calls.
+        message = reply_message(transcript.text, transcript.parts, read_calls=bool(request.tools))
+        message = with_call_ids(message, seed)
         transcript.messages[-1] = _after_prefill(message, request.messages)
         prompt, tokens = transcript.tokens[: -turn.sampled], transcript.tokens[-turn.sampled :]
         self._exchanges.append(
