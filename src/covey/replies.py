@@ -1,4 +1,4 @@
-"""Split a reply's text into reasoning, content and tool calls, without a tokenizer."""
+"""Split a reply into reasoning, content and tool calls, as parts or as a message's fields."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from covey.types import Episode, Message, ReplyParts
+from covey.types import Episode, Example, Message, ReplyParts
 
 
 class ReasoningFormat(NamedTuple):
@@ -90,6 +90,44 @@ def reply_message(text: str, parts: ReplyParts, *, read_calls: bool = True) -> M
     if not read_calls or None in functions:
         return message | {"content": _after_reasoning(text, parts.reasoning)}
     return message | {"tool_calls": [{"type": "function", "function": each} for each in functions]}
+
+
+def parsed_reply(message: Message, text: str, parts: ReplyParts) -> Message:
+    """The `reply_message` for a message that holds a reply's `text`, after any prefill."""
+    if parts.tool_calls or parts.content.strip() != text.strip():
+        return reply_message(text, parts)
+    return with_reasoning_apart(message)
+
+
+def parsed_messages(example: Example, episode: Episode) -> list[Message]:
+    """An episode's conversation, with each reply as it was parsed in the model's own format."""
+    messages = episode.messages or with_reply(example.messages, episode.text)
+    parsed = list(map(with_reasoning_apart, messages))
+    # The prompt may hold assistant messages too, so the replies are counted from the end.
+    said = [index for index, each in enumerate(messages) if each["role"] == "assistant"]
+    for index, reply in zip(said[-2::-1], reversed(episode.earlier_replies), strict=False):
+        parsed[index] = reply
+    # An agent's replies are parsed already, and so need not end with their text.
+    if said and (last := messages[said[-1]])["content"].endswith(episode.text):
+        parsed[said[-1]] = parsed_reply(last, episode.text, parts_of(episode))
+    return parsed
+
+
+def with_reasoning_apart(message: Message) -> Message:
+    """A message with any reasoning of the assistant's under `reasoning_content`, and only there.
+
+    Tool calls in its text stay there, since only the model's own format could read them.
+    """
+    if message["role"] != "assistant":
+        return message
+    parts = split_reasoning(message["content"])
+    reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
+    # A prefill that opened the reasoning stays at the start of an agent's content.
+    content = (parts.content or message["content"]) if reasoning else parts.content
+    apart = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    if reasoning := reasoning or parts.reasoning:
+        apart["reasoning_content"] = reasoning
+    return apart | {"content": content}
 
 
 def split_reply(

@@ -271,6 +271,11 @@ class Episode:
     """Whether the episode failed and `on_error = "skip"` leaves it unscored."""
     parts: ReplyParts | None = None
     """The last reply's reasoning, content and tool calls. None if no tokenizer has parsed it."""
+    earlier_replies: list[Message] = field(default_factory=list)
+    """In an environment, each reply before the last, with its reasoning and tool calls apart.
+
+    `messages` has only their text, which cannot be parsed without the tokenizer and the prompt.
+    """
     branch_starts: list[int] = field(default_factory=list)
     """The index in `tokens` at which each branch after the first begins.
 
@@ -279,6 +284,8 @@ class Episode:
     """
     branch_messages: list[list[Message]] = field(default_factory=list)
     """Each branch's whole conversation, if there are several. `messages` is the last reply's."""
+    branch_order: list[int] = field(default_factory=list)
+    """The indices of `branch_messages`, in the order in which the branches began."""
     first_request: list[Message] = field(default_factory=list)
     """The messages that an agent first sent, which it may have dropped from `messages` since."""
     last_turn: int = -1

@@ -87,6 +87,9 @@ def test_a_noisy_failing_reward_leaves_the_json_clean_and_torch_is_never_importe
     [
         ({"turns": [{"sampled": "many", "reward": 0}]}, "turns.0.sampled"),
         ({"last_turn": 1}, "last reply is missing"),
+        ({"branch_order": [1]}, "branch_order"),
+        ({"branch_messages": ["Q"]}, "branch_messages.0"),
+        ({"earlier_replies": [{"content": "4"}]}, "must look like"),
         ({"messages": [{"role": "user", "content": "Q"}]}, "last reply is missing"),
     ],
 )

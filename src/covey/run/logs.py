@@ -13,7 +13,7 @@ from typing import Any
 
 from covey.errors import InputError
 from covey.images import Image
-from covey.replies import parts_of, tool_calls_of
+from covey.replies import parts_of, split_reply, tool_calls_of
 from covey.run import schema
 from covey.run.image_store import ImageStore
 from covey.runtime import files
@@ -179,6 +179,7 @@ def save_completions(evaluation: Evaluation, file: Path, images: ImageStore | No
             "reward": episode.reward,
             "rewards": episode.rewards,
             **_optional_fields(episode),
+            **_regrading_fields(episode),
         }
         for name, group in evaluation.all_groups()
         for episode in group.episodes
@@ -192,13 +193,15 @@ def save_completions(evaluation: Evaluation, file: Path, images: ImageStore | No
 def _reply_parts(episode: Episode) -> Line:
     """The last reply's content, reasoning and tool calls, unless the reply is all content."""
     parts = parts_of(episode)
-    if not (parts.reasoning or parts.tool_calls) and parts.content == episode.text:
+    # A reader would otherwise take text in the generic format for a call, though none was made.
+    states_calls = bool(parts.tool_calls or split_reply(episode.text).tool_calls)
+    if not (parts.reasoning or states_calls) and parts.content == episode.text:
         return {}
     return {
         "completion_content": parts.content,
         "completion_reasoning": parts.reasoning,
         "completion_reasoned_first": parts.reasoned_first,
-        **({"completion_tool_calls": tool_calls_of(parts)} if parts.tool_calls else {}),
+        **({"completion_tool_calls": tool_calls_of(parts)} if states_calls else {}),
     }
 
 
@@ -214,6 +217,12 @@ def _optional_fields(episode: Episode) -> Line:
     }
     present = {name: value for name, value in fields.items() if value}
     return present | {"last_turn": episode.last_turn} if episode.branch_starts else present
+
+
+def _regrading_fields(episode: Episode) -> Line:
+    """What `covey score` needs besides, to show rewards a conversation as the run did."""
+    fields = {"earlier_replies": episode.earlier_replies, "branch_order": episode.branch_order}
+    return {name: value for name, value in fields.items() if value}
 
 
 def _per_token_fields(episode: Episode) -> Line:
