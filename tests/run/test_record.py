@@ -138,6 +138,23 @@ def test_a_better_recipe_does_not_either(monkeypatch):
     assert (record["optimizer"]["lr"], record["seed"]) == (0.01, 0)
 
 
+def test_nor_does_it_lengthen_a_run_that_does_not_name_its_recipe(monkeypatch):
+    monkeypatch.setattr(loading, "_RECIPES", Path("recipes"))
+    Path("recipes").mkdir()
+    given = runs.settings("model", "run", **SMALL)
+    del given["optimizer"], given["steps"], given["data"]
+    Path("recipes/sums.toml").write_text('steps = 1\ndata.train = "arithmetic"\noptimizer.lr = 0.1')
+    covey.train("sums", **given)
+    edit_json("run/config.json", given=None, recipe=None)
+    before = kept_files()
+    Path("recipes/sums.toml").write_text('steps = 2\ndata.train = "arithmetic"\nseed = 5')
+    covey.train("sums", **given)
+    assert kept_files() == before
+    Path("recipes/other.toml").write_text('data.train = "calculator"')
+    with pytest.raises(InputError, match=r"data\.train"):
+        covey.train("other", **given)
+
+
 def test_a_prompt_that_an_earlier_version_stored_in_part_is_no_change():
     data = {"system": "use key=ab now"}
     record = runs.record(train(data=data))

@@ -143,11 +143,12 @@ def stored_defaults(folder: Path, now: Provenance, values: dict[str, Any]) -> di
     if (record := run_to_resume(folder)) is None:
         return _inherited_betas(values)
     stored_values = leaves(read_run(folder).values)
-    if (given_then := record.get("given")) is None:
-        given_then = _not_first_defaults(stored_values)
-        if now.recipe:  # It may have set a rate then, and leave it to the default now.
-            given_then.discard("optimizer.lr")
     same_recipe = now.recipe is not None and now.recipe == record.get("recipe")
+    if (given_then := record.get("given")) is None:  # covey 0.1 stored neither that nor `recipe`.
+        given_then = _not_first_defaults(stored_values)
+        if same_recipe := bool(now.recipe) and _outline(values) == _outline(stored_values):
+            # The recipe may have set a rate then, and leave it to the default now.
+            given_then -= {"optimizer.lr", *values}
     given = {*(now.given if same_recipe else values), *given_then, "out"}
     if given & _LENGTH:
         given |= _LENGTH
@@ -201,6 +202,13 @@ def _not_first_defaults(values: dict[str, Any]) -> set[str]:
         for key, value in values.items()
         if key.startswith("algorithm.") or (value or None) != defaults.get(key)
     }
+
+
+def _outline(values: dict[str, Any]) -> tuple[str | None, int]:
+    """What tells one recipe from another in any version: its data's name and number of stages."""
+    source = values.get("data.train")
+    name = source.get("name") if isinstance(source, dict) else source
+    return name if isinstance(name, str) else None, len(values.get("stages") or ())
 
 
 def _as_path_text(config: Config) -> str:
