@@ -15,6 +15,7 @@ import covey
 from covey.errors import InputError
 from covey.run import RunFolder
 from covey.run.checkpoints import write_checksums
+from covey.run.start_from import incompatibilities
 from tests import runs
 from tests.engines import plain_logprobs
 from tests.run.folders import command, contents, names
@@ -206,3 +207,21 @@ def test_a_checkpoint_in_place_of_the_config_starts_a_new_run(old, tmp_path):
     objects = {"rewards": runs.settings(None, None)["rewards"], "data": {"train": runs.ROWS}}
     new = covey.train(f"{old.path}@3", out=tmp_path, steps=1, **objects)
     assert examples(new, 1) == examples(old, 4)
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "source", "fits"),
+    [
+        (0, 4, "arithmetic", False),
+        (4, 5, "arithmetic", False),
+        (4, 0.5, "arithmetic", False),
+        (4, 4, "arithmetic", True),
+        (0.2, 0.1, "arithmetic", True),
+        (4, 0, "arithmetic", True),
+        (0, 4, "calculator", True),
+    ],
+)
+def test_rows_that_were_trained_on_cannot_become_held_out(old, was, now, source, fits):
+    before = runs.record(old) | {"data": {"train": "arithmetic", "holdout": was}}
+    lines = incompatibilities(before, before | {"data": {"train": source, "holdout": now}})
+    assert [line.partition(":")[0] for line in lines] == ([] if fits else ["data.holdout"])

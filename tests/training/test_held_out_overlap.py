@@ -44,3 +44,12 @@ def test_rows_of_an_environment_that_share_only_a_prompt_stay():
     )
     games = data.load([{"prompt": "Guess.", "secret": n} for n in range(3)], "data")
     assert without_trained(settings, games[:2], games[1:]) == games[2:]
+
+
+def test_one_name_for_two_splits_is_not_the_training_data(tmp_path):
+    for split, prompts in (("train", "ab"), ("test", "bc")):
+        lines = (json.dumps(row) + "\n" for row in rows(*prompts))
+        (tmp_path / f"{split}.jsonl").write_text("".join(lines))
+    settings = load({"model": "m", "data": {"train": str(tmp_path), "eval": str(tmp_path)}})
+    trained, held_out = data.training_rows(settings.data, 0), data.held_out_rows(settings.data)
+    assert [example.id for example in without_trained(settings, trained, held_out)] == ["c"]

@@ -112,7 +112,9 @@ def without_trained(
     kept = [example for example in held_out if key(example) not in shared]
     if len(kept) == len(held_out):
         return held_out
-    if not kept or _evaluates_on_training_source(settings, name):
+    # One name can give two splits, as a folder's does, so the rows must come from one place too.
+    places = {example.source for example in held_out}.intersection(e.source for e in trained)
+    if not kept or (places and _names_training_source(settings, name)):
         if not quiet:
             _logger.warning("%s is training data, so its reward is no held-out score.", setting)
         return held_out
@@ -135,7 +137,7 @@ def _whole_row(example: Example) -> str:
     return fingerprint([example])
 
 
-def _evaluates_on_training_source(settings: Settings, name: str) -> bool:
+def _names_training_source(settings: Settings, name: str) -> bool:
     train, held_out = settings.data.train, settings.data.held_out.get(name)
     # `==` on a DataFrame gives no truth value.
     return train is held_out or (isinstance(train, str) and train == str(held_out))

@@ -87,7 +87,7 @@ class StartFrom:
 
 
 def incompatibilities(old: RunRecord, new: RunRecord) -> list[str]:
-    """A line for each change under which the old run's checkpoints would be another policy."""
+    """A line for each change under which a new run cannot begin from the old one's checkpoints."""
     before, after = _lora_settings(old), _lora_settings(new)
     keys = ["rank"]
     if before["rank"] and before["rank"] == after["rank"]:
@@ -100,7 +100,22 @@ def incompatibilities(old: RunRecord, new: RunRecord) -> list[str]:
     lines += weights_changes(old, new)
     if is_hosted(old) != is_hosted(new):
         lines.append("learner.backend: a checkpoint cannot move to or from Tinker")
+    if _holds_out_trained_rows(old, new):
+        line = change_line("data.holdout", old["data"].get("holdout", 0), new["data"]["holdout"])
+        lines.append(f"{line}, which holds out rows that it trained on. Name others in data.eval")
     return lines
+
+
+def _holds_out_trained_rows(old: RunRecord, new: RunRecord) -> bool:
+    """Whether the new run holds out more of the old run's data. Fewer rows are a subset."""
+    was, now = (record["data"].get("holdout", 0) for record in (old, new))
+    if not now or (now <= was and (now < 1) == (was < 1)):  # A share and a count do not compare.
+        return False
+    before, after = (
+        stored.anchored_source(record["data"]["train"], record.get("directory", "."))
+        for record in (old, new)
+    )
+    return bool(before == after)
 
 
 def _lora_settings(record: RunRecord) -> dict[str, Any]:
