@@ -95,3 +95,17 @@ def test_a_run_saves_its_best_step_and_every_command_takes_it(tiny_model, tmp_pa
     assert exported[0] == exported[1] != exported[2]
     new = runs.train(tiny_model(), tmp_path / "new", steps=1, start_from=best)
     assert runs.record(new)["origin"] == {"run": str(run.path), "step": 2}
+
+
+def test_rewards_with_other_weights_do_not_compete(tiny_model, tmp_path):
+    def stage(weight):
+        return {
+            "steps": 1,
+            "rewards": [{"name": runs.checksum, "in_process": True, "weight": weight}],
+        }
+
+    given = {"data": {"eval": "arithmetic"}, "eval": {"limit": 2}}
+    run = runs.train(tiny_model(), tmp_path, stages=[stage(100), stage(1)], **given)
+    first, second = runs.lines(run.path / "evals.jsonl")[1:]
+    assert first["reward"] > second["reward"]
+    assert RunFolder(tmp_path).checkpoint("best").step == 2

@@ -145,6 +145,14 @@ def test_a_card_names_a_hub_model_and_no_later_evaluation(run):
     assert "\n| 0 | " in card.text and "\n| 2 | " not in card.text
 
 
+def test_a_card_compares_no_scores_of_different_rows(run):
+    history = RunHistory.read(RunFolder(run.path))
+    start, *later = history.evaluations
+    history = replace(history, evaluations=[start | {"data": "other rows"}, *later])
+    card = model_card(history, 2, "float32")
+    assert "\n| 0 | " not in card and "\n| 2 | " in card
+
+
 def test_a_second_push_removes_old_weights_and_keeps_the_users_files(hub, run):
     assert covey_export(f"{run.path}@1", "--push", "lab/sums", "--public") == 0
     pushed = hub.repositories["lab/sums"]

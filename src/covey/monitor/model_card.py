@@ -13,7 +13,7 @@ from covey.config.sections import RewardSettings
 from covey.monitor.diagnosis import RunHistory
 from covey.monitor.symptoms import StageInfo
 from covey.rewards.registry import BUILT_IN_NAMES
-from covey.run.logs import Line
+from covey.run.logs import Line, comparison_key
 
 TAG = "covey"
 """The hub tag that marks a repository as one that covey has pushed to."""
@@ -45,13 +45,12 @@ def model_card(history: RunHistory, step: int, dtype: str) -> str:
     paragraphs += ["## Training", "\n".join(_training_table(stages))]
     if origin := history.record.get("origin"):
         paragraphs.append(
-            f"Steps up to {origin['step']} are another run's, whose settings may differ."
+            f"Its step 0 is step {origin['step']} of another run, whose settings may differ."
         )
-    # Another stage has other rewards, so only a run of one stage compares with its start.
-    shown = {0, step} if len(stages) == 1 else {step}
-    scored = [e for e in history.evaluations if e["step"] in shown and e.get("reward") is not None]
-    if scored:
-        paragraphs += ["## Held-out reward", "\n".join(_evaluation_table(scored))]
+    shown = (each for each in history.evaluations if each["step"] in (0, step))
+    if scored := [each for each in shown if each.get("reward") is not None]:
+        comparable = [each for each in scored if comparison_key(each) == comparison_key(scored[-1])]
+        paragraphs += ["## Held-out reward", "\n".join(_evaluation_table(comparable))]
     return "\n\n".join(paragraphs) + "\n"
 
 
@@ -75,6 +74,7 @@ def _stage_settings(stage: StageInfo) -> dict[str, object]:
         "Tokens in a reply, at most": settings.rollout.max_tokens,
         "Temperature": settings.rollout.temperature,
         "Learning rate": settings.optimizer.lr,
+        "Its schedule": settings.optimizer.schedule,
         "LoRA rank": settings.lora.rank or "none: all weights",
     }
 

@@ -112,8 +112,11 @@ class RunFolder:
             self._append(self.updates_path, lines)
         self._append(self.metrics_path, [{"step": step, **metrics}])
 
-    def add_evaluation(self, evaluation: Evaluation) -> None:
-        """Log an evaluation and its completions. The step must not have one already."""
+    def add_evaluation(self, evaluation: Evaluation, scoring: str | None = None) -> None:
+        """Log an evaluation and its completions. The step must not have one already.
+
+        `scoring` is the `record.scoring_digest` of the settings that it was made with.
+        """
         self.check_owner()
         completions = logs.step_file(self.completions_path, evaluation.step)
         logs.save_completions(evaluation, completions, self.images)
@@ -124,6 +127,8 @@ class RunFolder:
         }
         for name, named in evaluation.sets.items():
             line["sets"][name]["data"] = fingerprint([group.example for group in named.groups])
+        if scoring:
+            line["scoring"] = scoring
         if self.reward_version:
             line["reward_version"] = self.reward_version
         files.write_file(self.evals_path, logs.encode([*self.evaluations(), line]))

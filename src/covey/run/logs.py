@@ -121,14 +121,17 @@ def step_files(folder: Path) -> dict[int, Path]:
 
 def comparison_key(evaluation: Line) -> str:
     """An evaluation's data and rewards as text. Only scores with the same key are comparable."""
-    rewards = ", ".join(sorted(evaluation.get("rewards", ())))
-    version = evaluation.get("reward_version")
-    return f"{evaluation.get('data')}: {rewards}" + (f" (version {version})" if version else "")
+    key = f"{evaluation.get('data')}: {', '.join(sorted(evaluation.get('rewards', ())))}"
+    if scoring := evaluation.get("scoring"):
+        key += f" ({scoring})"
+    if version := evaluation.get("reward_version"):
+        key += f" (version {version})"
+    return key
 
 
 def of_set(evaluation: Line, name: str) -> Line:
     """A line of evals.jsonl, as it would be if the named held-out set were the only one."""
-    shared = {key: evaluation.get(key) for key in ("step", "reward_version")}
+    shared = {key: evaluation.get(key) for key in ("step", "scoring", "reward_version")}
     return {**shared, **evaluation["sets"][name]}
 
 

@@ -132,6 +132,22 @@ def _function_name(function: Any) -> str:
     return f"<function {getattr(function, '__name__', type(function).__name__)}>"
 
 
+def scoring_digest(settings: Settings) -> str | None:
+    """A digest of what an evaluation's score depends on, besides its rows and its rewards' names.
+
+    That is the rewards' weights and options, and the temperature. None if all are the defaults.
+    """
+    rewards = [
+        {"name": reward.name, "weight": reward.weight, "options": redact(reward.options)}
+        for reward in settings.rewards
+        if reward.weight != 1 or reward.options
+    ]
+    if not (rewards or settings.eval.temperature):
+        return None
+    parts = sorted(json.dumps(logs.plain(each), default=_function_name) for each in rewards)
+    return sha256(repr((parts, settings.eval.temperature)).encode()).hexdigest()[:16]
+
+
 def may_change(key: str) -> bool:
     """Whether a resume may change this setting, since it leaves the experiment the same."""
     return key == "steps" or bool(_MAY_CHANGE_KEY.fullmatch(key))

@@ -22,6 +22,7 @@ from covey.learning.logprobs import annotate_logprobs
 from covey.learning.update import SafePoint, StepStats, check_signals, update
 from covey.rollout.collect import generate, grade, sampling_metrics
 from covey.run import RunFolder
+from covey.run.record import scoring_digest
 from covey.runtime import signals
 from covey.runtime.event_loop import BlockingLoop
 from covey.training.batch import Batch, Timer
@@ -199,7 +200,7 @@ class PeriodicEvaluator:
         self.progress.working("evaluating")
         if (evaluation := self.evaluate(step)) is None:
             return {}
-        self.folder.add_evaluation(evaluation)
+        self.folder.add_evaluation(evaluation, scoring_digest(self.plan.at(step).settings))
         self.progress.evaluated(evaluation)
         metrics: Metrics = {}
         named = {f"eval/sets/{name}": result for name, result in evaluation.sets.items()}
