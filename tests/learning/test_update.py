@@ -290,6 +290,14 @@ def test_a_schedule_counts_updates_and_resumes(built, groups, optimizer, rates):
     assert [each.lr * 1e3 for each in learner.updates] == approx(rates)
 
 
+def test_a_lengthened_run_keeps_its_warm_up():
+    optimizer = {"lr": 1, "warmup": 0.1, "schedule": "inverse_sqrt"}
+    short, long = (stage(optimizer=optimizer, steps=steps).scheduler for steps in (10, 200))
+    short.applied = 10
+    long.restore(short.state())
+    assert long.lr == approx(1 / math.sqrt(1 + 9 / 4))
+
+
 @pytest.mark.parametrize(("fault", "what"), [("logprob", "loss"), ("gradient", "gradient")])
 def test_what_is_not_finite_never_reaches_the_weights(built, groups, fault, what, caplog):
     chosen, learner = stage(optimizer={"lr": 0.1}), built.learner

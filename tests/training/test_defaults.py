@@ -89,6 +89,12 @@ def test_a_copy_of_a_run_gets_the_default_rate_of_the_weights_that_it_trains(
     assert (optimizer.lr, optimizer.schedule) == (lr, schedule)
 
 
+def test_a_copy_inherits_what_was_given_and_not_what_was_chosen(tmp_path):
+    old = stored_run(tmp_path / "old", "arithmetic", ["steps=3"], given=["steps"])
+    copy = for_training(old, ["seed=1", f"out={tmp_path / 'new'}"])
+    assert copy.provenance.given == {"steps", "seed", "out"}
+
+
 def test_the_default_rate_falls_alike_in_a_run_that_is_lengthened(tiny_model, tmp_path):
     given = runs.settings(tiny_model(), tmp_path / "run") | {"optimizer": {}}
     covey.train(**given)

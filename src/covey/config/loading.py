@@ -46,8 +46,12 @@ def load(
     recipe = name if base.source == _recipe_source(name) else None
     if recipe:
         _drop_held_out_of_replaced_data(base, later)
-    _drop_rate_of_other_weights(config, base, later)
-    given = {key for layer in (later if recipe else layers) for key in leaves(layer.values)}
+    given = {key for layer in later for key in leaves(layer.values)}
+    if (given_to_run := _given_to_run(config)) is not None:
+        _drop_rate_of_other_weights(given_to_run, base, later)
+        given |= given_to_run
+    elif not recipe:
+        given |= leaves(base.values).keys()
     provenance = Provenance(given, recipe)
     values: dict[str, Any] = reduce(merge_layers, (layer.values for layer in layers), {})
     if values.get("out") is None:
@@ -206,18 +210,21 @@ def _drop_held_out_of_replaced_data(recipe: Layer, later: Sequence[Layer]) -> No
         )
 
 
-def _drop_rate_of_other_weights(config: Any, base: Layer, later: Sequence[Layer]) -> None:
+def _given_to_run(config: Any) -> set[str] | None:
+    """The keys that the user gave to the run that `config` names. None if that is not known."""
+    run = stored.find_run(os.fspath(config)) if isinstance(config, str | os.PathLike) else None
+    given = (stored.read_record(run[0]) or {}).get("given") if run else None
+    return None if given is None else set(given)
+
+
+def _drop_rate_of_other_weights(given: set[str], base: Layer, later: Sequence[Layer]) -> None:
     """Forget the learning rate that covey chose for a run, if its copy trains other weights.
 
     An adapter's rate is many times too high for all the weights, and theirs too low for it.
     """
     key = ("lora", "rank")
     ranks = [lookup(layer.values, key) for layer in (base, *later) if layer.has(key)]
-    if not ranks or bool(ranks[0]) == bool(ranks[-1]):
-        return
-    run = stored.find_run(os.fspath(config)) if isinstance(config, str | os.PathLike) else None
-    given = (stored.read_record(run[0]) or {}).get("given") if run else None
-    if given is None or "optimizer.lr" in given:
+    if not ranks or bool(ranks[0]) == bool(ranks[-1]) or "optimizer.lr" in given:
         return
     for name in ("lr", "schedule", "betas"):
         if f"optimizer.{name}" not in given:

@@ -104,7 +104,7 @@ class OptimizerSettings(Section):
     """The optimizer. `sgd` has no momentum."""
     lr: NonNegativeFloat = 1e-4
     """The learning rate, at its peak if there is a schedule. If it is not set, LoRA usually starts
-    at 3e-4 under `inverse_sqrt`, and with `lora.rank = 0` it is 1e-5. See
+    at 3e-4 under `inverse_sqrt`, and with `lora.rank = 0` it stays at 1e-5. See
     [the learning rate](algorithms.md#the-learning-rate)."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""

@@ -156,10 +156,12 @@ class LRScheduler:
         return self._peak * (1 + math.cos(math.pi * progress)) / 2
 
     def state(self) -> dict[str, int]:
-        return {"updates": self.applied, "failures": self.skipped_in_a_row}
+        return {"updates": self.applied, "failures": self.skipped_in_a_row, "warmup": self._warmup}
 
     def restore(self, state: Mapping[str, int]) -> None:
         self.applied, self.skipped_in_a_row = state["updates"], state["failures"]
+        if self.applied:  # A share of a lengthened run would take the rate back into its warm-up.
+            self._warmup = state.get("warmup", self._warmup)
 
 
 def updates_per_step(algorithm: Algorithm, episodes: int) -> int:

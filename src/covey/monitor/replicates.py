@@ -103,10 +103,10 @@ def _why_apart(one: RunHistory, other: RunHistory) -> str | None:
         return "their code was changed at different steps"
     if not (one.step and other.step):
         return "one of them has done no step"
-    if one.stages[0].settings.optimizer.schedule in ("linear", "cosine") and (
-        first["steps"] != second["steps"]
-    ):
-        return "their learning rates fall over different numbers of steps"
+    optimizer = one.stages[0].settings.optimizer
+    follows_length = optimizer.schedule in ("linear", "cosine") or 0 < optimizer.warmup < 1
+    if follows_length and first["steps"] != second["steps"]:
+        return "their learning rates change over different numbers of steps"
     if not _evaluated_alike(one, other):
         return "they were evaluated on other rows, or at another temperature"
     return None
