@@ -164,6 +164,7 @@ def test_mlflow_resumes_one_run_and_has_each_step_once(tiny_model, tmp_path, mlf
     assert [step for step, _ in expected] == [0, 4, 6]
     params, tags = tracked.data.params, tracked.data.tags
     assert (params["rollout.max_tokens"], params["steps"], tags["changed/steps"]) == ("3", "4", "6")
+    assert [name for name in tags if name.startswith("changed/")] == ["changed/steps"]
     assert "cut off" in tags["diagnosis/truncated"]
 
 
@@ -255,3 +256,12 @@ def test_a_missing_library_is_refused_before_the_run_begins(tiny_model, tmp_path
     with pytest.raises(covey.InputError, match=r'pip install "\.\[wandb\]"'):
         train(tiny_model(), tmp_path / "run", log={"trackers": ["wandb"]})
     assert not (tmp_path / "run").exists()
+
+
+def test_a_part_of_the_data_may_be_called_interval():
+    line = {"step": 1, "by": {"interval": {"reward": 0.5, "interval": [0.25, 0.75]}}}
+    assert trackers.scalars_of(line) == {
+        "by/interval/reward": 0.5,
+        "by/interval/interval/low": 0.25,
+        "by/interval/interval/high": 0.75,
+    }

@@ -153,7 +153,9 @@ class MLflow:
         new, changed = [], []
         for name, value in settings.items():
             key, changed_key = _mlflow_key(name), _mlflow_key(f"changed/{name}")
-            text = str(value)[:_MLFLOW_VALUE_LENGTH]
+            # A default of 60 comes back from the run's record as 60.0.
+            is_whole = isinstance(value, float) and value.is_integer()
+            text = str(int(value) if is_whole else value)[:_MLFLOW_VALUE_LENGTH]
             if key not in params:
                 new.append(Param(key, text))
             elif text != tags.get(changed_key, params[key]):
@@ -288,7 +290,7 @@ def scalars_of(line: Mapping[str, Any], prefix: str = "") -> Scalars:
 
 def _numbers(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
     for key, value in values.items():
-        if key == "interval" and value:
+        if key == "interval" and isinstance(value, list):
             value = {"low": value[0], "high": value[1]}
         if isinstance(value, Mapping):
             yield from _numbers(value, f"{prefix}{key}/")
