@@ -93,7 +93,7 @@ def test_a_lone_mixed_row_substitutes_once_a_step():
     rows = [row | {"chance": 0.5 if row["id"] == "7" else 0} for row in ROWS]
     counts = [ids.count("7") for ids in taken(selective(rows), 12)]
     assert sum(counts) > 4
-    assert max(counts) <= 2  # Its own turn may come as well.
+    assert max(counts) == 1
 
 
 def test_a_group_that_is_flat_by_failure_keeps_its_turn():

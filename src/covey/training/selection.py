@@ -66,7 +66,9 @@ class SelectiveFeed:
     def take(self, n: int) -> list[Example]:
         """Take the examples of the next `n` turns."""
         first, examples = self.base.state()["taken"], []
-        for position, row in enumerate(self.base.take_rows(n), first):
+        rows = self.base.take_rows(n)
+        self._in_step.update(rows)  # A row whose own turn is to come is no substitute.
+        for position, row in enumerate(rows, first):
             turn = self._choose(position, row)
             self._turns.append(turn)
             self._in_step.add(turn.row)
