@@ -5,6 +5,8 @@ from functools import cache
 
 import pytest
 
+from covey.runtime.garbage import no_garbage_collection
+
 # Tiny models gain nothing from threads, and lose much when the machine is busy.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # No test may reach a service, whatever the shell has set.
@@ -19,9 +21,13 @@ os.environ.update(
 )
 
 
-def pytest_collection_finish():
-    """Spare every later garbage collection a walk over all the imported libraries."""
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spare the garbage collector its walks over all the imported libraries, now and later."""
+    with no_garbage_collection():
+        collected = yield
+        gc.freeze()
+    return collected
 
 
 @pytest.fixture(scope="session", autouse=True)

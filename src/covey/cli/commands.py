@@ -15,6 +15,7 @@ from typing import Annotated, Literal
 import typer
 
 from covey.errors import InputError, missing_extra
+from covey.runtime.garbage import no_garbage_collection
 
 app = typer.Typer(
     help="Train language models by reinforcement learning from checkable rewards.",
@@ -88,7 +89,8 @@ def train(arguments: _ConfigAndOverrides = None) -> None:
         torchrun.join()
         settings = inputs.for_training(arguments or [])
         with stderr.noting_resume_point(str(settings.out)), stderr.display(console) as progress:
-            from covey import training
+            with no_garbage_collection():
+                from covey import training
 
             training.train(settings, progress)
         results.print_training(str(settings.out), progress.first, progress.last)

@@ -1,9 +1,7 @@
 """Run functions of a batch as CUDA graphs: one launch in place of hundreds."""
 
-import gc
 import os
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +11,7 @@ from torch.nn import functional
 from covey.errors import RunError
 from covey.kernels.hardware import is_out_of_memory
 from covey.kernels.transfers import staged
+from covey.runtime.garbage import no_garbage_collection
 
 _MAX_GRAPHS = 256
 """Clients of `covey serve` can ask for any number of sampling parameters, and each has a graph."""
@@ -75,7 +74,8 @@ class CudaGraphs:
             output = function(*buffers)
             current.wait_stream(self._stream)
             if self._capturable():
-                with _no_garbage_collection():
+                # Collecting an old graph calls CUDA in a way that invalidates a capture.
+                with no_garbage_collection():
                     self._graphs[key, rows] = self._capture(function, buffers)
         return output[:count]
 
@@ -98,18 +98,6 @@ class CudaGraphs:
                 f"A CUDA graph could not be captured. Set COVEY_CUDA_GRAPHS=0, and resume.\n{error}"
             ) from error
         return _Graph(inputs, graph.replay, output)
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Collecting an old graph calls CUDA in a way that invalidates a capture in progress."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def padded_size(rows: int) -> int:

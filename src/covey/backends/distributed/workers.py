@@ -13,6 +13,7 @@ from typing import Any
 from covey.backends.distributed import network
 from covey.errors import PeerError, RunError
 from covey.runtime import rpc, signals
+from covey.runtime.garbage import no_garbage_collection
 from covey.runtime.processes import python_command
 
 # After one rank has failed, the others may be waiting for it in a collective call.
@@ -50,7 +51,8 @@ async def _answer_calls(address: str, channel: Connection) -> None:
     serve = rpc.serve(channel, lambda call: host.answer(call), on_hang_up=lambda: os._exit(0))
     serving = asyncio.create_task(serve)
     await asyncio.sleep(0)  # Listen first, to notice a hang-up during the slow import of torch.
-    from covey.backends.distributed.host import Host
+    with no_garbage_collection():
+        from covey.backends.distributed.host import Host
 
     host: Host = Host(address)
     await serving
