@@ -104,6 +104,41 @@ def test_deep_greys_are_scaled_and_not_clipped(dtype, white, kind):
     assert_looks_like(saved((ramp * white / 255).astype(dtype), kind), ramp[..., None].repeat(3, 2))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "kind", "values", "greys"),
+    [
+        ("<f4", "TIFF", [-0.01, 0.4, 1.001], [0, 102, 255]),
+        ("<u2", "PPM", [0, 100, 255], [0, 0, 1]),
+        ("<u2", "PPM", [0, 100, 256], [0, 0, 1]),
+    ],
+)
+def test_deep_greys_have_one_scale_whatever_their_peak(dtype, kind, values, greys):
+    assert_looks_like(saved(np.array([values], dtype), kind), np.array([greys])[..., None])
+
+
+def test_greys_on_another_scale_are_not_shown():
+    depths = PIL.Image.new("F", (2, 2), 255)
+    for value in (depths, saved(depths, "TIFF"), as_image(depths, keep_mode=True)):
+        with pytest.raises(BadImage, match="greys from 255 to 255"):
+            as_image(value)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "RGBA", "CMYK", "I;16", "I", "F"])
+def test_an_image_for_users_code_keeps_its_values(mode):
+    mask = PIL.Image.fromarray(UPRIGHT).convert(mode)
+    mask = mask.point(lambda value: value / 255) if mode == "F" else mask
+    image = pickle.loads(pickle.dumps(as_image(mask, keep_mode=True)))
+    for given in (as_pil(image), pickle.loads(pickle.dumps(as_pil(image)))):
+        assert given.mode == mode and np.array_equal(given, mask)
+        assert as_image(given).mode == "RGB" and as_image(given).open() == as_image(mask).open()
+
+
+def test_reading_a_lazy_images_pixels_leaves_it_the_same_file():
+    image = as_image(saved(UPRIGHT, "JPEG"))
+    np.asarray(given := as_pil(image))
+    assert as_image(given) is image
+
+
 def test_every_way_to_give_one_file_is_the_same_image(tmp_path):
     data = saved(UPRIGHT)
     (path := tmp_path / "in here" / "a.png").parent.mkdir()

@@ -29,33 +29,51 @@ _UPRIGHT = {
 }
 """For each EXIF orientation, the change that turns the stored pixels upright."""
 _SIDEWAYS = (5, 6, 7, 8)
+_PNG_MODES = ("1", "L", "LA", "P", "RGBA", "I;16")
+_TIFF_MODES = ("I", "I;16B", "F", "CMYK")
 
 
 class LazyImage(PIL.Image.Image):
-    """A PIL image in RGB that is decoded when its pixels are first used."""
+    """A PIL image of a `covey.images.Image`, which is decoded when its pixels are first used."""
 
-    def __init__(self, image: Any) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
-        self._size, self._mode = image.size, "RGB"
-        self.undecoded = image
-        """The `covey.images.Image`. None once the pixels are loaded, since they may then change."""
+        self._size, self._mode = original.size, original.mode
+        self.original = original
+        self._is_decoded = False
 
     def load(self) -> Any:
-        if image := self.undecoded:
-            self.im, self.undecoded = image.open().im, None
+        if not self._is_decoded:
+            decoded = self.original.open() if self.mode == "RGB" else _stored(self.original.read())
+            self.im, self.palette, self.info = decoded.im, decoded.palette, decoded.info
+            self._is_decoded = True
         return super().load()
 
+    def is_unchanged(self) -> bool:
+        """Whether the pixels are still those of `original`."""
+        if not self._is_decoded:
+            return True
+        fresh = LazyImage(self.original)
+        fresh.load()
+        return self == fresh
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return PIL.Image.frombytes, (self.mode, self.size, self.tobytes())
+        return PIL.Image.Image, (), self.__getstate__()
 
 
-def checked_size(data: bytes, name: str) -> tuple[int, int]:
-    """A file's upright width and height. It decodes the file, which alone finds one cut short."""
+def checked_shape(data: bytes, name: str, *, keep_mode: bool) -> tuple[tuple[int, int], str]:
+    """A file's upright size, and its mode: RGB unless `keep_mode`.
+
+    It decodes the file, which alone finds one cut short.
+    """
     with _opened(data, name) as picture:
         width, height = picture.size
         picture.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
         picture.load()
-        return (height, width) if _orientation(picture) in _SIDEWAYS else (width, height)
+        if not keep_mode:
+            _check_greys(picture, name)
+        size = (height, width) if _orientation(picture) in _SIDEWAYS else (width, height)
+        return size, picture.mode if keep_mode else "RGB"
 
 
 def format_of(data: bytes) -> str:
@@ -96,14 +114,23 @@ def decode(data: bytes, within: int | None) -> PIL.Image.Image:
     return seen
 
 
-def encode(picture: PIL.Image.Image) -> tuple[bytes, tuple[int, int]]:
-    """A PNG file of a PIL image as it looks, and its width and height."""
+def encode(
+    picture: PIL.Image.Image, *, keep_mode: bool = False
+) -> tuple[bytes, tuple[int, int], str]:
+    """A lossless file of a PIL image as it looks, or else in its own mode; its size; its mode."""
     with _reporting_damage("the image"):
         _check_pixels(picture.size, "the image")
-        seen = _as_it_looks(picture)
-    file = io.BytesIO()
-    seen.save(file, "PNG", compress_level=1)
-    return file.getvalue(), seen.size
+        keeps = keep_mode and picture.mode in (*_PNG_MODES, *_TIFF_MODES)
+        saved = _upright(picture) if keeps else _as_it_looks(picture)
+    kind = "TIFF" if saved.mode in _TIFF_MODES else "PNG"
+    saved.save(file := io.BytesIO(), kind, compress_level=1)
+    return file.getvalue(), saved.size, saved.mode
+
+
+def _stored(data: bytes) -> PIL.Image.Image:
+    """A file's own values, such as a mask's labels, in its own mode."""
+    with _opened(data, "the image") as picture:
+        return _upright(picture)
 
 
 @contextmanager
@@ -148,6 +175,15 @@ def _orientation(picture: PIL.Image.Image) -> Any:
         return None
 
 
+def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """A new image in the same mode, with only the metadata that says how its values look."""
+    picture.load()
+    turn = _UPRIGHT.get(_orientation(picture))
+    upright = picture.copy() if turn is None else picture.transpose(turn)
+    upright.info = {k: v for k, v in picture.info.items() if k in ("transparency", "icc_profile")}
+    return upright
+
+
 def _as_it_looks(picture: PIL.Image.Image) -> PIL.Image.Image:
     """A new sRGB image without metadata, as a viewer shows `picture` on a white page."""
     picture.load()
@@ -167,17 +203,29 @@ def _in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
     """Scale deep greys to 8 bits. Pillow's own conversion clips them, which gives a white page."""
     if picture.mode != "F" and not picture.mode.startswith("I"):
         return picture
-    greys = picture.convert("I" if picture.mode != "F" else "F")
-    if picture.mode.startswith("I;16"):
-        white = 65535
-    else:  # These modes do not say what their range is.
-        brightest: Any = greys.getextrema()[1]
-        usual = (1, 255, 65535) if picture.mode == "F" else (255, 65535)
-        white = next((top for top in usual if brightest <= top), brightest)
+    _check_greys(picture, "the image")
+    greys, white = picture.convert("F" if picture.mode == "F" else "I"), _white(picture)
     scaled = greys.point(lambda value: value * (255 / white) + 0.5).convert("L")
     if "transparency" in picture.info:
         scaled.info["transparency"] = round(picture.info["transparency"] * 255 / white)
     return scaled
+
+
+def _white(picture: PIL.Image.Image) -> int:
+    """The value of white among deep greys. It is fixed, so that equal values always look alike."""
+    return 1 if picture.mode == "F" else 65535
+
+
+def _check_greys(picture: PIL.Image.Image, name: str) -> None:
+    """Refuse 32-bit greys on another scale. A mere overshoot, as from a filter, is clipped."""
+    if picture.mode in ("I", "F"):
+        extrema: Any = picture.getextrema()
+        (darkest, brightest), white = extrema, _white(picture)
+        if darkest < -white / 2 or brightest > white * 3 / 2:
+            raise BadImage(
+                f"{name} has greys from {darkest:g} to {brightest:g}, where 0 is black and "
+                f"{white:,} is white. Scale them, or save it with 8 bits."
+            )
 
 
 def _in_srgb(picture: PIL.Image.Image, profile: bytes | None) -> PIL.Image.Image:

@@ -15,7 +15,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from reprlib import repr as brief
@@ -29,8 +29,18 @@ if TYPE_CHECKING:
     import PIL.Image
 
 MAX_BYTES = 100_000_000
+_DATA_URL = re.compile(r"data:image/(?!svg)", re.IGNORECASE)
 _BASE64_FILE = re.compile(r"/9j/|iVBORw0KGgo|R0lGOD[dl]|UklGR.{6}XRUJQ")
 """How a JPEG, PNG, GIF or WebP file starts in base64."""
+_FILE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF.{4}WEBP|II\*\0|MM\0\*|BM.{4}\0{4}|.{4}ftypavi|P[1-6]\n\d",
+    re.DOTALL,
+)
+"""How the bytes of each format in `image_decoding.FORMATS` start."""
+
+
+class MissingImage(BadImage):
+    """No file has an image's path."""
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -42,6 +52,8 @@ class Image:
     size: tuple[int, int] = field(compare=False)
     """The width and height as the image looks, after any EXIF rotation."""
     source: Path | bytes | Callable[[], bytes] = field(compare=False)
+    mode: str = field(default="RGB", compare=False)
+    """The mode that `as_pil` gives. It is RGB for every image in a message."""
 
     def read(self) -> bytes:
         """The encoded file."""
@@ -77,7 +89,7 @@ class Image:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The process that unpickles the image may be on a machine without the file.
-        return Image, (self.digest, self.size, self.read())
+        return Image, (self.digest, self.size, self.read(), self.mode)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Image:
         return self
@@ -142,32 +154,34 @@ def moved(spans: Iterable[ImageSpan], offset: int) -> tuple[ImageSpan, ...]:
     return tuple(ImageSpan(span.image, span.start + offset, span.end + offset) for span in spans)
 
 
-def as_image(value: Any, folder: Path | None = None) -> Image:
+def as_image(value: Any, folder: Path | None = None, *, keep_mode: bool = False) -> Image:
     """Make an `Image` of a path, bytes, base64, a data URL, a PIL image or a `datasets` image.
 
     The whole file is checked, and `BadImage` says what is wrong with it. A relative path starts
-    from `folder`, or else from the working directory. No URL is fetched.
+    from `folder`, or else from the working directory. No URL is fetched. `keep_mode` is for an
+    image that only users' code reads, such as a mask, whose values RGB would lose.
     """
-    if isinstance(value, Image):
-        return value
     if is_pil_image(value):
-        return _from_pil(value)
+        value = _from_pil(value, keep_mode)
+    if isinstance(value, Image):
+        if keep_mode or value.mode == "RGB":
+            return value
+        return replace(_checked(value.read(), None, keep_mode), source=value.source)
     if isinstance(value, Mapping) and (value.get("bytes") or value.get("path")):
         value = value.get("bytes") or value["path"]
     if isinstance(value, str):
         value = _from_text(value.strip())
     if isinstance(value, os.PathLike):
-        path = _located(os.fspath(value), folder or Path())
-        return _checked(_read_file(path), path)
+        return _from_path(os.fspath(value), folder, keep_mode)
     if isinstance(value, bytes | bytearray | memoryview):
-        return _checked(bytes(value), None)
+        return _checked(bytes(value), None, keep_mode)
     raise BadImage(f"{brief(value)} is not an image. Give a path, bytes or a PIL image.")
 
 
 def as_pil(image: Image) -> PIL.Image.Image:
     """A new PIL image for users' code, which is decoded only if its pixels are used.
 
-    Until then, `as_image` turns it back into `image`.
+    Unless they are changed, `as_image` turns it back into `image`.
     """
     from covey.image_decoding import LazyImage
 
@@ -175,12 +189,15 @@ def as_pil(image: Image) -> PIL.Image.Image:
 
 
 def is_encoded_image(value: Any) -> bool:
-    """Whether a value is an image's data URL, or an image file as bytes or in base64."""
+    """Whether a value is an image's data URL, or an image file as bytes or in base64.
+
+    SVG is text.
+    """
     if isinstance(value, bytes):
-        value = base64.b64encode(value[:12]).decode()
-    if not isinstance(value, str) or " " in value:
+        return _FILE_START.match(value) is not None
+    if not isinstance(value, str) or not (_DATA_URL.match(value) or _BASE64_FILE.match(value)):
         return False
-    return value[:11].lower() == "data:image/" or _BASE64_FILE.match(value) is not None
+    return " " not in value
 
 
 def is_web_url(value: Any) -> bool:
@@ -197,13 +214,27 @@ def _require_pillow() -> None:
         raise missing_extra("An image", "images")
 
 
-def _from_pil(picture: PIL.Image.Image) -> Image:
+def _from_pil(picture: PIL.Image.Image, keep_mode: bool) -> Image:
     from covey.image_decoding import LazyImage, encode
 
-    if isinstance(picture, LazyImage) and picture.undecoded:
-        return picture.undecoded
-    data, size = encode(picture)
-    return Image(hashlib.sha256(data).hexdigest(), size, data)
+    if isinstance(picture, LazyImage) and picture.is_unchanged():
+        original: Image = picture.original
+        return original
+    data, size, mode = encode(picture, keep_mode=keep_mode)
+    return Image(hashlib.sha256(data).hexdigest(), size, data, mode)
+
+
+def _from_path(name: str, folder: Path | None, keep_mode: bool) -> Image:
+    path = located(name, folder)
+    try:
+        return _checked(_read_file(path), path, keep_mode)
+    except MissingImage as error:
+        if Path(name).is_absolute():
+            raise
+        start = "the data's folder" if folder else "the working directory"
+        raise MissingImage(
+            f"{error} A relative path starts at {start}, {(folder or Path()).absolute()}."
+        ) from None
 
 
 def _from_text(text: str) -> bytes | Path:
@@ -226,33 +257,34 @@ def _from_base64(text: bytes) -> bytes:
         raise BadImage("the image's base64 is damaged. Encode it again.") from None
 
 
-def _located(name: str, folder: Path) -> Path:
+def located(name: str, folder: Path | None) -> Path:
     """The absolute path of a file, whose name may have been written on Windows."""
-    path = (folder / os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path's may raise)
+    path = Path(folder or "", os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path's may raise)
     if "\\" in name and not os.path.exists(path):  # noqa: PTH110 (so may this)
-        return _located(name.replace("\\", "/"), folder)
+        return located(name.replace("\\", "/"), folder)
     return path
 
 
 def _read_file(path: Path) -> bytes:
     try:
         if not path.is_file():  # Reading a pipe or a device might never end.
-            raise BadImage(f"there is no image file {str(path)[:300]!r}.")
-        _check_bytes(path.stat().st_size, f"the image {path}")
+            raise MissingImage(f"there is no image file {str(path)[:300]!r}.")
+        check_bytes(path.stat().st_size, f"the image {path}")
         return path.read_bytes()
     except OSError as error:
         raise BadImage(f"cannot read the image {str(path)[:300]!r}: {error.strerror}.") from None
 
 
-def _check_bytes(count: int, name: str) -> None:
+def check_bytes(count: int, name: str) -> None:
     if count > MAX_BYTES:
         raise BadImage(f"{name} has more than {MAX_BYTES:,} bytes. Scale it down.")
 
 
-def _checked(data: bytes, path: Path | None) -> Image:
+def _checked(data: bytes, path: Path | None, keep_mode: bool) -> Image:
     _require_pillow()
-    from covey.image_decoding import checked_size
+    from covey.image_decoding import checked_shape
 
     name = f"the image {path}" if path else "the image"
-    _check_bytes(len(data), name)
-    return Image(hashlib.sha256(data).hexdigest(), checked_size(data, name), path or data)
+    check_bytes(len(data), name)
+    size, mode = checked_shape(data, name, keep_mode=keep_mode)
+    return Image(hashlib.sha256(data).hexdigest(), size, path or data, mode)

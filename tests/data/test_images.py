@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import shutil
+import zipfile
 
 import PIL.Image
 import pytest
@@ -13,7 +14,7 @@ from covey.cli import main
 from covey.config.sections import DataSettings
 from covey.data import downloads, row_images
 from covey.errors import InputError
-from covey.images import images_in
+from covey.images import as_pil, images_in
 from tests import tiny_vision
 from tests.stand_in import serving
 
@@ -96,6 +97,8 @@ def write(path, *rows):
         ({"conversations": [{"from": "human", "value": "<image>\nQ"}], "image": RED}, "[red]\nQ"),
         ({"instruction": user(BARE, text("Q")), "input": "I", "image": RED}, "[red]Q\n\nI"),
         ({"query": "Q", "history": [["A", "B"]], "image": RED}, "[red]A|B|Q"),
+        ({"prompt": user(BARE | {"index": 1}, BARE), "images": [RED, BLUE]}, "[blue][red]"),
+        ({"prompt": user(BARE | {"index": 0}, BARE | {"index": 0}), "image": RED}, "[red][red]"),
     ],
 )
 def test_each_usual_form_is_read(row, expected):
@@ -134,6 +137,39 @@ def test_images_keep_their_place_under_the_settings(row, settings, expected):
 
 
 @pytest.mark.parametrize(
+    ("prompt", "settings", "expected"),
+    [
+        ("Q", {"template": "B {b} A {a}"}, "B [blue] A [red]"),
+        ("Q", {"template": "{prompt} {a}"}, "[blue]Q [red]"),
+        ("Is <image> it?", {"template": "B {b} {prompt}"}, "B [blue] Is [red] it?"),
+        (user(text("Q"), BARE), {"template": "A {a} {prompt}"}, "A [red] Q[blue]"),
+        ("Q", {"template": "{b} <image> {prompt}"}, "[blue] [red] Q"),
+        ("Q", {"system": "Map {b}"}, "Map [blue]|[red]Q"),
+        (
+            [{"role": "system", "content": "S"}, *user(text("Q"))],
+            {"system": "{b}"},
+            "S|[red][blue]Q",
+        ),
+    ],
+)
+def test_a_field_shows_its_own_image_and_the_rest_are_placed(prompt, settings, expected):
+    row = {"prompt": prompt, "a": RED, "b": BLUE}
+    assert shown(*read([row], columns={"images": ["a", "b"]}, **settings)) == expected
+
+
+def test_a_field_without_images_is_empty_and_another_list_is_text():
+    rows = [{"prompt": "Q", "images": cell, "hints": []} for cell in ([RED], [], "[]", None)]
+    examples = read(rows, template="{images}{prompt}{hints}")
+    assert [*map(shown, examples)] == ["[red]Q[]", "Q[]", "Q[]", "Q[]"]
+
+
+@pytest.mark.parametrize("prompt", ["<image>Q", user(BARE, text("Q"))])
+def test_one_image_with_two_places_is_refused(prompt):
+    with pytest.raises(InputError, match=r"has 0 images .* besides 1"):
+        read([{"prompt": prompt, "image": RED}], template="See {image}: {prompt}")
+
+
+@pytest.mark.parametrize(
     ("row", "cause"),
     [
         ({"prompt": "Q", "image": "missing.png"}, "in 'image', there is no image file"),
@@ -149,6 +185,11 @@ def test_images_keep_their_place_under_the_settings(row, settings, expected):
         ({"prompt": "Q", "plot": {"bytes": RED, "path": None}}, "data.columns.images=plot"),
         ({"prompt": "Q", "file_name": "0001.JPG"}, "data.columns.images=file_name"),
         ({"prompt": "Q", "photo": RED_URL}, "data.columns.images=photo"),
+        ({"prompt": "Q", "board": RED_URL}, "data.columns.images=board"),
+        ({"prompt": "Q", "b64": [None, RED_URL.partition(",")[2]]}, "data.columns.images=b64"),
+        ({"prompt": "Q", "imagePath": "gone.png"}, "data.columns.images=imagePath"),
+        ({"prompt": user(BARE | {"index": 1}), "image": RED}, '"index" 1'),
+        ({"prompt": "Q", "image": RED, "mask": {"bytes": RED[:-30], "path": None}}, "in 'mask'"),
         ({"prompt": "Q", "image_1": RED, "image_2": None}, "data.columns.images=image_1,image_2"),
         ({"prompt": "Q", "image": RED, "image_2": BLUE}, "data.columns.images=image,image_2"),
         (
@@ -172,11 +213,83 @@ def test_a_bad_row_is_refused_with_its_place(row, cause):
         ({"prompt": "Q", "image": RED, "mask": BLUE}, {}, "[red]Q"),
         ({"prompt": "Q", "answer": "a.png", "file_name": "a.py", "blob": b"abc"}, {}, "Q"),
         ({"prompt": "Is <image> a tag of SVG?"}, {}, "Is <image> a tag of SVG?"),
+        ({"prompt": "Add an <image> tag", "file": "logo.png"}, {}, "Add an <image> tag"),
+        ({"prompt": "Q", "files": [{"path": "a.png", "bytes": 9}]}, {}, "Q"),
+        ({"prompt": "Q", "icon": "data:image/svg+xml,%3Csvg/%3E", "answer": RED_URL}, {}, "Q"),
+        ({"prompt": "Q", "image": {"bytes": RED[:-30], "path": None}}, {"ignore": ["image"]}, "Q"),
     ],
 )
 def test_a_row_that_loses_no_image_is_read(row, columns, prompt):
     [example] = read([row], columns=columns)
     assert shown(example) == prompt and example.columns.keys() == row.keys()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "path"), [("Q", "pictures/red.png"), ("<image>\nQ", "elsewhere/red.png")]
+)
+def test_an_images_path_is_noticed_under_any_name(folder, prompt, path):
+    with pytest.raises(InputError, match=r"data\.columns\.images=xray"):
+        read(write(folder / "a.jsonl", {"prompt": prompt, "xray": path}))
+
+
+def test_a_usual_column_is_not_lost_beside_a_chosen_one():
+    rows = [{"prompt": "Q", "photo": RED}, {"prompt": "Q", "image": BLUE}]
+    with pytest.raises(InputError, match=r"(?s)row 2: .*images=photo,image"):
+        read(rows, columns={"images": ["photo"]})
+    assert [*map(shown, read(rows, columns={"images": ["photo", "image"]}))] == [
+        "[red]Q",
+        "[blue]Q",
+    ]
+
+
+def test_an_image_is_no_context():
+    with pytest.raises(InputError, match=r"'board' holds an image.*data\.columns\.images"):
+        read([{"prompt": "Q", "board": tiny_vision.picture(0)}], columns={"context": "board"})
+
+
+@pytest.mark.parametrize(
+    "row_of",
+    [
+        lambda level: {"image": PIL.Image.new("RGB", (2, 2), (level, 0, 0))},
+        lambda level: {"prompt": "Q", "info": {"masks": [PIL.Image.new("I;16", (2, 2), level)]}},
+    ],
+)
+def test_an_environments_rows_differ_by_their_pil_images(row_of):
+    def split(*levels, **settings):
+        rows = [*map(row_of, levels)]
+        return data.split_rows(DataSettings(train=rows, **settings), 0, needs_prompt=False)
+
+    first, again, other = (data.fingerprint(split(level)[0]) for level in (1, 1, 2))
+    assert first == again != other
+    assert [*map(len, split(1, 2, 3, holdout=1))] == [2, 1]
+
+
+def test_an_image_in_a_zip_file_is_read(folder):
+    with zipfile.ZipFile(folder / "all.zip", "w") as archive:
+        archive.writestr("in/red.png", RED)
+    cell = {"bytes": None, "path": f"zip://in/red.png::{folder / 'all.zip'}"}
+    [example] = read([{"prompt": "Q", "image": cell, "mask": cell}])
+    assert shown(example) == "[red]Q" and example.columns["mask"].read() == RED
+    causes = {
+        f"zip://gone.png::{folder / 'all.zip'}": "cannot read",
+        "zip://red.png::http://127.0.0.1:9/all.zip": "not on this machine",
+    }
+    for path, cause in causes.items():
+        with pytest.raises(InputError, match=f"row 1: in 'image', .*{cause}"):
+            read([{"prompt": "Q", "image": path}])
+
+
+def test_a_missing_file_is_refused_with_where_paths_start(folder):
+    with pytest.raises(InputError) as caught:
+        read(write(folder / "a.jsonl", {"prompt": "Q", "image": "set/pictures/red.png"}))
+    for fact in (f"folder, {folder}.", "data.columns.images", "data.columns.ignore=image"):
+        assert fact in str(caught.value)
+
+
+def test_paths_in_a_history_start_at_the_data_file(folder):
+    history = [*user(BARE | {"image": "pictures/red.png"}), {"role": "assistant", "content": "A"}]
+    rows = [{"query": "Q", "history": cell} for cell in (history, json.dumps(history))]
+    assert [*map(shown, read(write(folder / "a.jsonl", *rows)))] == ["[red]|A|Q"] * 2
 
 
 def test_an_environment_may_show_any_columns_image():
@@ -266,7 +379,8 @@ def test_a_datasets_feature_gives_its_files_undecoded(folder):
     chat = List({"role": Value("string"), "content": List(part)})
     parts = user(BARE | {"image": {"bytes": BLUE, "path": None}}, BARE, text("Q"))
     rows = [{"prompt": parts, "images": [str(folder / "pictures" / "red.png")]}]
-    dataset = Dataset.from_list(rows, Features(prompt=chat, images=List(Image())))
+    rows[0]["depth"] = PIL.Image.new("F", (2, 2), 7.5)
+    dataset = Dataset.from_list(rows, Features(prompt=chat, images=List(Image()), depth=Image()))
     dataset.save_to_disk(folder / "saved")
     dataset.to_parquet(folder / "a.parquet")
     stream = dataset.to_iterable_dataset()
@@ -274,6 +388,7 @@ def test_a_datasets_feature_gives_its_files_undecoded(folder):
         [example] = read(source)
         assert shown(example) == "[blue][red]Q"
         assert [image.read() for image in images_in(example.messages)] == [BLUE, RED]
+        assert as_pil(example.columns["depth"]).getpixel((0, 0)) == 7.5
     assert isinstance(dataset[0]["images"][0], PIL.Image.Image)
 
 

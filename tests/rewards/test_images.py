@@ -62,6 +62,42 @@ def test_an_episodes_images_include_its_observations(groups):
     assert grade(grader_of(one, in_process=True), groups[1:2]) == [43]
 
 
+@pytest.mark.parametrize(
+    ("branches", "expected"),
+    [
+        ([[1], [2], [4]], [4, 1, 2]),
+        ([[9, 1], [9, 9, 2], [9]], [9, 1, 9, 2]),
+        ([[], [], []], []),
+    ],
+)
+def test_an_agents_images_are_those_that_it_sent(groups, branches, expected):
+    def levels(completion, images):
+        return float([image.getpixel((0, 0))[0] for image in images] == expected)
+
+    def conversation(levels):
+        parts = [{"type": "image", "image": as_image(grey(level))} for level in levels]
+        return [{"role": "user", "content": parts or "why"}, {"role": "assistant", "content": "a"}]
+
+    for episode in groups[0].episodes:
+        episode.branch_messages, episode.branch_order = [*map(conversation, branches)], [2, 0, 1]
+        episode.messages, episode.turns = episode.branch_messages[1], [Turn(1, 0)] * 3
+    assert grade(grader_of(levels, in_process=True), groups[:1]) == [1, 1]
+
+
+def test_a_mask_reaches_a_reward_with_its_own_labels():
+    def label(completion, mask):
+        return mask.getpixel((0, 0))
+
+    mask = PIL.Image.new("P", (2, 2), 7)
+    mask.putpalette([200] * 24)
+    mask.save(file := io.BytesIO(), "PNG")
+    cells = (mask, {"bytes": file.getvalue(), "path": None})
+    groups = groups_of(
+        [{"prompt": "Q", "image": grey(1), "mask": cell} for cell in cells], "a", "b"
+    )
+    assert grade(grader_of(label, in_process=True), groups) == [7, 7]
+
+
 @pytest.mark.parametrize(("show", "expected"), [(True, [0.2, 0.2, 0.3, 0]), (False, [0] * 4)])
 def test_the_judge_is_shown_the_images(groups, show, expected):
     def answer(request):

@@ -9,7 +9,9 @@ from covey.data.rows import BadRow, encodable, is_blank
 from covey.errors import BadImage
 from covey.images import Image, as_image, joined
 
-MEDIA = re.compile(r"(decoded_|input_)?(image|img|audio|video)s?(_(url|path|file|bytes)s?|_?\d+)?")
+MEDIA = re.compile(
+    r"(decoded_|input_)?(image|img|audio|video)s?((?P<location>_(url|path|file)s?)|_bytes|_?\d+)?"
+)
 """The names of columns, and the types of content parts, that hold something other than text."""
 
 Content = str | list[dict[str, Any]]
@@ -18,6 +20,8 @@ ReadImage = Callable[[Any], Image]
 
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "bytes", "source")
+_OPTION_KEYS = ("detail", "cache_control")
+"""What OpenAI's and Anthropic's parts may have besides their type and their payload."""
 
 
 def read_content(content: Any, number: int, read_image: ReadImage = as_image) -> Content:
@@ -55,6 +59,21 @@ def is_image_part(value: Any) -> bool:
     if value.get("type") is None:
         return value.get("image") is not None and value.get("text") is None
     return value["type"] in _IMAGE_TYPES
+
+
+def is_plain_part(value: Any) -> bool:
+    """Whether a value has a part's type and payload, and no other keys.
+
+    This tells a part from a tool's own JSON, in which `type` may mean anything.
+    """
+    if not isinstance(value, Mapping):
+        return False
+    keys = {key for key, item in value.items() if item is not None} - {"type", *_OPTION_KEYS}
+    if value.get("type") == "text":
+        return keys == {"text"} and isinstance(value["text"], str)
+    if value.get("type") not in _IMAGE_TYPES or not keys.issubset(_IMAGE_KEYS):
+        return False
+    return not isinstance(image_value(value), int | float | None)  # `bytes` may be a file's size.
 
 
 def image_value(part: Mapping[str, Any]) -> Any:

@@ -54,7 +54,7 @@ def history_messages(value: Any) -> list[Message]:
     turns = parse_collection(value)
     if not isinstance(turns, list) or not turns:
         return []
-    if all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns):
+    if is_conversation(turns):
         return as_messages(turns)
     if not all(map(_is_text_pair, turns)):
         return []
@@ -63,6 +63,13 @@ def history_messages(value: Any) -> list[Message]:
         for pair in turns
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether a value is a list of messages, in OpenAI's or ShareGPT's form."""
+    return isinstance(value, list) and all(
+        isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in value
+    )
 
 
 def tool_schemas(value: Any) -> list[dict[str, Any]]:

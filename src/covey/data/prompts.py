@@ -14,15 +14,16 @@ from typing import Any
 
 from covey.config.sections import ColumnSettings, DataSettings
 from covey.data import choices
-from covey.data.content import MEDIA, Content, image_part, split_leading_images
+from covey.data.content import Content, image_part, split_leading_images
+from covey.data.image_columns import cell_images, image_cells, image_columns
 from covey.data.messages import as_messages, has_prompt, has_system, last_question
-from covey.data.row_images import MARKER, image_cells, images_override, stray_image_columns
 from covey.data.rows import (
     ABSENT,
     BadRow,
     as_text,
     candidate_names,
     candidates,
+    chosen_columns,
     columns_override,
     is_blank,
     lookup,
@@ -31,8 +32,8 @@ from covey.data.rows import (
     to_python,
     words,
 )
-from covey.errors import InputError, suggest
-from covey.images import Image, images_in, joined, text_of
+from covey.errors import BadImage, InputError, suggest
+from covey.images import as_image, images_in, joined, text_of
 from covey.types import Example, Message
 
 # Not `str.format`: templates are full of LaTeX and JSON, and it would reach into attributes.
@@ -56,8 +57,6 @@ _INPUTS = ("input", "inputs")
 """Columns of data for the question, except beside `prompt` or a chat, where they are test
 inputs."""
 _TEXTS = ("text", "input_text", "source_text")
-_ABOUT_IMAGE = re.compile(r"images?|(image|img)s?_(url|path|file)s?")
-"""Columns that, beside the one that holds the prompt's images, only repeat or locate them."""
 _ONE_WORD = re.compile(r"[\w./:#-]*", re.ASCII)
 
 
@@ -130,14 +129,14 @@ def _filled(example: Example, text: str, key: str, question: Content) -> Content
             if name is None:
                 pieces.append(f"{{{field['escaped']}}}")
             else:
-                pieces.append(question if name == "prompt" else _field_text(example, name))
+                pieces.append(question if name == "prompt" else _field_content(example, name))
     except BadRow as cause:
         raise InputError(f"{key}: {example.source}: {cause}") from None
     return joined([*pieces, text[end:]])
 
 
-def _field_text(example: Example, name: str) -> str:
-    """The text for the field `{name}`. Refuses a field that would show the gold answer."""
+def _field_content(example: Example, name: str) -> Content:
+    """The text or images for the field `{name}`. Refuses one that would show the gold answer."""
     literal = f"For the braces themselves, write {{{{{name}}}}}."
     golds = map(normalize_name, candidate_names(example.columns, "answer", example.chosen))
     # In a puzzle with no prompt of its own, as in Countdown, the target is what is asked for.
@@ -154,10 +153,19 @@ def _field_text(example: Example, name: str) -> str:
         raise BadRow(f"there is no column {name!r}. {hint} {literal}")
     if [*map(normalize_name, role_columns(example.chosen, "choices"))] == [normalize_name(name)]:
         return choices.formatted(example)
-    cells = value if isinstance(value, list) else [value]
-    if cells and all(isinstance(cell, Image) for cell in cells):
-        return MARKER * len(cells)
+    if parts := _image_parts(value):
+        return parts
+    is_for_images = normalize_name(name) in map(normalize_name, image_columns(example))
+    if is_for_images and not image_cells(value):
+        return ""
     return "" if is_blank(value) and not isinstance(value, str) else as_text(value)
+
+
+def _image_parts(cell: Any) -> list[dict[str, Any]]:
+    try:
+        return [image_part(as_image(image)) for image in cell_images(cell)]
+    except BadImage as cause:
+        raise BadRow(str(cause)) from None
 
 
 def _add_system(examples: list[Example], system: str) -> None:
@@ -202,45 +210,6 @@ def add_context_and_choices(examples: Sequence[Example], fields: Collection[str]
         message["content"] = joined([images, joined(filter(None, parts), "\n\n")])
 
 
-def refuse_media(examples: Sequence[Example], *, in_env: bool) -> None:
-    """Refuse a row whose question comes with a sound, a video, or an image that is not shown.
-
-    If the prompt has no image, and no environment could show one, any column's image counts.
-    """
-    for example in examples:
-        names = _media_columns(tuple(example.columns))
-        unseen = [name for name in names if _is_unseen_media(example, name)]
-        if not (unseen or in_env) and (stray := stray_image_columns(example)):
-            names = unseen = [name for name in stray if name not in _chosen_columns(example)]
-        if not (unseen and has_prompt(example.messages)):
-            continue
-        if any(kind in normalize_name(unseen[0]) for kind in ("audio", "video")):
-            fix, names = "covey shows the model only text and images. Remove such rows.", unseen
-        else:
-            names = [name for name in names if _numbered_alike(name, unseen[0])]
-            fix = f"the model would not see it.\nTo show it, add {images_override(example, *names)}"
-        ignore = columns_override("ignore", *role_columns(example.chosen, "ignore"), *names)
-        raise InputError(
-            f"{example.source}: the column {unseen[0]!r} is not empty, and {fix}\n"
-            f"If the questions do not need it, add {ignore}"
-        )
-
-
-def _is_unseen_media(example: Example, name: str) -> bool:
-    if name in _chosen_columns(example):
-        return False
-    value = to_python(example.columns[name])
-    cells = value if isinstance(value, list) else [value]
-    if all(isinstance(cell, Image) for cell in cells) or not image_cells(value):
-        return False
-    return not (_ABOUT_IMAGE.fullmatch(normalize_name(name)) and images_in(example.messages))
-
-
-def _numbered_alike(name: str, other: str) -> bool:
-    """Whether two names differ at most in their last number, as `image_1` and `image_2` do."""
-    return re.sub(r"\d+$", "0", name) == re.sub(r"\d+$", "0", other)
-
-
 def refuse_unseen(
     examples: Sequence[Example], settings: ColumnSettings, fields: Collection[str]
 ) -> None:
@@ -249,7 +218,7 @@ def refuse_unseen(
     source = ""
     for example in examples:
         for role, group in _question_columns(tuple(example.columns)):
-            skipped = {*unseen, *_chosen_columns(example)}
+            skipped = {*unseen, *chosen_columns(example.columns, example.chosen)}
             group = [
                 name for name in group if name not in skipped and normalize_name(name) not in fields
             ]
@@ -267,17 +236,6 @@ def refuse_unseen(
         f"would not see.\nTo put that in the prompt, add {' '.join(show)}\n"
         f"To leave that out, add {columns_override('ignore', *settings.ignore, *unseen)}"
     )
-
-
-def _chosen_columns(example: Example) -> list[str]:
-    """The row's columns that `data.columns` names, as a whole or by a key inside them."""
-    named = {normalize_name(name.partition(".")[0]) for name in example.chosen.values()}
-    return [name for name in example.columns if normalize_name(name) in named]
-
-
-@lru_cache(maxsize=256)
-def _media_columns(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if MEDIA.fullmatch(normalize_name(name))]
 
 
 @lru_cache(maxsize=256)

@@ -9,19 +9,25 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
+from pathlib import Path
 from random import Random
 from typing import Any
 
 from covey.config.sections import MAIN_SET, ColumnSettings, DataSettings
 from covey.data import choices, examples, prompts, sources
 from covey.data.fingerprints import split_off
-from covey.data.row_images import ImageReader, place_images
+from covey.data.image_places import place_images
+from covey.data.row_images import ImageReader
 from covey.data.rows import ABSENT, Chosen, Row, lookup
 from covey.data.saved_episodes import set_conversation_aside
 from covey.data.sources import Part
+from covey.data.unseen_media import refuse_media
 from covey.errors import InputError, suggest
 from covey.seeds import derive
 from covey.types import Example
+
+_Folders = set[Path | None]
+"""The `Part.folder` of each part of a source."""
 
 
 def training_rows(
@@ -38,10 +44,11 @@ def split_rows(
 
     Messages call it `key`. `needs_prompt` is false if an environment may write the prompts.
     """
-    found = _load(settings.train, key, settings, strict=True, needs_prompt=needs_prompt)
+    found, folders = _load(settings.train, key, settings, strict=True, needs_prompt=needs_prompt)
     if not settings.holdout:
-        return _build_prompts(_limited(found, settings, seed), key, settings, needs_prompt), []
-    found = _build_prompts(found, key, settings, needs_prompt)
+        found = _limited(found, settings, seed)
+        return _build_prompts(found, folders, key, settings, needs_prompt), []
+    found = _build_prompts(found, folders, key, settings, needs_prompt)
     trained, held_out = split_off(found, settings.holdout, in_env=not needs_prompt)
     return _limited(trained, settings, seed), held_out
 
@@ -68,8 +75,8 @@ def held_out_rows(
         )
     # `data.columns` may be meant for the training data alone, or for another set.
     strict = settings.train is None and len(settings.held_out) == 1
-    found = _load(source, key, settings, strict=strict, needs_prompt=needs_prompt)
-    return _build_prompts(found, key, settings, needs_prompt)
+    found, folders = _load(source, key, settings, strict=strict, needs_prompt=needs_prompt)
+    return _build_prompts(found, folders, key, settings, needs_prompt)
 
 
 def describe_held_out(settings: DataSettings, name: str) -> str:
@@ -89,7 +96,7 @@ def load(
 def scorable(source: Any, columns: ColumnSettings | None = None) -> list[tuple[Example, str]]:
     """Read examples and their `completion` column, for `covey score`. Rows need no prompt."""
     settings = DataSettings(columns=columns or ColumnSettings())
-    found = _read(
+    found, _ = _read(
         source, "FILE", settings, strict=True, needs_prompt=False, edit=set_conversation_aside
     )
     place_images(found)
@@ -98,16 +105,16 @@ def scorable(source: Any, columns: ColumnSettings | None = None) -> list[tuple[E
 
 def _load(
     source: Any, key: str, settings: DataSettings, *, strict: bool, needs_prompt: bool
-) -> list[Example]:
+) -> tuple[list[Example], _Folders]:
     """Check the settings, and read a source's examples with their prompts still unfinished."""
     prompts.check_template(settings)
     if settings.revision:
         _check_revision(settings)
     needs_prompt = needs_prompt and not prompts.writes_prompt(settings)
     with _errors_about(key):
-        found = _read(source, key, settings, strict=strict, needs_prompt=needs_prompt)
+        found, folders = _read(source, key, settings, strict=strict, needs_prompt=needs_prompt)
     examples.warn_of_shared_ids(found)
-    return found
+    return found, folders
 
 
 def _check_revision(settings: DataSettings) -> None:
@@ -122,7 +129,7 @@ def _check_revision(settings: DataSettings) -> None:
 
 
 def _build_prompts(
-    found: list[Example], key: str, settings: DataSettings, needs_prompt: bool
+    found: list[Example], folders: _Folders, key: str, settings: DataSettings, needs_prompt: bool
 ) -> list[Example]:
     """Finish each prompt in place, and refuse prompts that lack a part of their question."""
     fields = prompts.template_fields(settings)
@@ -135,8 +142,8 @@ def _build_prompts(
         prompts.add_context_and_choices(found, fields)
         prompts.apply_templates(found, settings)
     with _errors_about(key):
-        place_images(found)
-        prompts.refuse_media(found, in_env=not needs_prompt)
+        place_images(found, fields)
+        refuse_media(found, folders, in_env=not needs_prompt)
         if needs_prompt:  # Otherwise an environment decides what the model sees.
             prompts.refuse_unseen(found, settings.columns, fields)
     return found
@@ -150,7 +157,7 @@ def _read(
     strict: bool,
     needs_prompt: bool,
     edit: Callable[[Row], Row] = lambda row: row,
-) -> list[Example]:
+) -> tuple[list[Example], _Folders]:
     """Read every part of a source. A chosen column that no row has is an error if `strict`.
 
     Otherwise such a column gets a warning. `edit` changes each row before it is read.
@@ -164,9 +171,15 @@ def _read(
     mix = sources.as_list(source, chosen.values())
     if settings.revision:
         mix = [sources.at_revision(one, settings.revision) for one in mix]
-    writes_prompt = settings.template is not None
-    images = ImageReader(chosen, fetch=settings.fetch_images, writes_prompt=writes_prompt)
+    images = ImageReader(
+        chosen,
+        prompts.template_fields(settings),
+        fetch=settings.fetch_images,
+        writes_prompt=settings.template is not None,
+    )
+    folders: _Folders = set()
     for part in _parts(mix, key, chosen):
+        folders.add(part.folder)
         checked = images.rows(map(edit, part.rows), part.folder)
         rows, present = _chosen_in(part._replace(rows=checked), chosen)
         unused = {role: name for role, name in unused.items() if role not in present}
@@ -177,7 +190,7 @@ def _read(
                 _report_unused(unused, next(iter(rows)).columns, key, strict)
             raise
     _report_unused(unused, found[0].columns, key, strict)
-    return found
+    return found, folders
 
 
 @contextmanager

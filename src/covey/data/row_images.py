@@ -1,13 +1,13 @@
-"""Find, check and place the images of rows.
+"""Find and check the images of rows.
 
-`ImageReader` replaces each image in a row's cells by an `Image`, before the row becomes an
-example. `place_images` then puts those of the image columns into the finished prompt.
+`ImageReader` replaces each image in a row's cells by an `Image`, before the row becomes an example.
+In an image column or a message's part, a text or bytes is an image too. Elsewhere only a PIL image
+or a `datasets` image is one.
 """
 
-import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -15,14 +15,22 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile, gettempdir
 from typing import Any
 
-from covey.data.content import Content, image_part, image_value, is_image_part
-from covey.data.messages import SYSTEM_ROLES, has_prompt
+from covey.data.archives import Archives
+from covey.data.content import image_part, image_value, is_image_part
+from covey.data.image_columns import (
+    has_image_suffix,
+    image_cells,
+    usual_columns,
+)
+from covey.data.image_places import bare_part_indices
+from covey.data.messages import SYSTEM_ROLES, is_conversation
 from covey.data.rows import (
     ABSENT,
     BadRow,
     Chosen,
     Row,
     candidate_names,
+    chosen_columns,
     columns_override,
     is_blank,
     lookup,
@@ -33,32 +41,17 @@ from covey.data.rows import (
 )
 from covey.data.saved_episodes import CONVERSATION
 from covey.errors import BadImage, InputError
-from covey.images import (
-    Image,
-    as_image,
-    images_in,
-    is_encoded_image,
-    is_pil_image,
-    is_web_url,
-    joined,
-)
+from covey.images import Image, MissingImage, as_image, is_encoded_image, is_pil_image, is_web_url
 from covey.runtime.credentials import masked
 from covey.runtime.machine import usable_cpus
-from covey.types import Example, Message
 
-MARKER = "<image>"
-"""The place of an image in a prompt's text, as LLaVA, verl and ms-swift write it."""
-_USUAL_NAMES = ("images", "image")
-_OTHER_NAME = re.compile(
-    r"(pic(ture)?|photo|fig(ure)?|diagram|chart|screenshot|file_?name)s?(_(path|file|url)s?|_?\d+)?",
-    re.IGNORECASE,
-)
-"""The names of other columns in which a text may stand for an image."""
-_FILE_NAME = re.compile(r"\.(jpe?g|png|webp|avif|gif|bmp|tiff?|ppm)$", re.IGNORECASE)
 _ROWS_AHEAD = 64
 _BYTES_IN_MEMORY = 1 << 28
+_SCALARS = frozenset((str, int, float, bool, type(None)))
 
-_Convert = Callable[[Any], Any]
+_Read = Callable[[Any, Path | None], Any]
+_Start = Callable[[_Read, Any], Future[Any]]
+"""Starts to read one image on another thread."""
 
 
 class ImageReader:
@@ -66,26 +59,34 @@ class ImageReader:
 
     An image that is no file of its own, such as one in a Parquet file, is kept in a temporary file
     once there are many, so that a data set need not fit in memory.
+
+    Args:
+        fields: The columns that `data.template` and `data.system` place themselves.
+        writes_prompt: Whether a row without a prompt will get one, to show its images in.
     """
 
-    def __init__(self, chosen: Chosen, *, fetch: bool, writes_prompt: bool) -> None:
-        """`writes_prompt` says that a row without a prompt will get one, to show its images in."""
-        self._chosen, self._fetch, self._writes_prompt = chosen, fetch, writes_prompt
+    def __init__(
+        self, chosen: Chosen, fields: Collection[str], *, fetch: bool, writes_prompt: bool
+    ) -> None:
+        self._chosen, self._fields = chosen, fields
+        self._fetch, self._writes_prompt = fetch, writes_prompt
+        self._named, self._ignored = role_columns(chosen, "images"), role_columns(chosen, "ignore")
+        self._archives = Archives()
         self._spool = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 (the images hold it)
-        self._spooled: dict[str, Image] = {}
+        self._spooled: dict[str, Callable[[], bytes]] = {}
         self._lock = threading.Lock()
 
     def rows(self, rows: Iterable[Row], folder: Path | None) -> Iterator[Row]:
         """Yield the rows with an `Image` for each image. Relative paths start from `folder`."""
         pool = ThreadPoolExecutor(usable_cpus(), "covey-images")
-        by_name: dict[str, Future[Image]] = {}
+        by_name: dict[tuple[_Read, str], Future[Any]] = {}
 
-        def start(value: Any) -> Future[Image]:
+        def start(read: _Read, value: Any) -> Future[Any]:
             if isinstance(value, str) and len(value) < 1000:  # Many rows may name one file.
-                if value not in by_name:
-                    by_name[value] = pool.submit(self._read, value, folder)
-                return by_name[value]
-            future = pool.submit(self._read, value, folder)
+                if (read, value) not in by_name:
+                    by_name[read, value] = pool.submit(read, value, folder)
+                return by_name[read, value]
+            future = pool.submit(read, value, folder)
             if is_pil_image(value):  # Its generator may close or redraw it for the next row.
                 future.exception()
             return future
@@ -93,18 +94,18 @@ class ImageReader:
         pending: deque[Row] = deque()
         try:
             for row in rows:
-                started = self._converted(row, start)
+                started = self._started(row, start)
                 if started is row and not pending:
                     yield row
                     continue
                 pending.append(started if started is not row else _copy(row))
                 if len(pending) > _ROWS_AHEAD:
-                    yield self._converted(pending.popleft(), Future.result)
-            yield from (self._converted(row, Future.result) for row in pending)
+                    yield self._finished(pending.popleft())
+            yield from map(self._finished, pending)
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _read(self, value: Any, folder: Path | None) -> Image:
+    def _read(self, value: Any, folder: Path | None, *, keep_mode: bool = False) -> Image:
         if is_web_url(value):
             if not self._fetch:
                 raise BadImage(
@@ -114,8 +115,19 @@ class ImageReader:
             from covey.data.downloads import download_image  # It imports httpx.
 
             value = download_image(value.strip())
-        image = as_image(value, folder)
+        image = as_image(self._archives.unpacked(value, folder), folder, keep_mode=keep_mode)
         return self._set_aside(image) if isinstance(image.source, bytes) else image
+
+    def _read_unshown(self, value: Any, folder: Path | None) -> Image:
+        """Read a PIL or `datasets` image that is for users' code, such as a mask."""
+        return self._read(image_cells(value)[0], folder, keep_mode=True)
+
+    def _read_ignored(self, value: Any, folder: Path | None) -> Any:
+        """Read an image in `data.columns.ignore`, where a fault does not stop the run."""
+        try:
+            return self._read_unshown(value, folder)
+        except InputError:
+            return value
 
     def _set_aside(self, image: Image) -> Image:
         """The same image, with its bytes in the spool."""
@@ -129,9 +141,8 @@ class ImageReader:
                         f"cannot keep the images in {gettempdir()}: {error.strerror}. Set TMPDIR "
                         "to a folder with room for them."
                     ) from None
-                source = partial(self._read_spool, start, length)
-                self._spooled[image.digest] = replace(image, source=source)
-            return self._spooled[image.digest]
+                self._spooled[image.digest] = partial(self._read_spool, start, length)
+            return replace(image, source=self._spooled[image.digest])
 
     def _read_spool(self, start: int, length: int) -> bytes:
         with self._lock:
@@ -141,44 +152,84 @@ class ImageReader:
     def __del__(self) -> None:
         self._spool.close()
 
-    def _converted(self, row: Row, convert: _Convert) -> Row:
-        """A copy of a row with `convert` applied to each image. The row itself if it has none."""
-        columns = row.columns
-        if not isinstance(columns, dict | Mapping):
+    def _started(self, row: Row, start: _Start) -> Row:
+        """A copy of a row with a future for each image. The row itself if it has none."""
+        if not isinstance(row.columns, dict | Mapping):
             return row
-        prompts, usual = _columns_to_search(tuple(columns), tuple(self._chosen.items()))
-        if not usual and all(type(columns[name]) is str for name in prompts):
+        try:
+            changed = self._shown_cells(row.columns, partial(start, self._read))
+        except BadRow as cause:
+            raise InputError(f"{row.place}: {cause}") from None
+        for name, written in row.columns.items():
+            if _holds(cell := changed.get(name, written), _is_image_object):
+                read = self._read_ignored if self._is_ignored(name) else self._read_unshown
+                changed[name] = _replaced(cell, _is_image_object, partial(start, read))
+        return row._replace(columns={**row.columns, **changed}) if changed else row
+
+    def _finished(self, row: Row) -> Row:
+        """A row from `_started`, once its images are read."""
+        if not isinstance(row.columns, dict):
             return row
+        for name, cell in row.columns.items():
+            try:
+                row.columns[name] = _replaced(cell, _is_future, Future.result)
+            except BadImage as cause:
+                fix = self._fix(row.columns, name) if isinstance(cause, MissingImage) else ""
+                raise InputError(f"{row.place}: in {name!r}, {cause}{fix}") from None
+        return row
+
+    def _is_ignored(self, column: Any) -> bool:
+        return normalize_name(str(column)) in map(normalize_name, self._ignored)
+
+    def _fix(self, columns: Mapping[str, Any], name: str) -> str:
+        """The settings that help if a column names a file that is not there."""
+        if _has_image_part(columns[name]):
+            return ""
+        return (
+            "\nIf another column holds the images, name it in data.columns.images.\n"
+            f"If the questions do not need {name!r}, add "
+            f"{columns_override('ignore', *self._ignored, name)}"
+        )
+
+    def _shown_cells(
+        self, columns: Mapping[str, Any], convert: Callable[[Any], Any]
+    ) -> dict[str, Any]:
+        """The image columns and the conversations that change if each image is converted."""
+        prompts, others, has_usual = _columns_to_search(tuple(columns), tuple(self._chosen.items()))
+        are_texts = all(type(columns[name]) is str for name in prompts)
+        if are_texts and not (others or has_usual or self._named):
+            return {}
         changed: dict[str, Any] = {}
         listed: list[Any] = []
-        where = ""
-        try:
-            for name in self._image_columns(columns, prompts):
-                where = f"in {name!r}, "
-                if cells := image_cells(lookup(columns, name)):
-                    images = [*map(convert, cells)]
-                    single = len(images) == 1 and not _is_list(lookup(columns, name))
-                    cell = images[0] if single else images
-                    changed |= _with_cell({**columns, **changed}, name, cell)
-                    listed += images
-            for name in prompts:
-                where = f"in {name!r}, "
-                if _has_image_part(value := changed.get(name, columns[name])):
-                    changed[name] = _with_parts(to_python(value), listed, convert)
-        except (BadImage, BadRow) as cause:
-            raise InputError(f"{row.place}: {where}{cause}") from None
-        return row._replace(columns={**columns, **changed}) if changed else row
+        in_fields: list[int] = []
+        for name in self._image_columns(columns, prompts):
+            if images := [*map(convert, image_cells(lookup(columns, name)))]:
+                single = len(images) == 1 and not _is_list(lookup(columns, name))
+                changed |= _with_cell({**columns, **changed}, name, images[0] if single else images)
+                if normalize_name(name) in self._fields:
+                    in_fields += range(len(listed), len(listed) + len(images))
+                listed += images
+        for name in prompts:
+            if _has_image_part(value := changed.get(name, columns[name])):
+                changed[name], bare = _with_converted_parts(to_python(value), convert)
+                written = [part.pop("index") for part in bare]
+                indices = bare_part_indices(written, len(listed), in_fields) if bare else []
+                for part, index in zip(bare, indices, strict=True):
+                    part["image"] = listed[index]
+        for name in others:
+            value = parse_collection(columns[name])
+            is_read = name == CONVERSATION or (are_texts and is_conversation(value))
+            if is_read and _has_image_part(value):
+                changed[name], _ = _with_converted_parts(value, convert)
+        return changed
 
     def _image_columns(self, columns: Mapping[str, Any], prompts: Sequence[str]) -> list[str]:
-        named = [
-            n for n in role_columns(self._chosen, "images") if lookup(columns, n) is not ABSENT
-        ]
+        named = [name for name in self._named if lookup(columns, name) is not ABSENT]
         # To an environment that writes the prompt, `image` may well be a container's name.
-        asks = any(_asks(columns[name]) for name in prompts if name != CONVERSATION)
-        if named or not (self._writes_prompt or asks):
+        if named or not (self._writes_prompt or any(_asks(columns[name]) for name in prompts)):
             return named
         usual = [
-            name for name in _usual_columns(columns, self._chosen) if image_cells(columns[name])
+            name for name in usual_columns(columns, self._chosen) if image_cells(columns[name])
         ]
         if len(usual) > 1:
             fixes = (columns_override("images", name) for name in usual)
@@ -189,92 +240,44 @@ class ImageReader:
         return usual
 
 
-def column_images(example: Example) -> list[Image]:
-    """The images in an example's image columns, in order."""
-    names = role_columns(example.chosen, "images") or _usual_columns(
-        example.columns, example.chosen
-    )
-    cells = (lookup(example.columns, name) for name in names)
-    values = (value for cell in cells for value in (cell if isinstance(cell, list) else [cell]))
-    return [value for value in values if isinstance(value, Image)]
+def _is_image_object(value: Any) -> bool:
+    """Whether a value is a PIL image, or a `datasets` image that has not been decoded."""
+    if not isinstance(value, dict):
+        return is_pil_image(value)
+    if value.keys() != {"bytes", "path"}:
+        return False
+    if value["bytes"] is None:
+        return has_image_suffix(str(value["path"]).partition("::")[0])
+    return isinstance(value["bytes"], bytes) and is_encoded_image(value["bytes"])
 
 
-def stray_image_columns(example: Example) -> list[str]:
-    """The columns that hold an image, under whatever name, if the example's prompt has none."""
-    names = [name for name, cell in example.columns.items() if _holds_image(str(name), cell)]
-    return [] if names and images_in(example.messages) else names
+def _is_future(value: Any) -> bool:
+    return isinstance(value, Future)
 
 
-def _holds_image(name: str, cell: Any) -> bool:
-    """Whether a cell that `ImageReader` has left alone is an image, or a list of them."""
-    if isinstance(cell, list) and cell:
-        cell = cell[0]
-    if isinstance(cell, str):
-        is_named = _OTHER_NAME.fullmatch(name) is not None
-        return is_named and (_FILE_NAME.search(cell) is not None or is_encoded_image(cell))
-    if isinstance(cell, dict) and "bytes" in cell:
-        return is_encoded_image(cell["bytes"]) or bool(_FILE_NAME.search(str(cell.get("path"))))
-    return is_pil_image(cell) or is_encoded_image(cell)
+def _holds(cell: Any, is_wanted: Callable[[Any], bool]) -> bool:
+    """Whether a cell is a wanted value, or has one at any depth. No scalar is wanted."""
+    if type(cell) in _SCALARS:
+        return False
+    if is_wanted(cell):
+        return True
+    if not isinstance(cell, dict | list | tuple):
+        return False
+    items = cell.values() if isinstance(cell, dict) else cell
+    if _SCALARS.issuperset(map(type, items)):  # Quick for a long list, such as one of token ids.
+        return False
+    return any(_holds(item, is_wanted) for item in items)
 
 
-def place_images(examples: Sequence[Example]) -> None:
-    """Put the images of each example's image columns into its prompt, in place.
-
-    If any row has such images, a `MARKER` in a row with none means that its image is missing.
-    """
-    if not any(map(column_images, examples)):
-        return
-    for example in examples:
-        try:
-            if has_prompt(example.messages):
-                example.messages[:] = _with_images(example.messages, column_images(example))
-        except BadRow as cause:
-            raise InputError(f"{example.source}: {cause}") from None
-
-
-def _with_images(messages: Sequence[Message], images: Sequence[Image]) -> list[Message]:
-    """The messages with an image at each `MARKER`, or else all before the first question."""
-    if shown := images_in(messages):
-        if not set(images) <= set(shown):
-            raise BadRow(
-                "the messages have images of their own, and no place for those of the image "
-                'column. Add a part {"type": "image"} for each, or list the column in '
-                "data.columns.ignore."
-            )
-        return list(messages)
-    asked = [
-        i for i, each in enumerate(messages) if each["role"] not in (*SYSTEM_ROLES, "assistant")
-    ]
-    markers = sum(messages[index]["content"].count(MARKER) for index in asked)
-    if not (images or markers):
-        return list(messages)
-    if not asked or markers not in (0, len(images)):
-        raise BadRow(_mismatch(markers, MARKER, len(images)))
-    placed, remaining = list(messages), iter(images)
-    for index in asked if markers else asked[:1]:
-        text = messages[index]["content"]
-        first, *later = (text if markers else MARKER * len(images) + text).split(MARKER)
-        pieces: list[Content] = [first]
-        for after in later:
-            pieces += [[image_part(next(remaining))], after]
-        placed[index] = messages[index] | {"content": joined(pieces)}
-    return placed
-
-
-def images_override(example: Example, *names: str) -> str:
-    """The command-line argument that adds these to the example's image columns, for messages."""
-    present = role_columns(example.chosen, "images")
-    if not present and column_images(example):
-        usual = _usual_columns(example.columns, example.chosen)
-        present = [name for name in usual if image_cells(example.columns[name])]
-    return columns_override("images", *present, *names)
-
-
-def _mismatch(places: int, kind: str, images: int) -> str:
-    return (
-        f"the prompt has {places} of {kind}, and the row has {images} "
-        f"image{'' if images == 1 else 's'} to put there. The numbers must be equal."
-    )
+def _replaced(cell: Any, is_wanted: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
+    """A cell with each wanted value converted. What holds none is not copied."""
+    if not _holds(cell, is_wanted):
+        return cell
+    if is_wanted(cell):
+        return convert(cell)
+    if isinstance(cell, dict):
+        return {key: _replaced(item, is_wanted, convert) for key, item in cell.items()}
+    return [_replaced(item, is_wanted, convert) for item in cell]
 
 
 def _copy(row: Row) -> Row:
@@ -282,28 +285,23 @@ def _copy(row: Row) -> Row:
     return row._replace(columns=dict(row.columns)) if isinstance(row.columns, Mapping) else row
 
 
-def _usual_columns(columns: Iterable[str], chosen: Chosen) -> list[str]:
-    """The columns with a usual name for images and no other role."""
-    return _columns_to_search(tuple(columns), tuple(chosen.items()))[1]
-
-
 @lru_cache(maxsize=256)
 def _columns_to_search(
     names: tuple[Any, ...], chosen: tuple[tuple[str, str], ...]
-) -> tuple[list[str], list[str]]:
-    """The columns that may hold the prompt or a saved conversation, and those for its images."""
+) -> tuple[list[str], list[str], bool]:
+    """The columns for the prompt, those for other conversations, and whether any is for images."""
     columns, roles = dict.fromkeys(name for name in names if isinstance(name, str)), dict(chosen)
-
-    def holding(*wanted: str) -> list[str]:
-        tops = {normalize_name(top) for name in wanted for top in (name, name.partition(".")[0])}
-        return [name for name in columns if normalize_name(name) in tops]
-
-    prompts = holding(roles.pop("prompt")) if "prompt" in roles else []
-    taken = holding(*(name for _, name in chosen))
-    usual = [name for name in holding(*_USUAL_NAMES) if name not in taken]
-    images = holding(*role_columns(roles, "images")) or usual
-    prompts = prompts or candidate_names(columns, "prompt", roles)
-    return [*prompts, *holding(CONVERSATION)], images
+    prompts = []
+    if "prompt" in roles:
+        wanted = roles.pop("prompt")
+        tops = {normalize_name(wanted), normalize_name(wanted.partition(".")[0])}
+        prompts = [name for name in columns if normalize_name(name) in tops]
+    taken = chosen_columns(columns, dict(chosen))
+    others = [name for name in columns if normalize_name(name) == "history" and name not in taken]
+    if CONVERSATION in columns:
+        others.append(CONVERSATION)
+    has_usual = bool(usual_columns(columns, dict(chosen)))
+    return prompts or candidate_names(columns, "prompt", roles), others, has_usual
 
 
 def _asks(prompt: Any) -> bool:
@@ -318,20 +316,6 @@ def _is_list(cell: Any) -> bool:
     return isinstance(parse_collection(cell), list)
 
 
-def image_cells(cell: Any) -> list[Any]:
-    """The images in a cell that holds one or a list. A table writes a list as text."""
-    cell = parse_collection(cell)
-    values = cell if isinstance(cell, list) else [cell]
-    values = [_unwrapped(value) if isinstance(value, Mapping) else value for value in values]
-    return [value for value in values if not is_blank(value) and value is not False]
-
-
-def _unwrapped(table: Mapping[str, Any]) -> Any:
-    """The image in a table such as `{"bytes": ..., "path": ...}`. None if all of it is null."""
-    value = image_value({"image": table}) or image_value(table)
-    return table if value is None and any(table.values()) else value
-
-
 def _with_cell(columns: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
     """The one column that changes when the cell that `lookup` finds under `name` is replaced."""
     for key in (name, *columns):
@@ -342,21 +326,25 @@ def _with_cell(columns: Mapping[str, Any], name: str, value: Any) -> dict[str, A
     return _with_cell(columns, outer, {**table, **_with_cell(table, inner, value)})
 
 
-def _has_image_part(value: Any) -> bool:
-    if isinstance(value, str):
+def _has_image_part(cell: Any) -> bool:
+    """Whether a cell with a prompt or a conversation has an image part, at any depth."""
+    if isinstance(cell, str):
         return False
-    if isinstance(value, dict | Mapping):
-        return _is_part(value) or any(map(_has_image_part, value.values()))
-    is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
-    return is_sequence and any(map(_has_image_part, value))
+    if isinstance(cell, dict | Mapping):
+        return _is_part_and_no_message(cell) or any(map(_has_image_part, cell.values()))
+    is_sequence = isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
+    return is_sequence and any(map(_has_image_part, cell))
 
 
-def _is_part(table: Mapping[str, Any]) -> bool:
+def _is_part_and_no_message(table: Mapping[str, Any]) -> bool:
+    """Whether a table is an image part, and not a message that has an `image` key."""
     return "role" not in table and "from" not in table and is_image_part(table)
 
 
-def _with_parts(prompt: Any, listed: Sequence[Any], convert: _Convert) -> Any:
-    """A prompt's cell with each part's image converted, and bare parts filled from `listed`."""
+def _with_converted_parts(
+    conversation: Any, convert: Callable[[Any], Any]
+) -> tuple[Any, list[dict[str, Any]]]:
+    """A copy of a cell with each part's image converted, and the bare parts within that copy."""
     bare: list[dict[str, Any]] = []
 
     def walk(value: Any, in_list: bool = False) -> Any:
@@ -364,16 +352,12 @@ def _with_parts(prompt: Any, listed: Sequence[Any], convert: _Convert) -> Any:
             return [walk(item, in_list=True) for item in value]
         if not isinstance(value, Mapping):
             return value
-        if not (in_list and _is_part(value)):
+        if not (in_list and _is_part_and_no_message(value)):
             return {key: item if key == "tool_calls" else walk(item) for key, item in value.items()}
         if (image := image_value(value)) is not None:
             return image_part(convert(image))
-        bare.append({"type": "image"})
+        index = value.get("index")
+        bare.append({"type": "image", "index": None if is_blank(index) else index})
         return bare[-1]
 
-    converted = walk(prompt)
-    if bare and len(bare) != len(listed):
-        raise BadRow(_mismatch(len(bare), '{"type": "image"}', len(listed)))
-    for part, image in zip(bare, listed, strict=False):
-        part["image"] = image
-    return converted
+    return walk(conversation), bare

@@ -143,6 +143,12 @@ def role_columns(chosen: Chosen, role: str) -> list[str]:
     return [name for key, name in chosen.items() if key.startswith(f"{role}[")]
 
 
+def chosen_columns(columns: Iterable[str], chosen: Chosen) -> list[str]:
+    """The row's columns that `data.columns` names, as a whole or by a key inside them."""
+    named = {normalize_name(name.partition(".")[0]) for name in chosen.values()}
+    return [name for name in columns if normalize_name(name) in named]
+
+
 def is_fallback(name: str, role: str) -> bool:
     """Whether a column plays this role only in a row where no usual column does."""
     return normalize_name(name) in FALLBACK_NAMES.get(role, ())

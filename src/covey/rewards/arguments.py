@@ -7,18 +7,19 @@ values.
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from covey.data.examples import gold, is_chat
+from covey.data.image_columns import column_images
 from covey.data.messages import has_prompt
-from covey.data.row_images import column_images
 from covey.data.rows import USUAL_NAMES, candidates
 from covey.errors import InputError, suggest
-from covey.images import images_in, text_of
-from covey.replies import parts_of, tool_calls_of, with_reply
+from covey.images import Image, as_image, images_in, text_of
+from covey.replies import parsed_messages, parts_of, tool_calls_of, with_reply
 from covey.runtime.plugins import Parameters
 from covey.types import Episode, Example, Message
 
@@ -29,7 +30,7 @@ _PART_NAMES = {
     "completion_reasoned_first",
     "completion_tool_calls",
 }
-_SHARED_NAMES = {"completion_ids", "messages", *_PART_NAMES, *_ENV_NAMES}
+_SHARED_NAMES = {"completion_ids", "messages", "parsed_messages", *_PART_NAMES, *_ENV_NAMES}
 _EPISODE_NAMES = {"completion", "prompt", "finish", "max_tokens", *_SHARED_NAMES}
 _BATCH_NAMES = {"completions", "prompts", "environments", *_SHARED_NAMES}
 _TRAINER_NAMES = {"trainer_state", "log_metric", "log_extra"}
@@ -237,6 +238,7 @@ def for_episode(
         "finish": episode.finish,
         "max_tokens": max_tokens,
         **_images(signature, example, episode),
+        **_parsed(signature, example, episode),
         **(_verl_values(example, episode) if signature.verl else {}),
         **_from_environment(episode),
     }
@@ -254,7 +256,10 @@ def for_batch(
     A list has None where a row lacks one of `columns`.
     """
     row_of = _swift_row if signature.swift else _verl_row if signature.verl else _trl_row
-    rows = [row_of(*member) | _images(signature, *member) for member in episodes]
+    rows = [
+        row_of(*member) | _images(signature, *member) | _parsed(signature, *member)
+        for member in episodes
+    ]
     if signature.takes_environments:
         rows = [row | _trl_rollout(e) for row, (_, e) in zip(rows, episodes, strict=True)]
     names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
@@ -334,10 +339,34 @@ def _reply_parts(episode: Episode) -> dict[str, Any]:
 
 
 def _images(signature: RewardSignature, example: Example, episode: Episode) -> dict[str, Any]:
-    """`images`: those that the policy saw, in order. Without any, a column of that name stays."""
-    seen = images_in(episode.messages or example.messages) or column_images(example)
-    is_named = "images" in signature.parameters.names and example.columns.get("images") is None
-    return {"images": seen} if seen or is_named else {}
+    """`images`: those that the policy saw. A column of that name stays if it has another use."""
+    of_row = column_images(example)
+    if episode.turns:
+        seen = _episode_images(episode)
+    else:  # A row for `covey score` may have images and no prompt.
+        seen = images_in(episode.messages or example.messages) or [*map(as_image, of_row)]
+    is_named = "images" in signature.parameters.names
+    replaces = is_named if example.columns.get("images") is None else bool(of_row)
+    return {"images": seen} if seen or replaces else {}
+
+
+def _episode_images(episode: Episode) -> list[Image]:
+    """The images in all of an episode's branches, without those that one repeats from another."""
+    order = episode.branch_order or range(len(episode.branch_messages))
+    seen: list[Image] = []
+    for messages in [episode.branch_messages[index] for index in order] or [episode.messages]:
+        repeats = Counter(seen)
+        for image in images_in(messages):
+            repeats[image] -= 1
+            if repeats[image] < 0:
+                seen.append(image)
+    return seen
+
+
+def _parsed(signature: RewardSignature, example: Example, episode: Episode) -> dict[str, Any]:
+    """`parsed_messages`, only if it is named, since it is a second copy of the conversation."""
+    is_named = "parsed_messages" in signature.parameters.names
+    return {"parsed_messages": parsed_messages(example, episode)} if is_named else {}
 
 
 def _answer(example: Example) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from covey import data
 from covey.config import stored
 from covey.config.settings import Settings
 from covey.contracts import ADAPTER_FOLDER, Progress, Sampler
+from covey.data.image_places import place_images
 from covey.data.prompts import apply_templates, template_fields
-from covey.data.row_images import place_images
 from covey.engine.assembly import Engine
 from covey.errors import InputError
 from covey.images import Image
@@ -89,11 +89,12 @@ def sample(
     """Return `count` replies to one prompt, from the settings' model or a run's checkpoint."""
     # It asks only once.
     settings = settings.model_copy(update={"env": None, "tools": [], "agent": None})
-    column = "image" if "image" in template_fields(settings.data) else "images"
+    fields = template_fields(settings.data)
+    column = "image" if "image" in fields else "images"
     columns = {column: list(images)} if images else {}
     messages = [{"role": "user", "content": prompt}]
     examples = [Example("prompt", messages, columns=columns, source="PROMPT")]
-    place_images(apply_templates(examples, settings.data))
+    place_images(apply_templates(examples, settings.data), fields)
     with _pinned_job(checkpoint) as job:
         source, checkpoint = _find_model(settings, checkpoint)
         settings = components.with_room_to_reason(settings, source)
