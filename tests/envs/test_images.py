@@ -120,6 +120,33 @@ def test_a_tool_returns_an_image(result, text):
     assert around == "<|vision_start|><|vision_end|>"
 
 
+@pytest.mark.parametrize(
+    "result",
+    [
+        [{"name": "a.txt", "type": "text"}, {"name": "b.png", "type": "image"}],
+        [{"name": "a.txt", "type": "file"}],
+        [{"type": "text", "text": "Hello", "page": 3}],
+        {"type": "image", "title": "cat", "url": "http://127.0.0.1:9/cat.png"},
+        [{"type": "image", "bytes": 512}],
+    ],
+)
+def test_a_tools_json_that_has_a_type_is_text(result):
+    class Files:
+        def reset(self, **kwargs):
+            return None
+
+        def look(self) -> list:
+            """Look."""
+            return result
+
+    def look():
+        return result
+
+    for settings, write in (({"tools": [look]}, json.dumps), ({"env": Files}, str)):
+        [episode], _, _ = play(CALL, "done", **settings)
+        assert (episode.failure, episode.messages[2]["content"]) == (None, write(result))
+
+
 def test_a_class_written_for_trl_gets_and_returns_images():
     class Viewer:
         def reset(self, image, **kwargs):
@@ -200,6 +227,15 @@ def test_an_agents_requests_that_differ_only_in_an_image_are_different_contexts(
     assert episode.failure is None and len(episode.branches) == 2
     messages = [message for branch in episode.branch_messages for message in branch]
     assert episode.images == chat.spans(episode.tokens, messages)
+
+
+@pytest.mark.parametrize("sends", [True, False])
+def test_an_agent_that_never_sends_the_rows_image_gets_a_warning(sends, caplog):
+    def agent(base_url, api_key, messages, prompt):
+        Client(base_url, api_key).ask(messages[0] if sends else user(prompt))
+
+    play(rows=[Example("1", [user(A, "Q")])], agent=agent)
+    assert ("sent the model no image" in caplog.text) != sends
 
 
 def test_requests_with_other_images_get_other_seeds_whichever_comes_first():

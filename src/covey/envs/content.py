@@ -1,11 +1,11 @@
 """Find the images in what an environment or a tool returns, and make a message's content of it."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from covey.data.content import Content, image_part, is_image_part, read_content
+from covey.data.content import Content, image_part, is_image_part, is_plain_part, read_content
 from covey.data.rows import BadRow
 from covey.envs.calls import EnvError
 from covey.errors import BadImage
@@ -28,9 +28,9 @@ def is_image(value: Any) -> bool:
 def as_parts(value: Any) -> list[Any] | None:
     """The parts of an image, or of a list of texts, parts and at least one image. Else None."""
     items = value if isinstance(value, list | tuple) else [value]
-    if not any(is_image(item) or (_is_part(item) and is_image_part(item)) for item in items):
+    if not any(is_image(item) or (is_plain_part(item) and is_image_part(item)) for item in items):
         return None
-    if not all(is_image(item) or isinstance(item, str) or _is_part(item) for item in items):
+    if not all(is_image(item) or isinstance(item, str) or is_plain_part(item) for item in items):
         return None
     return [
         {"type": "text", "text": item}
@@ -72,7 +72,3 @@ def with_images_shown(value: Any, write: Callable[[Any], str]) -> Content:
         pieces += [[image_part(image)], after]
     content: Content = joined(pieces)
     return content
-
-
-def _is_part(value: Any) -> bool:
-    return isinstance(value, Mapping) and value.get("type") in ("text", "image", "image_url")

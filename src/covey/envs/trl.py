@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from reprlib import repr as brief
 from typing import Any
 
-from covey.data.content import Content
+from covey.data.content import Content, is_plain_part
 from covey.data.messages import has_prompt
 from covey.envs.calls import EnvError, then
 from covey.envs.content import content_of, is_image
@@ -150,7 +150,7 @@ def _error_text(error: Exception) -> str:
 def _content(result: Any, method: str) -> Content:
     """A result as a message's content. It may be a list of text and image parts."""
     is_list = isinstance(result, list) and bool(result)
-    if not (is_list and all(isinstance(part, dict) and "type" in part for part in result)):
+    if not (is_list and all(map(is_plain_part, result))):
         return content_of(result, str, method)
     [message] = checked_messages({"role": "user", "content": result}, method)
     content: Content = message["content"]
