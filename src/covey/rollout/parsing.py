@@ -24,6 +24,7 @@ from covey.rollout.template import (
     Schemas,
     reasoning_of,
 )
+from covey.rollout.tool_schemas import with_references_resolved
 from covey.types import Message, ReplyParts
 
 _TAGS = "<tool_call></tool_call><answer></answer>"
@@ -64,6 +65,7 @@ class ReplyParser:
         `prefill` is the start of the reply, which `prompt` ends with. The model did not write the
         prefill, so only what it leaves open counts: reasoning, an answer block or a box.
         """
+        tools = with_references_resolved(tools)
         tail = prompt[-(_HEADER_TOKENS + len(prefill.encode())) :]
         opened = self.opened_reasoning(tail, prefill) or _open_answer(prefill)
         parts = self._split(opened + text, tools)
