@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from covey import Step
-from covey.rollout.special_tokens import _ESCAPE_PREFIX, SpecialTokenEscaper
+from covey.rollout.special_tokens import _BREAK, _ESCAPE_PREFIX, SpecialTokenEscaper
 from tests.envs.playing import (
     ADDED,
     AGENT,
@@ -87,6 +87,18 @@ def test_text_that_looks_shielded_is_kept_as_it_is():
 def test_text_does_not_complete_a_token_that_the_template_begins():
     template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
     ids, expected = escaped(template, [user("think"), user("think> x"), user("x <think")])
+    assert (controls(ids), decode(ids)) == ([], expected)
+
+
+def test_a_key_does_not_complete_a_token_that_the_template_writes_around_it():
+    template = "{% for key, _ in messages[0].keyed | dictsort %}<{{ key }}>{% endfor %}"
+    keys = dict.fromkeys(["think", "b", "result", "results", "in", "in1"])
+    ids, expected = escaped(template, [user("") | {"keyed": keys}])
+    assert (controls(ids), decode(ids)) == ([], expected)
+
+
+def test_text_that_looks_like_a_break_is_kept_as_it_is():
+    ids, expected = escaped("{{ messages[0].content }}", [user(f"<think{_BREAK}>")])
     assert (controls(ids), decode(ids)) == ([], expected)
 
 

@@ -15,6 +15,8 @@ from covey.models.source import ModelSource
 
 _ESCAPE_PREFIX = "9071835260418273605142"
 """Precedes an escaped character's code point. It has a single 9, so it cannot overlap itself."""
+_BREAK = f"!{_ESCAPE_PREFIX}2"
+"""Follows a word that is part of a token. It stands for nothing, and sorts before any word."""
 _ESCAPED = re.compile(_ESCAPE_PREFIX + r"(0\d{6}|10\d{5})")
 _TEMPLATE_KEYWORDS = frozenset(
     """
@@ -87,10 +89,16 @@ class SpecialTokenEscaper:
         # A token could also begin in one message or in the template, and end in the next.
         if core := text.strip():
             start, sizes = len(text) - len(text.lstrip()), range(1, self._longest)
-            if core in self._joined_texts or any(core[:n] in self._suffixes for n in sizes):
+            if any(core[:n] in self._suffixes for n in sizes):
                 risky.add(start)
             if any(core[-n:] in self._prefixes for n in sizes):
                 risky.add(start + len(core) - 1)
+            if not risky and core in self._joined_texts:
+                # Only a token that goes on after the text is left. Templates sort keys such as
+                # `end`, so these keep their letters.
+                if core + _BREAK[0] not in self._joined_texts:
+                    return text.replace(core, core + _BREAK, 1)
+                risky.add(start)
         if not risky:
             return text
         return "".join(
@@ -133,5 +141,5 @@ def _any_of(texts: list[str]) -> str:
 
 def _unescaped(text: str) -> str:
     """Undo the escapes. A lone surrogate, which no tokenizer takes, becomes a question mark."""
-    whole = _ESCAPED.sub(lambda found: chr(int(found[1])), text)
+    whole = _ESCAPED.sub(lambda found: chr(int(found[1])), text.replace(_BREAK, ""))
     return whole.encode(errors="replace").decode()
