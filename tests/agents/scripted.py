@@ -34,7 +34,7 @@ class Replies:
         outcome = self.replies[min(len(self.requests), len(self.replies)) - 1]
         if isinstance(outcome, Exception):
             raise outcome
-        return outcome
+        return [outcome] * request.n
 
 
 def run(function, *rows, complete=None, own_loop=False, **settings):

@@ -185,6 +185,10 @@ BROKEN_CALL = {"id": "1", "function": {"name": "add", "arguments": "{"}}
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": 1000}, "n"),
         ({"stop": [""]}, "stop.0"),
+        (
+            {"messages": [calling("add").message], "continue_final_message": True},
+            "continue_final_message",
+        ),
     ],
 )
 def test_a_bad_field_is_named(episode, fields, param):
@@ -223,10 +227,11 @@ def test_the_responses_api_is_refused_with_what_to_use(episode):
     assert refusal(response)[0] == 404 and "chat.completions" in response.text
 
 
-def test_the_samplers_refusal_reaches_the_client_unless_another_choice_was_sampled(episode):
+def test_the_samplers_refusal_reaches_the_client(episode):
     full = RequestError(400, "context_length_exceeded", "Too long.", "messages")
-    playing = episode(Replies(reply(), full))
-    assert len(playing.ask(n=2).json()["choices"]) == 1
+    playing = episode(replies := Replies(reply(), full))
+    assert len(playing.ask(n=2).json()["choices"]) == 2
+    assert replies.requests == [ChatRequest(QUESTION, n=2)]
     assert refusal(playing.ask(stream=True)) == (400, "context_length_exceeded", "messages")
 
 

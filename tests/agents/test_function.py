@@ -86,6 +86,7 @@ def test_the_reward_is_a_finite_number_or_none():
     *good, text, nan = run(lambda base_url, api_key, index: returned[index], *rows)
     assert [(each.reward, each.error) for each in good] == [(1, None), (0.5, None), (None, None)]
     assert "returned a str" in str(text.error) and "returned nan" in str(nan.error)
+    assert not text.gave_up
 
 
 @pytest.mark.parametrize("kind", [plain, asynchronous])
@@ -146,7 +147,7 @@ def test_calls_that_hang_in_threads_leave_threads_for_other_episodes(released):
 def test_waiting_for_the_model_does_not_count_against_the_timeout():
     async def slow(request):
         await asyncio.sleep(0.8)
-        return reply()
+        return [reply()]
 
     passes(lambda base_url, api_key: len(ask(base_url, api_key)), complete=slow, timeout=0.5)
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import gc
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
 from covey.agents import AgentResult, ChatRequest, RequestError
-from covey.envs import EnvError
+from covey.envs.calls import as_env_error
 from covey.rewards.arguments import _prompt, _reply_ids
 from covey.rollout.transcript import Transcript
 from covey.runtime.notices import warning_once
@@ -37,13 +38,14 @@ class Direct:
 
     async def run(self, example, complete, own_loop):
         async def ask(*messages, **fields):
-            self.replies.append(reply := await complete(ChatRequest(list(messages), **fields)))
-            return reply.message
+            replies = await complete(ChatRequest(list(messages), **fields))
+            self.replies += replies
+            return replies[0].message
 
         try:
             return AgentResult(await self.function(ask))
         except (RequestError, ZeroDivisionError) as error:
-            return AgentResult(error=EnvError("the agent raised", str(error)))
+            return AgentResult(error=as_env_error("the agent", error))
 
 
 def act(sampler, function, **settings):
@@ -308,6 +310,70 @@ def test_an_agent_can_shorten_a_conversation_that_was_too_long_and_go_on():
 
     episode, _ = act("a", agent, context=64, rollout={"max_turns": 1})
     assert (len(episode.turns), episode.env_reward) == (1, 1.0)
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_crash_is_put_down_to_a_refusal_only_until_the_agent_goes_on(goes_on, caplog):
+    async def agent(ask):
+        await ask(user("Q"))
+        with suppress(RequestError):
+            await ask(user("x" * 100))
+        if goes_on:
+            await ask(user("x"))
+        return 1 / 0
+
+    episode, _ = act("a", agent, context=64)
+    assert (episode.failure is not None) == goes_on
+    assert "return 1 / 0" in caplog.text
+
+
+def test_the_refusal_of_one_parallel_request_leaves_the_episode_unfinished():
+    async def agent(ask):
+        asked = ask(user("x" * 100)), ask(user("Q"))
+        raise (await asyncio.gather(*asked, return_exceptions=True))[0]
+
+    episode, _ = act("a", agent, context=64)
+    assert (episode.failure, episode.unfinished) == (None, True)
+
+
+def test_a_request_gets_all_its_choices_or_none():
+    async def agent(ask):
+        with pytest.raises(RequestError) as refused:
+            await ask(user("Q"), n=4)
+        assert refused.value.code == "max_turns_exceeded"
+        await ask(user("Q"), n=3)
+
+    episode, replies = act(sampler := BySeed(), agent, rollout={"max_turns": 3})
+    assert len({request.seed for request in sampler.requests}) == len(sampler.requests) == 3
+    assert trained(episode) == sampled(replies)
+
+
+@pytest.mark.parametrize(
+    ("continued", "between"), [(False, f"{END}\n{START}assistant\n"), (True, "")]
+)
+def test_a_last_assistant_message_is_finished_unless_the_request_continues_it(continued, between):
+    async def agent(ask):
+        await ask(
+            user("Q"), {"role": "assistant", "content": "So"}, continue_final_message=continued
+        )
+
+    episode, [reply] = act("a", agent)
+    assert decode(reply.prompt_ids).endswith(f"{START}assistant\nSo{between}")
+    said = [message["content"] for message in episode.messages[1:]]
+    assert said == (["Soa"] if continued else ["So", "a"])
+
+
+@pytest.mark.parametrize("overlong", ["error", "cut"])
+def test_max_prompt_tokens_refuses_a_new_branch_and_nothing_is_cut(overlong):
+    async def agent(ask):
+        with pytest.raises(RequestError, match="max_prompt_tokens") as refused:
+            await ask(user("x" * 100))
+        assert refused.value.code == "context_length_exceeded"
+        assert "overlong" not in str(refused.value)
+        await ask(user("Q"), await ask(user("Q")), user("x" * 100))
+
+    episode, replies = act("a", agent, data={"max_prompt_tokens": 50, "overlong": overlong})
+    assert episode.failure is None and len(replies[-1].prompt_ids) > 100
 
 
 def test_a_cancelled_request_leaves_no_trace():

@@ -139,8 +139,10 @@ def test_a_role_that_the_template_leaves_out_is_not_lost_in_silence():
     template = CHATML.replace("in messages", "in messages if m.role in ('user', 'assistant')")
     [told] = play("a", env=answering({"role": "tool", "content": "x"}), template=template)
     assert f"{START}user\n<tool_response>x</tool_response>{END}" in decode(told.tokens)
-    [lost] = play("a", env=answering({"role": "system", "content": "x"}), template=template)
-    assert "cannot show a system message" in lost.failure
+    [told] = play("a", env=answering({"role": "system", "content": "x"}), template=template)
+    assert f"{START}user\nx{END}" in decode(told.tokens)
+    [lost] = play("a", env=answering({"role": "function", "content": "x"}), template=template)
+    assert "cannot show a function message" in lost.failure
 
 
 class Opens:

@@ -103,8 +103,14 @@ class Endpoint:
         if request.route != "POST /v1/chat/completions":
             raise _unknown_route(request.route)
         # Messages are stored, and a tool's output may quote the key.
-        chat, body = read_request((await request.body()).replace(key, MARK.encode()))
-        replies = await _sample(session, chat, body.n, request)
+        content = (await request.body()).replace(key, MARK.encode())
+        try:
+            chat, body = read_request(content)
+            replies = await _sample(session, chat, request)
+        except RequestError as refusal:
+            session.retries.refused(refusal, len(content))
+            raise
+        session.retries.answered()
         return chat_response(replies, body, self._model)
 
 
@@ -148,30 +154,19 @@ class _HttpRequest:
         return chunk
 
 
-async def _sample(
-    session: Session, chat: ChatRequest, count: int, request: _HttpRequest
-) -> list[ChatReply]:
-    """Sample `count` replies, and stop if the client goes away or the episode ends."""
-    futures = [session.submit(chat) for _ in range(count)]
-    # A refusal waits for the other choices: those that were sampled are trained on, so are sent.
-    outcomes = asyncio.gather(*map(asyncio.wrap_future, futures), return_exceptions=True)
+async def _sample(session: Session, chat: ChatRequest, request: _HttpRequest) -> list[ChatReply]:
+    """Sample the request's replies, and stop if the client goes away or the episode ends."""
+    replies = asyncio.wrap_future(session.submit(chat))
     gone, ended = asyncio.create_task(request.disconnected()), asyncio.wrap_future(session.ended)
-    waits: list[asyncio.Future[Any]] = [outcomes, gone, ended]
+    waits: list[asyncio.Future[Any]] = [replies, gone, ended]
     try:
         done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        gone.cancel()
-        ended.cancel()
-        for future in futures:
-            future.cancel()
-    if gone in done:
-        raise _Disconnected
-    if outcomes in done:
-        if replies := [each for each in outcomes.result() if isinstance(each, ChatReply)]:
-            return replies
-        if isinstance(refusal := outcomes.result()[0], RequestError):
-            raise refusal
-    raise invalid_key()
+        for each in waits:
+            each.cancel()
+    if replies in done and not replies.cancelled():
+        return replies.result()
+    raise _Disconnected if gone in done else invalid_key()
 
 
 def _unknown_route(route: str) -> RequestError:

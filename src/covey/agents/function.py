@@ -29,6 +29,7 @@ from covey.runtime.machine import raise_open_file_limit
 from covey.types import Example, Message
 
 _CONNECTION = ("base_url", "api_key", "model")
+_BAD_REWARD = "the agent returned a bad reward"
 _SOCKETS_PER_EPISODE = 16
 """Both ends of a few connections, and those of earlier clients that await garbage collection."""
 
@@ -44,6 +45,11 @@ class AgentResult:
     timed_out: bool = False
     held_up: bool = False
     """Whether another episode blocked the event loop, so that this one should start again."""
+
+    @property
+    def gave_up(self) -> bool:
+        """Whether the function raised or retried in vain, as a refusal can make it do."""
+        return self.error is not None and not self.timed_out and self.error.kind != _BAD_REWARD
 
     @property
     def failure(self) -> str | None:
@@ -204,7 +210,7 @@ def _reward(returned: Any) -> float | None:
     if is_number and math.isfinite(value):
         return float(value)
     raise EnvError(
-        "the agent returned a bad reward",
+        _BAD_REWARD,
         f"it returned {value if is_number else f'a {type(value).__name__}'}. Return a finite "
         "number, or None to leave the score to `rewards`",
     )
@@ -219,6 +225,9 @@ def _result(ending: Ending, call: ThreadedCall, session: Session, timeout: float
             f"it spent {timeout:g} s outside its requests. If it needs longer, raise agent.timeout"
         )
         return AgentResult(error=EnvError(f"the agent {TIMED_OUT}", cause), timed_out=True)
+    if ending is Ending.RETRYING:
+        refusal = session.retries.exhausted.result()
+        return AgentResult(error=EnvError("the agent kept retrying after a refusal", str(refusal)))
     reward, error = call.outcome.result()
     if error is None:
         return AgentResult(reward)

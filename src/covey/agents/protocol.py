@@ -9,7 +9,7 @@ from covey.types import Finish, Message
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """A validated request for one reply."""
+    """A validated request for replies to one conversation."""
 
     messages: list[Message]
     """The conversation in transformers' chat form.
@@ -25,6 +25,10 @@ class ChatRequest:
     """The client's stop strings, which end the reply as well as the run's."""
     logprobs: bool = False
     """Whether the client asks for log-probabilities, so that the reply needs `token_texts`."""
+    n: int = 1
+    """How many replies to sample."""
+    continue_final_message: bool = False
+    """Whether a last message of the assistant's begins the reply, and is not a finished turn."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ class ChatReply:
     """[n]: each token decoded alone. Empty unless the request has `logprobs`."""
 
 
-Complete = Callable[[ChatRequest], Awaitable[ChatReply]]
-"""Samples a reply for one episode, on the sampler's event loop, or raises `RequestError`.
+Complete = Callable[[ChatRequest], Awaitable[list[ChatReply]]]
+"""Samples all of a request's replies, on the sampler's event loop, or raises `RequestError`.
 
 Calls may overlap. A call is cancelled if its client goes away, and must then record nothing.
 """

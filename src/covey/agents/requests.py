@@ -167,6 +167,7 @@ class ChatBody(BaseModel):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: bool = False
     return_token_ids: bool = False
+    continue_final_message: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
@@ -184,11 +185,22 @@ def read_request(content: bytes) -> tuple[ChatRequest, ChatBody]:
     if "functions" in fields:
         message = "functions: this older form is not served. Send `tools`."
         raise RequestError(400, "unsupported_parameter", message, "functions")
+    if body.continue_final_message and body.messages[-1].tool_calls:
+        message = "continue_final_message: a message with tool calls cannot be continued."
+        raise RequestError(400, "invalid_value", message, "continue_final_message")
     _warn_of_ignored(fields)
     # The schemas stay as the client wrote them, since a template shows their keys in order.
     tools = [] if fields.get("tool_choice") == "none" else fields.get("tools", [])
-    limit = body.max_completion_tokens or body.max_tokens
-    return ChatRequest(_messages(body), tools, limit, tuple(body.stop), body.logprobs), body
+    request = ChatRequest(
+        _messages(body),
+        tools,
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        stop=tuple(body.stop),
+        logprobs=body.logprobs,
+        n=body.n,
+        continue_final_message=body.continue_final_message,
+    )
+    return request, body
 
 
 def _fields(content: bytes) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from time import monotonic
 
 from covey.agents.protocol import ChatReply, ChatRequest, Complete, RequestError
+from covey.agents.retries import Retries
 
 
 class Session:
@@ -18,8 +19,9 @@ class Session:
         self._loop = asyncio.get_running_loop()
         self.sampler_error: asyncio.Future[Exception] = self._loop.create_future()
         """What `complete` raised, other than a refusal. It fails the run, not just the episode."""
+        self.retries = Retries()
         self._complete = complete
-        self._pending: set[asyncio.Task[ChatReply]] = set()
+        self._pending: set[asyncio.Task[list[ChatReply]]] = set()
         self._idle_since = monotonic()
         self._idle_before = 0.0
 
@@ -28,8 +30,8 @@ class Session:
         """The time so far in which the agent had no request pending."""
         return self._idle_before + (0 if self._pending else monotonic() - self._idle_since)
 
-    def submit(self, request: ChatRequest) -> Future[ChatReply]:
-        """Start sampling a reply, from any thread. Cancelling the future stops the sampling."""
+    def submit(self, request: ChatRequest) -> Future[list[ChatReply]]:
+        """Start sampling replies, from any thread. Cancelling the future stops the sampling."""
         return asyncio.run_coroutine_threadsafe(self._answer(request), self._loop)
 
     async def end(self) -> None:
@@ -39,7 +41,7 @@ class Session:
             task.cancel()
         await asyncio.gather(*self._pending, return_exceptions=True)
 
-    async def _answer(self, request: ChatRequest) -> ChatReply:
+    async def _answer(self, request: ChatRequest) -> list[ChatReply]:
         if self.ended.done():
             raise invalid_key()
         task = asyncio.current_task()

@@ -16,17 +16,20 @@ _NOTICE_SECONDS = 30
 class Ending(Enum):
     FINISHED = auto()
     TIMED_OUT = auto()
+    RETRYING = auto()
+    """The agent keeps sending requests that are refused."""
     HELD_UP = auto()
     """Another episode's code blocks the shared event loop, and could not be interrupted."""
 
 
 async def watch(call: ThreadedCall, session: Session, timeout: float) -> Ending:
-    """Wait until the call ends, or has used `timeout` seconds, or the sampler has failed.
+    """Wait until the call ends, retries in vain or has used `timeout` seconds, or sampling fails.
 
     Time does not count while a request is pending, or while other code blocks the call's loop.
     """
     outcome, seconds = asyncio.wrap_future(call.outcome), timeout / _SLICES
-    waits: list[asyncio.Future[Any]] = [outcome, session.sampler_error]
+    exhausted = asyncio.wrap_future(session.retries.exhausted)
+    waits: list[asyncio.Future[Any]] = [outcome, exhausted, session.sampler_error]
     used, blocked_slices, last_blocker = 0.0, 0, None
     try:
         while used < timeout:
@@ -35,7 +38,7 @@ async def watch(call: ThreadedCall, session: Session, timeout: float) -> Ending:
                 waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED
             )
             if done:
-                return Ending.FINISHED
+                return Ending.RETRYING if done == {exhausted} else Ending.FINISHED
             blocker = await call.blocker()
             blocked_slices = blocked_slices + 1 if blocker and blocker is last_blocker else 0
             last_blocker = blocker
@@ -56,3 +59,4 @@ async def watch(call: ThreadedCall, session: Session, timeout: float) -> Ending:
         return Ending.TIMED_OUT
     finally:
         outcome.cancel()  # A late answer must not reach an event loop that has closed.
+        exhausted.cancel()

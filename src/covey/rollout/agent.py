@@ -7,15 +7,18 @@ and their order depend on what was asked, and not on when.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
-from itertools import chain, count
+from itertools import chain, count, islice
 
 from covey.agents import AgentResult, ChatReply, ChatRequest, RequestError
+from covey.data.image_columns import column_images
 from covey.envs import EnvError
 from covey.envs.session import report_failure
-from covey.images import keyed
+from covey.errors import InputError
+from covey.images import images_in, keyed
 from covey.models.source import ModelSource
 from covey.replies import reply_message
 from covey.rollout.chat_messages import begins_with, with_call_ids
@@ -26,6 +29,8 @@ from covey.rollout.turns import TurnTokenizer
 from covey.runtime.notices import warn
 from covey.seeds import derive
 from covey.types import Episode, Example, Message
+
+_EMPTY_REPLY: Message = {"role": "assistant", "content": ""}
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class _Exchange:
     """False if the tokens end with the client's stop string, which the agent never saw."""
     arrivals: int
     """How many requests had arrived when the reply ended."""
+    round: int
+    """One more than the highest round among the replies that had ended when the request came."""
     context: Context
     """The context variables after the reply, in which a sampler may note who holds its KV cache."""
 
@@ -91,50 +98,64 @@ class AgentEpisode:
         """The seed of each request that is answered or pending."""
         self._arrivals = 0
         self._limit: str | None = None
-        """Why a request was refused, if one has run into a limit on turns or tokens."""
+        """Why a request was last refused, if one has run into a limit on turns or tokens."""
+        self._went_on = False
+        """Whether another request has come since that refusal."""
 
-    async def complete(self, request: ChatRequest) -> ChatReply:
-        """Sample the reply to one request. A request that is cancelled leaves no trace."""
-        if len(self._seeds) >= self._max_turns:
-            cause = f"This episode has had the {self._max_turns} replies that it may have"
-            raise self._refusal("max_turns_exceeded", f"{cause} (rollout.max_turns).")
-        transcript, earlier = self._prompt(request)
-        context = earlier.context.copy() if earlier else copy_context()
-        identity = keyed(transcript.tokens, transcript.images)
+    async def complete(self, request: ChatRequest) -> list[ChatReply]:
+        """Sample a request's replies. A request that is refused or cancelled leaves no trace."""
+        self._went_on = True
+        if (used := len(self._seeds)) + request.n > self._max_turns:
+            raise self._refusal(
+                "max_turns_exceeded",
+                f"The episode may have {self._max_turns} replies (rollout.max_turns): it has had "
+                f"{used}, and this request asks for {request.n} more.",
+            )
+        if request.messages[-1]["role"] == "assistant" and not request.continue_final_message:
+            # That turn is finished, and an empty message after it begins the next.
+            request = replace(request, messages=[*request.messages, _EMPTY_REPLY])
+        prompt, earlier = self._prompt(request)
+        identity = keyed(prompt.tokens, prompt.images)
         asked = derive(*identity, str((request.max_tokens, request.stop)))
         # Identical requests get different seeds, so that they are independent samples.
-        seed = next(each for n in count() if (each := derive(asked, n)) not in self._seeds)
-        number = len(self._seeds)
-        options = ReplyOptions(request.tools, number, seed, request.max_tokens, request.stop)
-        self._seeds.add(seed)
+        unused = (each for n in count() if (each := derive(asked, n)) not in self._seeds)
+        seeds = list(islice(unused, request.n))
+        choices, tasks = [], []
+        for number, seed in enumerate(seeds, used):
+            options = ReplyOptions(request.tools, number, seed, request.max_tokens, request.stop)
+            transcript = prompt.fork()
+            context = earlier.context.copy() if earlier else copy_context()
+            choices.append((transcript, seed, context))
+            tasks.append(asyncio.create_task(self._reply(transcript, options), context=context))
+        self._seeds.update(seeds)
         self._arrivals += 1
+        round_ = 1 + max((each.round for each in self._exchanges), default=0)
         try:
-            await asyncio.create_task(self._reply(transcript, options), context=context)
+            for error in filter(None, await asyncio.gather(*tasks, return_exceptions=True)):
+                raise error
         except BaseException as error:
-            self._seeds.remove(seed)
+            self._seeds.difference_update(seeds)
             if isinstance(error, EnvError):
                 raise self._too_long(str(error)) from None
             raise
-        return self._record(request, transcript, earlier, seed, context)
+        return [
+            self._record(request, transcript, earlier, seed, round_, context)
+            for transcript, seed, context in choices
+        ]
 
     def finish(self, result: AgentResult) -> Episode:
         """The episode of the replies so far, given how the agent function ended.
 
-        An agent that raises after a limit has refused it is unfinished, like an environment's
-        episode at that limit, and has not failed.
+        An agent that a limit has stopped is unfinished, like an environment's episode at that
+        limit, and has not failed.
         """
         exchanges = sorted(self._exchanges, key=lambda each: each.order)
         error = result.error
         if error is None and not exchanges:
             cause = self._limit or "point its client at the base_url and api_key that it is given"
             error = EnvError("the agent got no reply from the model", cause)
-        elif error and exchanges and self._limit and not result.timed_out:
-            if self._empty.sampled:
-                warn(
-                    "agent limit",
-                    f"{self._example.source or self._example.id}: the agent ended at a limit, so "
-                    f"the episode counts as unfinished. This is shown once. {self._limit} {error}",
-                )
+        elif error and exchanges and result.gave_up and self._stopped_by_limit(error):
+            self._report_limit(error)
             error = None
         if error:
             report_failure(error, self._example, "agent")
@@ -145,21 +166,45 @@ class AgentEpisode:
         in_time = sorted(exchanges, key=lambda each: (each.arrivals, each.order))
         first, last = in_time[0], in_time[-1]
         episode = branched_episode((each.transcript() for each in exchanges), last.transcript())
+        if not episode.images:
+            _warn_of_unsent_images(self._example)
+        episode.branch_order = _branch_order(exchanges, episode.branch_messages)
         turns = [replace(turn, reward=None) for turn in episode.turns]
         turns[-1] = replace(turns[-1], reward=result.reward, done=result.error is None)
         asked, tools = first.tail.messages[:-1], list(last.tools)
         return replace(episode, turns=turns, first_request=asked, tools=tools, failure=failure)
+
+    def _stopped_by_limit(self, error: EnvError) -> bool:
+        """Whether a limit refused the last request, or an earlier one that the error quotes."""
+        return self._limit is not None and (not self._went_on or self._quotes_limit(error))
+
+    def _quotes_limit(self, error: EnvError) -> bool:
+        return str(self._limit).partition(":")[0] in str(error)
+
+    def _report_limit(self, error: EnvError) -> None:
+        """Warn of an agent's end at a limit. Another error than the refusal may be a bug."""
+        if not self._empty.sampled:
+            return
+        cause = (
+            error if self._quotes_limit(error) else f"{self._limit} Then {error}\n{error.details}"
+        )
+        warn(
+            f"agent limit: {error.kind}",
+            f"{self._example.source or self._example.id}: the agent ended at a limit, so the "
+            f"episode counts as unfinished. This is shown once. {cause}".rstrip(),
+        )
 
     def _prompt(self, request: ChatRequest) -> tuple[Transcript, _Exchange | None]:
         """A transcript of the request's prompt, and any exchange whose tokens it goes on from."""
         earlier = self._continued(request)
         if earlier and (transcript := self._after(earlier.transcript(), request)):
             return transcript, earlier
+        example = replace(self._example, source="messages")  # Errors name the request's field.
         try:
-            prompt = self._tokenizer.conversation(self._example, request.messages, request.tools)
+            prompt = self._tokenizer.conversation(example, request.messages, request.tools)
         except PromptTooLong as error:
-            raise self._too_long(str(error).removeprefix(f"{error.kind}: ")) from None
-        except EnvError as error:
+            raise self._too_long(str(error)) from None
+        except InputError as error:
             raise RequestError(400, "invalid_prompt", str(error), "messages") from None
         transcript = self._empty.fork()
         transcript.add_context(prompt.tokens, request.messages, prompt.images)
@@ -211,6 +256,7 @@ class AgentEpisode:
         transcript: Transcript,
         earlier: _Exchange | None,
         seed: int,
+        round_: int,
         context: Context,
     ) -> ChatReply:
         """Keep a transcript that has just been given its reply, and return that reply."""
@@ -225,6 +271,8 @@ class AgentEpisode:
         message = with_call_ids(message, seed)
         transcript.messages[-1] = _after_prefill(message, request.messages)
         prompt, tokens = transcript.tokens[: -turn.sampled], transcript.tokens[-turn.sampled :]
+        if earlier and prompt[earlier.length - 1] != earlier.tail.tokens[-1]:
+            earlier.tail.end_is_replaced = True
         self._exchanges.append(
             _Exchange(
                 earlier=earlier,
@@ -234,6 +282,7 @@ class AgentEpisode:
                 order=(len(prompt), seed),
                 can_continue=not stopped,
                 arrivals=self._arrivals,
+                round=round_,
                 context=context,
             )
         )
@@ -250,8 +299,34 @@ class AgentEpisode:
 
     def _refusal(self, code: str, message: str, param: str | None = None) -> RequestError:
         """The error for a request that has run into a limit. Clients do not retry its status."""
-        self._limit = message
+        self._limit, self._went_on = message, False
         return RequestError(400, code, message, param)
+
+
+def _branch_order(exchanges: list[_Exchange], branches: list[list[Message]]) -> list[int]:
+    """The branches' indices, by the round of the first request that each shares with no other.
+
+    Requests that are made together have one round, however they arrive and whichever ends first.
+    """
+    continuations = Counter(id(each.earlier) for each in exchanges)
+
+    def beginning(index: int) -> tuple[int, tuple[int, ...]]:
+        exchange = next(each for each in exchanges if each.tail.messages is branches[index])
+        while exchange.earlier and continuations[id(exchange.earlier)] == 1:
+            exchange = exchange.earlier
+        return exchange.round, exchange.order
+
+    return sorted(range(len(branches)), key=beginning)
+
+
+def _warn_of_unsent_images(example: Example) -> None:
+    if images_in(example.messages) or column_images(example):
+        warn(
+            "agent images",
+            f"{example.source or example.id}: the row has an image, and the agent sent the model "
+            "no image. `prompt` is only text: send `messages`, or an image_url part of your own. "
+            "This is shown once.",
+        )
 
 
 def _before(text: str, stop: tuple[str, ...]) -> str:

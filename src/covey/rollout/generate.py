@@ -135,7 +135,7 @@ class EpisodeGenerator:
             return Prompt(tokens, self.chat.spans(tokens, messages))
         trusted = replace(example, messages=[*example.messages, asked])
         try:
-            return self._unlimited_turn_tokenizer.conversation(
+            return self._unlimited_turn_tokenizer.opening(
                 trusted, messages, episode.tools if episode else ()
             )
         except EnvError as fault:
@@ -191,7 +191,7 @@ class EpisodeGenerator:
         opened = environment.session(example) if environment else nullcontext(_SingleTurnSession())
         async with opened as session:
             messages, tools = await session.reset(), session.schemas
-            prompt = prompt or self._turn_tokenizer.conversation(example, messages, tools)
+            prompt = prompt or self._turn_tokenizer.opening(example, messages, tools)
             transcript.add_context(prompt.tokens, messages or example.messages, prompt.images)
             while True:
                 turn = len(transcript.turns)

@@ -21,6 +21,11 @@ def with_tool_instructions(messages: list[Message], tools: Schemas) -> list[Mess
     return [first | {"content": content}, *rest]
 
 
+def in_generic_format(messages: list[Message]) -> list[Message]:
+    """Write every call and result as the text of an ordinary message."""
+    return results_as_user(list(map(calls_as_content, messages)))
+
+
 def calls_as_content(message: Message) -> Message:
     """Write a message's tool calls in its content, in the generic format."""
     written = generic_calls([call["function"] for call in message.get("tool_calls") or ()])

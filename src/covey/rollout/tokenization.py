@@ -9,14 +9,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from covey.config.sections import DataSettings
-from covey.envs import EnvError
 from covey.errors import InputError, prefixed_errors
 from covey.images import Image, ImageSpan, images_in, text_of
 from covey.models.source import ModelSource
 from covey.rollout.image_tokens import ImageTokens
 from covey.rollout.parsing import ReplyParser
+from covey.rollout.roles import left_out
 from covey.rollout.special_tokens import SpecialTokenEscaper
-from covey.rollout.template import CALLED, REPLY, SEEN, TEMPLATE_ERRORS, ChatTemplate, Schemas
+from covey.rollout.template import SEEN, TEMPLATE_ERRORS, ChatTemplate, Schemas
 from covey.types import Example, Message
 
 _COMMON_HEADERS = ("<|im_start|>assistant", "<|start_header_id|>assistant", "<start_of_turn>model")
@@ -27,7 +27,7 @@ _CHARACTERS_PER_TOKEN = 32
 """More than nearly any text averages. It only decides how much of a huge prompt is tried first."""
 
 
-class PromptTooLong(EnvError):
+class PromptTooLong(InputError):
     """An environment's or an agent's prompt has more tokens than a prompt may have."""
 
 
@@ -92,21 +92,20 @@ class ChatTokenizer:
         images = images_in(messages)
         return self.image_tokens.spans(tokens, images) if images else ()
 
-    def environment_prompt(self, text: str, images: Sequence[Image]) -> tuple[int, ...]:
-        """Tokenize and check an environment's escaped prompt, which `fit` has not seen."""
+    def escaped_prompt(self, text: str, images: Sequence[Image], *, cut: bool) -> tuple[int, ...]:
+        """Tokenize an environment's or an agent's prompt, which `fit` has not seen.
+
+        One that passes the limit is `cut` on the left, or else refused.
+        """
         prompt = self._with_bos(self.encode_escaped(text, images, abridge=True), images)
         if not prompt:
-            raise InputError("it has no tokens")
-        if self.limit and len(prompt) > self.limit and self.settings.overlong != "cut":
+            raise InputError("the prompt has no tokens")
+        if self.limit and len(prompt) > self.limit and not cut:
             raise PromptTooLong(
-                "the opening cannot be a prompt",
                 f"it has more than the {self.limit:,} tokens that data.max_prompt_tokens or the "
-                "model's context allows. Shorten it, or set data.overlong=cut",
+                "model's context allows"
             )
-        try:
-            return self._cut(prompt, images)
-        except InputError as error:
-            raise PromptTooLong("the opening cannot be a prompt", str(error)) from None
+        return self._cut(prompt, images)
 
     def fit(self, examples: Sequence[Example], key: str) -> FittedExamples:
         """Check every prompt, and apply `data.overlong`. `key` names the examples' setting."""
@@ -201,11 +200,17 @@ class ChatTokenizer:
         return text[:size] + text[-size:] if len(end) > 2 * self.limit else text
 
     def render(
-        self, example: Example, tools: Schemas | None = None, *, whole: bool = False, **options: Any
+        self,
+        example: Example,
+        tools: Schemas | None = None,
+        *,
+        whole: bool = False,
+        subject: str = "row",
+        **options: Any,
     ) -> Any:
         """The text of the example's prompt, or with `whole`, of its messages as a finished chat.
 
-        `tools` are shown in place of the row's own.
+        `tools` are shown in place of the row's own. `subject` is what an error calls the messages.
         """
         messages = self.template.with_thinking_setting(example.messages)
         template, tools = self.template, example.tools if tools is None else tools
@@ -220,8 +225,8 @@ class ChatTokenizer:
         except TEMPLATE_ERRORS as error:
             cause = str(error).partition("\n")[0].removesuffix(".")
             raise InputError(
-                f"{example.source}: the chat template fails on this row: {cause}. "
-                "Mend the row, or set data.chat_template."
+                f"{example.source}: the chat template fails on this {subject}: {cause}. "
+                f"Mend the {subject}, or set data.chat_template."
             ) from error
 
     def tokenized(
@@ -337,7 +342,6 @@ def _check_prompts(
 ) -> None:
     """Raise an `InputError` for the first row that the model would not be shown as written."""
     rendered = _reply_header(source, template) if settings.chat == "auto" else None
-    checked: set[tuple[tuple[str, bool], ...]] = set()
     for example in examples:
         if example.tools and not (template.in_use and template.shows_tools):
             raise InputError(
@@ -355,10 +359,7 @@ def _check_prompts(
                 "through the chat template all the same."
             )
         if len(messages) > 1:
-            shape = tuple((each["role"], "tool_calls" in each) for each in messages)
-            if shape not in checked:
-                checked.add(shape)
-                _require_all_shown(example, template)
+            require_all_shown(example, template, has_tools=bool(example.tools))
 
 
 def _reply_header(source: ModelSource, template: ChatTemplate) -> re.Pattern[str]:
@@ -374,26 +375,10 @@ def _reply_header(source: ModelSource, template: ChatTemplate) -> re.Pattern[str
     return re.compile("|".join(headers))
 
 
-def _require_all_shown(example: Example, template: ChatTemplate) -> None:
-    """Refuse a row if the template silently drops a message, as for an unknown role or a call."""
-    probes = [_probe_message(message, number) for number, message in enumerate(example.messages)]
-    if not (text := template.probe(probes, example.tools)):
-        return  # If it refuses the row itself too, rendering the row says why.
-    for number, message in enumerate(probes):
-        calls = "tool_calls" in message
-        if (REPLY if calls else message["content"]) not in text:
-            which = f"message {number + 1} ({message['role']})"
-            what = f"the tool calls of {which}" if calls else which
-            raise InputError(
-                f"{example.source}: the chat template leaves out {what}, so the model would not "
-                "see it. Set data.chat_template to one that shows it, or move its text into a "
-                "user message."
-            )
-
-
-def _probe_message(message: Message, number: int) -> Message:
-    """A message of the same kind, with numbered text that can be found in the rendered prompt."""
-    if message.get("tool_calls"):
-        return CALLED
-    ids = {"name": "probe", "tool_call_id": "call00001"} if message["role"] == "tool" else {}
-    return {"role": message["role"], "content": f"{SEEN}{number:05d}", **ids}
+def require_all_shown(example: Example, template: ChatTemplate, *, has_tools: bool) -> None:
+    """Refuse messages if the template silently drops one. If it refuses them, `render` says why."""
+    if what := left_out(template, example.messages, has_tools=has_tools):
+        raise InputError(
+            f"{example.source}: the chat template leaves out {what}, so the model would not see "
+            "it. Set data.chat_template to one that shows it, or move its text into a user message."
+        )

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from covey.images import ImageSpan, moved
-from covey.replies import with_reply
+from covey.replies import parsed_reply, with_reply
 from covey.rollout.template import Schemas
 from covey.types import Completion, Episode, Finish, Message, ReplyParts, Step, TopK, Turn
 
@@ -33,9 +33,12 @@ class Transcript:
         """The text of the last reply."""
         self.parts = ReplyParts("")
         """The last reply's reasoning, content and tool calls."""
+        self.end_is_replaced = False
+        """Whether a later transcript has the template's token in place of the last end token."""
         self._version = version
         self.sampled = sampled
         self._mask: list[int] = []
+        self._parsed_replies: list[Message] = []
         self._completions: list[Completion] = []
         self._info: dict[str, Any] = {}
 
@@ -60,6 +63,7 @@ class Transcript:
         self.tokens += tokens
         self._mask += [1] * len(tokens)
         self.messages = with_reply(self.messages, text)
+        self._parsed_replies.append(parsed_reply(self.messages[-1], text, parts))
         self.turns.append(Turn(len(tokens), 0.0, finish))
         self.text, self.parts = text, parts
 
@@ -91,20 +95,29 @@ class Transcript:
         return whole
 
     def leads_to(self, later: "Transcript") -> bool:
-        """Whether the context of the later transcript's replies begins with all these tokens."""
+        """Whether the context of the later transcript's replies begins with all these tokens.
+
+        An end token that the template replaces does not count.
+        """
         length = len(self.tokens)
+        kept = length - self.end_is_replaced
         return (
             length <= later._mask.index(1)
-            and later.tokens[:length] == self.tokens
+            and later.tokens[:kept] == self.tokens[:kept]
             and tuple(span for span in later.images if span.start < length) == self.images
         )
 
     def followed_by(self, later: "Transcript") -> "Transcript":
         """One transcript with the replies of this one, and of one that it `leads_to`."""
+        first = copy(self)
+        if later.tokens[len(self.tokens) - 1] != self.tokens[-1]:
+            first.tokens, first._mask = list(self.tokens), list(self._mask)
+            first.turns, first._completions = list(self.turns), list(self._completions)
+            first.drop_end_token()
         whole = copy(later)
-        whole._mask = self._mask + later._mask[len(self._mask) :]
-        whole.turns = self.turns + later.turns
-        whole._completions = self._completions + later._completions
+        whole._mask = first._mask + later._mask[len(first._mask) :]
+        whole.turns = first.turns + later.turns
+        whole._completions = first._completions + later._completions
         return whole
 
     def drop_prompt_end(self, count: int) -> None:
@@ -149,6 +162,7 @@ class Transcript:
             self.episode(),
             turns=self.turns,
             messages=self.messages,
+            earlier_replies=self._parsed_replies[:-1],
             tools=list(tools),
             env_info=self._info,
             failure=failure,

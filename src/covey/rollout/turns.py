@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import chain, repeat, takewhile
 from typing import Any, NamedTuple
 
+from covey.data.messages import SYSTEM_ROLES
 from covey.envs import EnvError
 from covey.errors import InputError
 from covey.images import ImageSpan, images_in, text_of
@@ -13,9 +14,11 @@ from covey.rollout import references
 from covey.rollout.generic_tools import (
     calls_as_content,
     calls_from_content,
+    in_generic_format,
     results_as_user,
     with_tool_instructions,
 )
+from covey.rollout.roles import in_shown_roles, system_as_user
 from covey.rollout.template import (
     ANSWERED,
     ASKED,
@@ -28,7 +31,7 @@ from covey.rollout.template import (
     Schemas,
     prefill,
 )
-from covey.rollout.tokenization import ChatTokenizer, Prompt
+from covey.rollout.tokenization import ChatTokenizer, Prompt, PromptTooLong, require_all_shown
 from covey.rollout.transcript import Transcript
 from covey.types import Example, Message
 
@@ -45,38 +48,59 @@ class ObservationTokens(NamedTuple):
 
 
 class TurnTokenizer:
-    """Tokenizes an environment's messages. Raises `EnvError` for any that cannot be shown."""
+    """Tokenizes an environment's or an agent's messages, and refuses any that cannot be shown."""
 
     def __init__(self, chat: ChatTokenizer) -> None:
         self._chat = chat
         self._escaper = chat.escaper
         self._shown: dict[tuple[str, bool], bool] = {}
 
-    def conversation(self, example: Example, messages: list[Message], tools: Schemas) -> Prompt:
-        """Tokenize a whole conversation as a prompt, with the tools on offer.
+    def opening(self, example: Example, messages: list[Message], tools: Schemas) -> Prompt:
+        """Tokenize an environment's first messages, under `data.overlong`."""
+        try:
+            cut = self._chat.settings.overlong == "cut"
+            return self.conversation(example, messages, tools, cut=cut)
+        except InputError as error:
+            fix = ". Shorten it, or set data.overlong=cut" if type(error) is PromptTooLong else ""
+            raise EnvError("the opening cannot be a prompt", f"{error}{fix}") from None
+
+    def conversation(
+        self, example: Example, messages: list[Message], tools: Schemas, *, cut: bool = False
+    ) -> Prompt:
+        """Tokenize a whole conversation as a prompt, with the tools on offer. Raises `InputError`.
 
         The row's messages are tokenized as in any run. Special tokens in all others are escaped.
         """
-        try:
-            return self._conversation(example, messages, tools)
-        except InputError as error:
-            raise EnvError("the opening cannot be a prompt", str(error)) from None
-
-    def _conversation(self, example: Example, messages: list[Message], tools: Schemas) -> Prompt:
         images, escape = images_in(messages), self._escaper.escape
         from_row = self._chat.row_escaper.escape if images else lambda value: value
         messages = [from_row(m) if m in example.messages else escape(m) for m in messages]
         offered = escape(tools)
         if offered and not self.template_has_tools:
             if refusal := self.tools_refusal:
-                raise EnvError("tools cannot be offered", refusal)
-            messages = results_as_user(list(map(calls_as_content, messages)))
-            messages, offered = with_tool_instructions(messages, offered), []
+                raise InputError(f"tools cannot be offered: {refusal}")
+            messages, offered = with_tool_instructions(in_generic_format(messages), offered), []
         elif not offered:
             offered = from_row(example.tools)
-        text = self._chat.render(replace(example, messages=messages), offered)
-        tokens = self._chat.environment_prompt(text, images)
+        example = self._all_shown(replace(example, messages=messages), has_tools=bool(offered))
+        text = self._chat.render(example, offered, subject="conversation")
+        tokens = self._chat.escaped_prompt(text, images, cut=cut)
         return Prompt(tokens, self._chat.spans(tokens, messages))
+
+    def _all_shown(self, example: Example, *, has_tools: bool) -> Example:
+        """Rewrite the messages that the template would drop or refuse, as far as that helps."""
+        if not self._chat.templated:
+            return example
+        template, said = self._chat.template, example.messages
+        begun = said[-1:] if said and said[-1]["role"] == "assistant" else []
+        history = said[: len(said) - len(begun)]
+        shown = in_shown_roles(template, history, has_tools=has_tools)
+        # Beside tools in the template's format, generic calls would teach one that is not run.
+        if shown is None and not has_tools:
+            shown = in_shown_roles(template, in_generic_format(history), has_tools=False)
+        if shown is None:
+            require_all_shown(example, template, has_tools=has_tools)
+            return example
+        return replace(example, messages=shown + begun)
 
     def observation(
         self, transcript: Transcript, messages: list[Message], tools: Schemas, room: int
@@ -96,13 +120,18 @@ class TurnTokenizer:
         native_tools = self._escaper.escape(tools) if tools and self.template_has_tools else []
         history, reply, messages = self._stand_ins(transcript, messages, tools, native_tools)
         results = _leading_results(messages) if "tool_calls" in reply else []
+        if any(
+            each["role"] in SYSTEM_ROLES and not self._shows_role(each["role"], native_tools)
+            for each in messages
+        ):
+            messages = system_as_user(messages)
         roles = [each["role"] for each in messages[len(results) :]]
         if unshown := [role for role in roles if not self._shows_role(role, native_tools)]:
             role = unshown[0]
             cause = "send the text as the user's, or set data.chat_template"
             raise EnvError(f"the chat template cannot show a {role} message after a reply", cause)
         try:
-            text = self._after_reply(messages, native_tools, history, reply)
+            text = self._after_reply(messages, native_tools, history, reply, rewrite=True)
             ids = self._chat.encode_escaped(text, images)
         except Exception as error:
             raise EnvError("the chat template fails on step's messages", str(error)) from None
@@ -235,14 +264,21 @@ class TurnTokenizer:
         tools: Schemas,
         history: Sequence[Message] = (ASKED,),
         reply: Message = ANSWERED,
+        *,
+        rewrite: bool = False,
     ) -> str:
-        """The template's text from the end of a reply, through `messages`, to the next reply."""
+        """The template's text from the end of a reply, through `messages`, to the next reply.
+
+        With `rewrite`, the conversation is first put in roles that the template shows.
+        """
         if images_in(messages):
             messages = self._chat.image_tokens.for_template(messages, self._chat.template)
         if not self._chat.templated:
             return "\n\n".join(each["content"] for each in messages)
-        conversation = [*history, reply, *messages]
-        text: str = self._chat.template.render(conversation, tools, add_generation_prompt=True)
+        template, conversation = self._chat.template, [*history, reply, *messages]
+        if rewrite and (shown := in_shown_roles(template, conversation, has_tools=bool(tools))):
+            conversation = shown
+        text: str = template.render(conversation, tools, add_generation_prompt=True)
         ending = self._chat.parser.call_ending if "tool_calls" in reply else ""
         return text.partition(REPLY)[2].removeprefix(ending)
 
