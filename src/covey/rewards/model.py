@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from covey.errors import InputError
 from covey.images import text_of
 from covey.models import hub, identity
-from covey.replies import REASONING_KEYS, split_reply
+from covey.replies import REASONING_KEYS
 from covey.rewards.arguments import ORM
 from covey.types import Message
 
@@ -67,9 +67,9 @@ class RewardModel(ORM):
         self,
         completions: Sequence[str],
         messages: Sequence[list[Message]],
-        completion_content: Sequence[str],
+        parsed_messages: Sequence[list[Message]],
     ) -> list[float]:
-        conversations = map(_without_reasoning, messages, completions, completion_content)
+        conversations = map(_without_reasoning, messages, parsed_messages)
         rows = [self._ids(conversation) for conversation in conversations]
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         scores: dict[int, float] = {}
@@ -124,21 +124,14 @@ class RewardModel(ORM):
         return model.to(device).eval()
 
 
-def _without_reasoning(messages: list[Message], completion: str, content: str) -> list[Message]:
-    """The conversation as its user saw it, up to the last reply, whose content is `content`."""
+def _without_reasoning(messages: list[Message], parsed: list[Message]) -> list[Message]:
+    """The conversation as its user saw it, up to the last reply, and without its images."""
     last = max(index for index, each in enumerate(messages) if each["role"] == "assistant")
-    *earlier, reply = (_visible(message) for message in messages[: last + 1])
-    if content.strip() == completion.strip():  # No reasoning. The message also has any prefill.
-        return [*earlier, reply]
-    return [*earlier, reply | {"content": content}]
-
-
-def _visible(message: Message) -> Message:
-    """A message without its images, or the assistant's without its reasoning."""
-    if message["role"] != "assistant":
-        return message | {"content": text_of(message["content"])}
-    kept = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-    return kept | {"content": split_reply(message["content"]).content}
+    return [
+        {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        | {"content": text_of(apart["content"])}
+        for message, apart in zip(messages[: last + 1], parsed, strict=False)
+    ]
 
 
 def reward_model(model: Any, options: Mapping[str, Any]) -> RewardModel:
