@@ -249,7 +249,8 @@ def fit_to_context(
         return fitted.examples, chat.room_after((), fitted.longest + reply)
     if env := _environment(settings):
         env.check(examples)
-    if all(has_prompt(example.messages) for example in examples):
+    agent_shortens = settings.agent and settings.data.overlong == "cut"  # No request is ever cut.
+    if not agent_shortens and all(has_prompt(example.messages) for example in examples):
         examples = chat.fit(examples, key).examples
     # Only the environment or agent knows how long its openings and observations are.
     gain = settings.rollout.max_episode_tokens or UNBOUNDED
