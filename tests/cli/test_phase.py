@@ -184,7 +184,8 @@ def test_two_steps_match_one_process(step, one_process, settings):
 
 
 def test_phases_select_the_prompts_that_one_process_does(step, one_process):
-    settings = ("rewards=[{name=own.py:flat_for_most,in_process=true}]",)
+    # With this seed, the second step has a mixed row to spare.
+    settings = ("rewards=[{name=own.py:flat_for_most,in_process=true}]", "seed=1")
     one_process(*settings)
     step(*settings, shards=3)
     step(*settings, shards=2)
