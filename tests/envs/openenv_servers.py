@@ -18,6 +18,7 @@ from openenv.core.env_server import (
     State,
     create_fastapi_app,
 )
+from pydantic import field_validator
 
 AUTHORIZATIONS = (b"Basic YWRhOmh1bnRlci0yMg==", b"Bearer hunter-22")  # ada:hunter-22
 
@@ -32,6 +33,13 @@ class Move(Action):
     x: int
     y: int = 0
 
+    @field_validator("x")
+    @classmethod
+    def on_the_board(cls, x):
+        if x < 0:
+            raise ValueError("off the board")
+        return x
+
 
 class Seen(Observation):
     text: str = ""
@@ -44,7 +52,7 @@ class Echo(Environment):
 
     def reset(self, seed=None, fault=None, pause=0.0, solution=None):
         self.turn, self.fault, self.pause = 0, fault, pause
-        return Seen(text=f"seed {seed}", solution=solution)
+        return Seen(text=f"seed {seed}", solution=solution, done=fault == "done")
 
     def step(self, action):
         self.turn += 1

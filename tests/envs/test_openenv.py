@@ -111,6 +111,23 @@ def test_a_fault_on_the_server_fails_only_its_episode(url):
     assert "dropped the connection" in dropped.failure and dropped.env_reward == 1
 
 
+def test_an_action_that_a_validator_rejects_is_told(url):
+    [episode] = play(Script(call("step", x=-1), "Sorry."), env=f"{url}/move", template=AGENT)
+    assert episode.failure is None and said(episode)[2].startswith("Error: bad action.")
+
+
+def test_a_reset_that_is_done_fails_its_episode(url):
+    [episode] = play("a", {"fault": "done"}, env=f"{url}/say")
+    assert episode.failure.startswith("reset ended the episode") and not episode.turns
+
+
+def test_episodes_wait_for_the_session_of_a_call_that_timed_out(url):
+    rows = {"pause": 5}, {"pause": 0}, {"pause": 0}
+    slow, *others = play("a", *rows, env=f"{url}/one", env_timeout=1.5)
+    assert slow.failure.startswith("step timed out")
+    assert [each.failure for each in others] == [None, None]
+
+
 def test_an_address_with_no_server_is_named_without_its_credentials():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

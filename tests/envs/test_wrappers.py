@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from covey import InputError, Step, data
+from covey.envs.wrappers import row_seed
 from covey.tasks.calculator import calculator
 from tests.envs.playing import Script, examples, play, player, user
 
@@ -150,3 +151,8 @@ def test_the_calculator_agrees_with_python_on_random_expressions():
 )
 def test_the_calculators_edges(text, result):
     assert calculator(text) == result or (result == "Error: " and result in calculator(text))
+
+
+@pytest.mark.parametrize("seed", [12, 12.0, "12", " 12 ", "12.0"])
+def test_a_seed_is_read_as_any_file_saves_it(seed):
+    assert row_seed(*examples({"prompt": "Q", "seed": seed})) == 12

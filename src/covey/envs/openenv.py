@@ -11,6 +11,8 @@ Only OpenEnv's protocol is used. Its package would bring a web interface and an 
 
 import asyncio
 import json
+import math
+import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -37,6 +39,10 @@ if TYPE_CHECKING:
 _MOST_MESSAGE_BYTES = 100 * 2**20
 _RETRY_SECONDS = 0.5
 """How often a full server is asked again, in case another client has left it."""
+_TIMEOUTS_TO_FINISH = 10
+"""How many times `env_timeout` a server may take to finish a call that covey has given up on."""
+_REJECTED_BY_VALIDATOR = re.compile(r"Unable to serialize unknown type: .*(Value|Assertion)Error")
+"""OpenEnv 0.10 fails so when it reports that an action's own pydantic validator has raised."""
 
 Json = dict[str, Any]
 
@@ -72,6 +78,7 @@ class OpenEnvServer:
         self._action_schema: Json | None = None
         self._sessions = 0
         self._last_session_ended = 0.0
+        self._last_abandoned = -math.inf
         self._queue = asyncio.Lock()
         self._freed = asyncio.Semaphore(0)
 
@@ -123,8 +130,9 @@ class OpenEnvServer:
             except ServerFull as error:
                 async with self._queue:
                     waited = monotonic() - max(arrived, self._last_session_ended)
-                    if not self._sessions and waited > timeout:
-                        cause = f"other clients have filled {self.name} for {timeout:g} s. {error}"
+                    may_finish = monotonic() - self._last_abandoned < _TIMEOUTS_TO_FINISH * timeout
+                    if not (self._sessions or may_finish) and waited > timeout:
+                        cause = f"other clients or hung calls have filled {self.name}. {error}"
                         raise EnvError(f"waiting for a session {TIMED_OUT}", cause) from None
                     with suppress(TimeoutError):
                         await asyncio.wait_for(self._freed.acquire(), _RETRY_SECONDS)
@@ -138,6 +146,10 @@ class OpenEnvServer:
         self._last_session_ended = monotonic()
         if self._queue.locked():
             self._freed.release()
+
+    def abandon(self) -> None:
+        """Note a call that was given up on. The server holds its session until the call returns."""
+        self._last_abandoned = monotonic()
 
     def _endpoint(self, name: str) -> httpx.URL:
         return self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{name}", fragment=None)
@@ -163,6 +175,8 @@ class OpenEnvWrapper:
         await self.close()  # The connection of an earlier try, which found the server full.
         self._socket = await self.server.connect()
         result = await self._request("reset", {**example.columns, "seed": row_seed(example)})
+        if result.get("done"):
+            raise EnvError("reset ended the episode", "the server says `done` before any action")
         schema = await self.server.action_schema()
         fields = self._fields = _without_metadata(schema.get("properties", {}))
         self._text_field = self.server.action_field or _text_field(fields, schema)
@@ -190,7 +204,9 @@ class OpenEnvWrapper:
         if socket is None:
             return
         try:
-            if not self._awaits_answer:
+            if self._awaits_answer:
+                self.server.abandon()
+            else:
                 with suppress(ConnectionClosed):
                     await socket.send(json.dumps({"type": "close"}))
                 await socket.wait_closed()
@@ -324,7 +340,11 @@ def _result(kind: str, answer: Json) -> Json:
 
 def _mistakes(answer: Json, action_fields: Collection[str]) -> str:
     """What the server found wrong with the policy's action. Empty if the fault is not there."""
-    errors = answer["data"].get("errors", []) if answer["type"] == "error" else []
+    if answer["type"] != "error":
+        return ""
+    if _REJECTED_BY_VALIDATOR.search(answer["data"]["message"]):
+        return "It breaks one of the environment's rules"
+    errors = answer["data"].get("errors", [])
     in_action = all(error["loc"] and error["loc"][0] in action_fields for error in errors)
     return _validation_errors(answer["data"]) if errors and in_action else ""
 

@@ -7,6 +7,7 @@ TRL's environments and OpenEnv's have their wrappers in `trl.py` and `openenv.py
 """
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from numbers import Real
 from reprlib import repr as brief
@@ -124,8 +125,9 @@ def _first_messages(example: Example, result: Any) -> list[Message]:
 
 def row_seed(example: Example) -> int:
     """An environment's seed. It depends only on the row, so a group's episodes can be compared."""
-    seed = example.columns.get("seed")
-    return seed if type(seed) is int else derive(example.id) % 2**31
+    # A CSV file gives a number as text, and a spreadsheet as a float.
+    whole = re.fullmatch(r"(-?\d{1,30})(\.0*)?", str(example.columns.get("seed")).strip())
+    return int(whole[1]) if whole else derive(example.id) % 2**31
 
 
 def opening(example: Example, observation: Content) -> list[Message]:
