@@ -247,18 +247,26 @@ def test_concurrency_is_reached_and_never_passed(server):
     assert max(counts) == 3
 
 
-def test_only_the_key_that_is_named_is_sent_and_no_error_shows_it(server, monkeypatch, caplog):
+@pytest.mark.parametrize("reply", [(401, {"error": f"{KEY} is wrong"}), f"{KEY} is wrong"])
+def test_only_the_named_key_is_sent_and_no_error_shows_it(server, monkeypatch, caplog, reply):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-key-for-another-service")
     monkeypatch.setenv("MINE", f"{KEY}\n")
     grade_texts(server.grader(), ["a"])
     assert "made-up" not in str(server.asked[0].request.headers)
 
-    server.reply = lambda asked: (401, {"error": f"{KEY} is wrong"})
+    server.reply = lambda asked: reply
     groups = groups_of([{"prompt": "Q"}], ["a"])
     grade(server.grader(api_key_env="MINE"), groups)
     assert server.asked[1].request.headers["Authorization"] == f"Bearer {KEY}"
     assert "is wrong" in caplog.text
     assert KEY not in caplog.text + groups[0].episodes[0].errors["judge"]
+
+
+def test_a_password_in_the_url_is_sent_and_not_logged(server, caplog):
+    caplog.set_level("INFO")
+    grade_texts(server.grader(url=server.url.replace("://", "://ada:hunter-22@")), ["a"])
+    assert server.asked[0].request.headers["Authorization"] == "Basic YWRhOmh1bnRlci0yMg=="
+    assert "HTTP Request" in caplog.text and "hunter-22" not in caplog.text
 
 
 def said(role, content, **fields):

@@ -71,7 +71,8 @@ class Judge:
         """`mode`, `show_reasoning` and `show_images` take effect in `judge_calls`."""
         base = httpx.URL(url)
         path = base.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self._url = base.copy_with(path=f"{path}/chat/completions")
+        self._url = base.copy_with(path=f"{path}/chat/completions", userinfo=b"")  # httpx logs it.
+        self._auth = (base.username, base.password) if base.userinfo else None
         self._use_proxy = not is_loopback(base.host)  # A proxy's localhost is another machine.
         self._body = {**(request or {}), "model": model}
         self._rubric, self._retries = rubric, retries
@@ -123,7 +124,9 @@ class Judge:
         )
         try:
             return await retrying(once)
-        except (JudgeRefused, JudgeUnavailable, UnreadableVerdict) as error:
+        except UnreadableVerdict as error:  # It quotes the reply.
+            raise UnreadableVerdict(self._masked(str(error))) from None
+        except (JudgeRefused, JudgeUnavailable) as error:
             # The traceback would show only covey's and tenacity's frames.
             raise error.with_traceback(None) from None
 
@@ -135,7 +138,7 @@ class Judge:
         try:
             # A client belongs to one event loop, and a reward in process may be called on several.
             async with httpx.AsyncClient(
-                verify=self._tls, timeout=timeout, trust_env=self._use_proxy
+                auth=self._auth, verify=self._tls, timeout=timeout, trust_env=self._use_proxy
             ) as client:
                 body = self._body | {"messages": prompt.messages()}
                 response = await client.post(self._url, json=body, headers=headers)
@@ -170,9 +173,13 @@ class Judge:
         return JudgeRefused(message)
 
     def _quoted(self, response: httpx.Response) -> str:
-        """A response on one line, without the key, which some servers repeat in an error."""
+        """A response on one line."""
         text = f"{self._url} answered {response.status_code}: {' '.join(response.text.split())}"
-        return masked(text, [self._key] if self._key else [])[:400]
+        return self._masked(text)[:400]
+
+    def _masked(self, text: str) -> str:
+        """The text without the key, which some servers repeat."""
+        return masked(text, [self._key] if self._key else [])
 
 
 def _seconds_before_retry(state: tenacity.RetryCallState) -> float:
