@@ -163,6 +163,11 @@ def split_reasoning(text: str, formats: Sequence[ReasoningFormat] = KNOWN_FORMAT
     return ReplyParts(content, reasoning, [], reasoned_first)
 
 
+def generic_calls(calls: list[dict[str, Any]]) -> str:
+    """Write calls in the generic format, which is for templates that have none."""
+    return "\n".join(f"<tool_call>{json.dumps(c, ensure_ascii=False)}</tool_call>" for c in calls)
+
+
 def leading_json(text: str) -> tuple[Any, int]:
     """The JSON value that the text begins with, and its length; or None and 0."""
     try:

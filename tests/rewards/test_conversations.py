@@ -11,6 +11,7 @@ from covey import data
 from covey.cli.score import _episode
 from covey.replies import parsed_messages, reply_message
 from covey.rewards.judge_prompt import render_attempt
+from covey.rewards.model import _without_reasoning
 from covey.run import logs
 from covey.types import Completion, Evaluation, Group, ReplyParts
 from tests import tiny
@@ -140,6 +141,14 @@ def test_no_reward_takes_an_earlier_replys_unclosed_reasoning_for_its_content():
         return (parsed_messages[1]["reasoning_content"], completion) == ("secret", "hm</think>7")
 
     assert grade(grader_of(thinks_first, in_process=True), groups) == [1]
+
+
+def test_a_reward_model_reads_the_calls_that_results_answer():
+    episode = played("qwen3_5_think", f"hm</think>{XML_CALL}", "</think>Noon", tools=[tides])
+    parsed = parsed_messages(EXAMPLE, episode)
+    call, result = (m["content"] for m in _without_reasoning(episode.messages, parsed)[-3:-1])
+    assert call == '<tool_call>{"name": "tides", "arguments": {"port": "Hull"}}</tool_call>'
+    assert result == "12:04"
 
 
 def test_a_prompts_worked_example_and_prefill_are_not_taken_for_replies():

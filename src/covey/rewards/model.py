@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from covey.errors import InputError
 from covey.images import text_of
 from covey.models import hub, identity
-from covey.replies import REASONING_KEYS
+from covey.replies import REASONING_KEYS, generic_calls
 from covey.rewards.arguments import ORM
 from covey.types import Message
 
@@ -125,13 +125,20 @@ class RewardModel(ORM):
 
 
 def _without_reasoning(messages: list[Message], parsed: list[Message]) -> list[Message]:
-    """The conversation as its user saw it, up to the last reply, and without its images."""
+    """The conversation up to the last reply, without its reasoning and images."""
     last = max(index for index, each in enumerate(messages) if each["role"] == "assistant")
     return [
         {key: value for key, value in message.items() if key not in REASONING_KEYS}
-        | {"content": text_of(apart["content"])}
+        | {"content": _content(message, apart)}
         for message, apart in zip(messages[: last + 1], parsed, strict=False)
     ]
+
+
+def _content(message: Message, parsed: Message) -> str:
+    """A message's content. Tool calls that were in its text stay there, in the generic format."""
+    in_text = () if message.get("tool_calls") else parsed.get("tool_calls") or ()
+    calls = generic_calls([call["function"] for call in in_text])
+    return "\n".join(filter(None, [text_of(parsed["content"]), calls]))
 
 
 def reward_model(model: Any, options: Mapping[str, Any]) -> RewardModel:

@@ -5,14 +5,20 @@ template render a few probe calls, and keeps that text as regular expressions. S
 XML tags, Python calls and JSON, and covey needs no table of model families.
 """
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from covey.envs.tools import checked_call
-from covey.replies import HARMONY, ReasoningFormat, leading_json, split_reasoning, split_reply
+from covey.replies import (
+    HARMONY,
+    ReasoningFormat,
+    generic_calls,
+    leading_json,
+    split_reasoning,
+    split_reply,
+)
 from covey.rollout.literals import read_literal, typed_value
 from covey.rollout.template import PROBE_NAME, REPLY, Schemas
 from covey.types import ReplyParts
@@ -154,11 +160,6 @@ def learn_format(render: RenderCalls, other_markup: str = "") -> CallFormat | No
     names = [PROBE_NAME]
     as_json = [checked_call(each, names) for each in split_reply(text, (), names).tool_calls]
     return replace(learned, is_json=[each.arguments for each in as_json] == [call["arguments"]])
-
-
-def generic_calls(calls: list[Call]) -> str:
-    """Write calls in the generic format, which is for templates that have none."""
-    return "\n".join(f"<tool_call>{json.dumps(c, ensure_ascii=False)}</tool_call>" for c in calls)
 
 
 class _Delimiters(NamedTuple):

@@ -5,8 +5,8 @@ from itertools import groupby
 
 from covey.envs.tools import CALL_FORM
 from covey.images import joined
-from covey.replies import KNOWN_FORMATS
-from covey.rollout.call_format import GENERIC_FORMAT, generic_calls
+from covey.replies import KNOWN_FORMATS, generic_calls
+from covey.rollout.call_format import GENERIC_FORMAT
 from covey.rollout.template import Schemas, with_calls
 from covey.types import Message
 
