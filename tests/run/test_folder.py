@@ -26,7 +26,7 @@ def test_a_step_is_written_as_strict_json(tmp_path):
     assert Run(tmp_path).metrics == lines(tmp_path / "metrics.jsonl")
     assert folder.evaluations() == [
         {"step": 0, "reward": 0.25, "rewards": {"number": 0.25}, "examples": 1, "unscored": 1}
-        | {"failed": 0}
+        | {"failed": 0, "scoring": None}
         | {"interval": None, "data": "226d7553415c239c"}
     ]
     sampled, injected = lines(tmp_path / "rollouts" / "step-000001.jsonl")

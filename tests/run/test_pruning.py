@@ -4,7 +4,7 @@ import pytest
 
 import covey
 from covey.errors import InputError
-from covey.run import RunFolder, locate, resuming
+from covey.run import RunFolder, locate, logs, resuming
 from covey.types import Evaluation
 from tests import runs
 from tests.run.folders import command, groups, names, record, train, write_weights
@@ -109,3 +109,15 @@ def test_rewards_with_other_weights_do_not_compete(tiny_model, tmp_path):
     first, second = runs.lines(run.path / "evals.jsonl")[1:]
     assert first["reward"] > second["reward"]
     assert RunFolder(tmp_path).checkpoint("best").step == 2
+
+
+def test_scores_that_do_not_say_how_they_were_scored_still_compete(tmp_path):
+    evaluated(tmp_path, [0, 5])
+    lines = runs.lines(tmp_path / "evals.jsonl")
+    assert [line.pop("scoring") for line in lines] == [None, None]
+    (tmp_path / "evals.jsonl").write_bytes(logs.encode(lines))
+    with resuming.open_run(RunFolder(tmp_path), record()) as folder:
+        folder.add_evaluation(Evaluation(2, 1, {"number": 1}, groups("q")), scoring="weighted")
+        folder.commit(2, groups(), {}, [])
+        folder.save_checkpoint(2, {}, write_weights)
+    assert RunFolder(tmp_path).checkpoint("best").step == 1

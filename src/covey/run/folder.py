@@ -127,11 +127,13 @@ class RunFolder:
         }
         for name, named in evaluation.sets.items():
             line["sets"][name]["data"] = fingerprint([group.example for group in named.groups])
-        if scoring:
-            line["scoring"] = scoring
+        line["scoring"] = scoring
         if self.reward_version:
             line["reward_version"] = self.reward_version
-        files.write_file(self.evals_path, logs.encode([*self.evaluations(), line]))
+        earlier = self.evaluations()
+        if scoring:  # covey 0.1 did not store it. Its scores must go on competing for the best.
+            earlier = [each | {"scoring": each.get("scoring", scoring)} for each in earlier]
+        files.write_file(self.evals_path, logs.encode([*earlier, line]))
 
     def save_checkpoint(
         self,
