@@ -215,6 +215,8 @@ def test_a_bad_row_is_refused_with_its_place(row, cause):
         ({"prompt": "Is <image> a tag of SVG?"}, {}, "Is <image> a tag of SVG?"),
         ({"prompt": "Add an <image> tag", "file": "logo.png"}, {}, "Add an <image> tag"),
         ({"prompt": "Q", "files": [{"path": "a.png", "bytes": 9}]}, {}, "Q"),
+        ({"prompt": "Q", "files": [{"path": "a.png", "bytes": None}]}, {}, "Q"),
+        ({"prompt": "Q", "picked": "a.png", "filenames": ["a.py", "b.png"]}, {}, "Q"),
         ({"prompt": "Q", "icon": "data:image/svg+xml,%3Csvg/%3E", "answer": RED_URL}, {}, "Q"),
         ({"prompt": "Q", "image": {"bytes": RED[:-30], "path": None}}, {"ignore": ["image"]}, "Q"),
     ],
@@ -290,6 +292,18 @@ def test_paths_in_a_history_start_at_the_data_file(folder):
     history = [*user(BARE | {"image": "pictures/red.png"}), {"role": "assistant", "content": "A"}]
     rows = [{"query": "Q", "history": cell} for cell in (history, json.dumps(history))]
     assert [*map(shown, read(write(folder / "a.jsonl", *rows)))] == ["[red]|A|Q"] * 2
+
+
+def test_a_columns_image_is_not_put_into_a_history_that_has_its_own():
+    history = [*user(BARE | {"image": BLUE}), {"role": "assistant", "content": "A"}]
+    with pytest.raises(InputError, match="images of their own"):
+        read([{"query": "Q", "history": history, "image": RED}])
+
+
+def test_an_ignored_column_stays_as_it_is_written():
+    cell = {"bytes": RED, "path": None}
+    [example] = read([{"prompt": "Q", "thumbnail": cell}], columns={"ignore": ["thumbnail"]})
+    assert example.columns["thumbnail"] == cell
 
 
 def test_an_environment_may_show_any_columns_image():

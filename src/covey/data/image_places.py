@@ -46,7 +46,11 @@ def _with_images(example: Example, fields: Collection[str]) -> list[Message]:
         if not (normalize_name(name) in fields and image in shown)
     ]
     written = candidates(example.columns, "prompt", example.chosen).values()
-    if any(images_in(as_messages(prompt)) for prompt in written):
+    asked = [
+        i for i, each in enumerate(messages) if each["role"] not in (*SYSTEM_ROLES, "assistant")
+    ]
+    history = [messages[index] for index in asked[:-1]]
+    if images_in(history) or any(images_in(as_messages(prompt)) for prompt in written):
         if not shown.issuperset(images):
             raise BadRow(
                 "the messages have images of their own, and no place for those of the image "
@@ -54,9 +58,6 @@ def _with_images(example: Example, fields: Collection[str]) -> list[Message]:
                 "data.columns.ignore."
             )
         return messages
-    asked = [
-        i for i, each in enumerate(messages) if each["role"] not in (*SYSTEM_ROLES, "assistant")
-    ]
     pieces = {index: _split_at_markers(messages[index]["content"]) for index in asked}
     markers = sum(each.count(None) for each in pieces.values())
     if not (images or markers):

@@ -118,15 +118,11 @@ class ImageReader:
         image = as_image(self._archives.unpacked(value, folder), folder, keep_mode=keep_mode)
         return self._set_aside(image) if isinstance(image.source, bytes) else image
 
-    def _read_unshown(self, value: Any, folder: Path | None) -> Image:
+    def _read_unshown(self, value: Any, folder: Path | None) -> Any:
         """Read a PIL or `datasets` image that is for users' code, such as a mask."""
-        return self._read(image_cells(value)[0], folder, keep_mode=True)
-
-    def _read_ignored(self, value: Any, folder: Path | None) -> Any:
-        """Read an image in `data.columns.ignore`, where a fault does not stop the run."""
         try:
-            return self._read_unshown(value, folder)
-        except InputError:
+            return self._read(image_cells(value)[0], folder, keep_mode=True)
+        except MissingImage:  # A table with only a path may just describe a file, as in a listing.
             return value
 
     def _set_aside(self, image: Image) -> Image:
@@ -161,9 +157,11 @@ class ImageReader:
         except BadRow as cause:
             raise InputError(f"{row.place}: {cause}") from None
         for name, written in row.columns.items():
-            if _holds(cell := changed.get(name, written), _is_image_object):
-                read = self._read_ignored if self._is_ignored(name) else self._read_unshown
-                changed[name] = _replaced(cell, _is_image_object, partial(start, read))
+            cell = changed.get(name, written)
+            if _holds(cell, _is_image_object) and not self._is_ignored(name):
+                changed[name] = _replaced(
+                    cell, _is_image_object, partial(start, self._read_unshown)
+                )
         return row._replace(columns={**row.columns, **changed}) if changed else row
 
     def _finished(self, row: Row) -> Row:

@@ -22,7 +22,10 @@ from covey.errors import InputError
 from covey.images import Image, images_in, is_encoded_image, located, text_of
 from covey.types import Example
 
-_PICTURE_NAME = re.compile(r"image|img|pic|photo|fig|diagram|chart|screenshot|file_?name")
+_PICTURE_NAME = re.compile(
+    r"(image|img|pic(ture)?|photo|fig(ure)?|diagram|chart|screenshot|file_?name)s?"
+    r"($|[\d_]|name|path|file|url)"
+)
 """How the name of a column starts whose texts are images even if their files are not found."""
 
 _Folders = Collection[Path | None]
@@ -92,12 +95,16 @@ def _stray_columns(example: Example, folders: _Folders) -> list[str]:
     names = [
         name
         for name, cell in example.columns.items()
-        if any(
-            _is_image(value, name, example, folders)
-            for value in (cell if isinstance(cell, list | tuple) else [cell])
-        )
+        if _holds_only_images(cell, name, example, folders)
     ]
     return [name for name in names if not chosen_columns([name], example.chosen)]
+
+
+def _holds_only_images(cell: Any, column: str, example: Example, folders: _Folders) -> bool:
+    if not isinstance(cell, list | tuple):
+        return _is_image(cell, column, example, folders)
+    values = [value for value in cell if value is not None]
+    return bool(values) and all(_is_image(value, column, example, folders) for value in values)
 
 
 def _is_image(value: Any, column: str, example: Example, folders: _Folders) -> bool:
