@@ -92,7 +92,7 @@ def test_eval_of_a_run_repeats_its_own_figures_as_one_line_of_json(covey):
     targets = [["sums.toml", "rewards=my.py:noisy"], ["runs/sums@1"], ["runs/sums"]]
     for target, line in zip(targets, history, strict=True):
         printed = json.loads(covey("eval", *target, "--json").out)
-        assert printed == {key: line[key] for key in line.keys() - {"step", "data"}}
+        assert printed == {key: line[key] for key in line.keys() - {"step", "data", "scoring"}}
         assert printed["examples"] == 6
     assert f"Reward {history[2]['reward']:.3f} on 6 examples" in covey("eval", "runs/sums").out
 

@@ -263,7 +263,7 @@ def test_only_the_named_key_is_sent_and_no_error_shows_it(server, monkeypatch, c
 
 
 def test_a_password_in_the_url_is_sent_and_not_logged(server, caplog):
-    caplog.set_level("INFO")
+    caplog.set_level("INFO", "httpx")
     grade_texts(server.grader(url=server.url.replace("://", "://ada:hunter-22@")), ["a"])
     assert server.asked[0].request.headers["Authorization"] == "Basic YWRhOmh1bnRlci0yMg=="
     assert "HTTP Request" in caplog.text and "hunter-22" not in caplog.text
